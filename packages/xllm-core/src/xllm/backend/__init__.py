@@ -1,0 +1,57 @@
+"""The plugin API: all that a backend package may import. Importing it does not import torch."""
+
+from xllm.backend.attention import Attention, AttentionSpec, BatchLayout
+from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
+from xllm.backend.graphs import Bucket, CaptureError, Graphs, StepFunction, StepInputs, StepOutputs
+from xllm.backend.hookspecs import hookimpl
+from xllm.backend.host import host_memory, host_threads
+from xllm.backend.ops import (
+    Activation,
+    Embedding,
+    GatedActivation,
+    Linear,
+    LinearSpec,
+    Norm,
+    NormSpec,
+    Rope,
+    RopeSpec,
+)
+from xllm.backend.sampling import SampleBatch, Sampled, Sampler
+from xllm.backend.streams import HostStream, Stream, SyncStatus
+from xllm.errors import BackendError
+
+__all__ = [
+    "API_VERSION",
+    "Activation",
+    "Attention",
+    "AttentionSpec",
+    "BackendError",
+    "BatchLayout",
+    "Bucket",
+    "Capabilities",
+    "CaptureError",
+    "Detection",
+    "Embedding",
+    "GatedActivation",
+    "Graphs",
+    "HostStream",
+    "Linear",
+    "LinearSpec",
+    "MemoryInfo",
+    "Norm",
+    "NormSpec",
+    "Rope",
+    "RopeSpec",
+    "SampleBatch",
+    "Sampled",
+    "Sampler",
+    "StepFunction",
+    "StepInputs",
+    "StepOutputs",
+    "Stream",
+    "SyncStatus",
+    "Target",
+    "hookimpl",
+    "host_memory",
+    "host_threads",
+]

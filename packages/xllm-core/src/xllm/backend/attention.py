@@ -1,0 +1,91 @@
+"""Paged attention. The backend owns the KV layout; the core knows page numbers only."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from attrs import frozen
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from xllm.backend.graphs import Bucket
+
+
+@frozen(kw_only=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    page_size: int
+    max_context: int
+    windows: tuple[int | None, ...]
+    """For each layer, how many keys a query sees, its own included. `None` is all."""
+    soft_cap: float | None = None
+    """Scores become `soft_cap * tanh(score / soft_cap)`."""
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def features(self) -> frozenset[str]:
+        used = {"sliding_window": any(self.windows), "soft_cap": self.soft_cap}
+        return frozenset(name for name, value in used.items() if value)
+
+
+@frozen(eq=False)
+class BatchLayout:
+    """Which rows of a flat batch belong to which sequence, and where its keys live. Host arrays.
+
+    Sequence `i` has rows `query_starts[i]:query_starts[i + 1]`, which are the last of its
+    `context_lengths[i]` tokens, and pages `pages[page_starts[i]:page_starts[i + 1]]`.
+    """
+
+    query_starts: NDArray[np.int32]
+    context_lengths: NDArray[np.int32]
+    page_starts: NDArray[np.int32]
+    pages: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    """Each row's position in its sequence."""
+    slots: NDArray[np.int32]
+    """Where each row's key and value go: `page * page_size + offset`.
+
+    Rows from `tokens` on are padding. They are in no sequence, and their slots are in page 0,
+    which no sequence ever has.
+    """
+
+    @property
+    def tokens(self) -> int:
+        return int(self.query_starts[-1])
+
+    @property
+    def sequences(self) -> int:
+        return len(self.context_lengths)
+
+
+class Attention(Protocol):
+    """One model's attention. Caches and plans are opaque to the core."""
+
+    @property
+    def bytes_per_page(self) -> int:
+        """Over all layers, padding included."""
+
+    def allocate(self, pages: int) -> list[Any]:
+        """A cache for each layer. Called once."""
+
+    def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Any:
+        """Turn a step's layout into what `attend` needs, once for all layers.
+
+        With a bucket the plan feeds a graph: device data must go to the same buffers every time.
+        """
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Any) -> tuple[Tensor, Any]:
+        """Store `k` and `v`, then attend causally. Returns the output, shaped like `q`, and the cache.
+
+        The inputs are `[rows, heads * head_size]`, and their rows may be strided. All rows are
+        stored before any is read: a sequence may read a page that another fills in the same step.
+        """

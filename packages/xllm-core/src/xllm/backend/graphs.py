@@ -1,0 +1,59 @@
+"""Graph capture: record a step once, then replay it with new inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from attrs import frozen
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from xllm.backend.attention import BatchLayout
+
+
+class CaptureError(Exception):
+    """The step cannot be captured. It runs eagerly instead."""
+
+
+@frozen
+class Bucket:
+    """A class of steps that one graph serves."""
+
+    tokens: int
+    """Steps are padded to this many rows."""
+    variant: tuple[int, ...] = ()
+    """Whatever else tells the backend's graphs apart, such as a bound on the context."""
+
+
+class StepInputs(NamedTuple):
+    tokens: Tensor
+    """int32. For one bucket this is always the same buffer, and so is `positions`."""
+    positions: Tensor
+    plan: Any
+    """Fresh from `Attention.plan` on every replay."""
+    caches: list[Any]
+    live: int
+    """How many leading rows are not padding. The output of the others is never read."""
+
+
+class StepOutputs(NamedTuple):
+    hidden: Tensor
+    """Valid until the next replay of any graph."""
+    caches: list[Any]
+
+
+StepFunction = Callable[[StepInputs], StepOutputs]
+
+
+class Graphs(Protocol):
+    def bucket(self, layout: BatchLayout) -> Bucket | None:
+        """The bucket for an unpadded step, or `None` to run it eagerly."""
+
+    def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
+        """A function that does what `step` does, for any inputs of the bucket, and allocates no tensor.
+
+        The core calls it at once with `inputs`, so capturing need not run the step. If this raises,
+        the caches must still be usable: the bucket runs eagerly from then on.
+        """

@@ -1,0 +1,61 @@
+"""The ops that models are written in.
+
+Activations are `[rows, width]`, with contiguous rows that may be strided. Callers use an op's
+return value and assume that its inputs were overwritten.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from attrs import frozen
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+"""`gelu` is the exact form. One never stands in for another."""
+
+
+@frozen(kw_only=True)
+class LinearSpec:
+    inputs: int
+    outputs: int
+
+
+@frozen(kw_only=True)
+class NormSpec:
+    width: int
+    eps: float
+
+
+@frozen(kw_only=True)
+class RopeSpec:
+    head_size: int
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """`x @ weight.T + bias`."""
+
+
+class Embedding(Linear, Protocol):
+    """A token table. Called like a `Linear` it is the tied output head, so it is stored once."""
+
+    def lookup(self, tokens: Tensor, /) -> Tensor:
+        """The rows of the table for int32 token ids."""
+
+
+class Norm(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None, /) -> tuple[Tensor, Tensor]:
+        """The RMSNorm of `x + residual`, and that sum."""
+
+
+class Rope(Protocol):
+    def __call__(self, q: Tensor, k: Tensor, positions: Tensor, /) -> tuple[Tensor, Tensor]:
+        """Rotate channel `i` of each head with channel `i + head_size / 2`."""
+
+
+class GatedActivation(Protocol):
+    def __call__(self, x: Tensor, /) -> Tensor:
+        """The activation of each row's first half, times its second half."""

@@ -1,0 +1,19 @@
+"""The reference backend: every op in plain torch. It defines what is right, and fills other plugins' gaps."""
+
+from xllm.backend.device import Capabilities, Detection
+from xllm.backend.hookspecs import hookimpl
+
+API_VERSION = 1
+
+
+@hookimpl
+def xllm_detect() -> Detection:
+    capabilities = Capabilities(auto_dtype="float32", features=frozenset({"sliding_window", "soft_cap"}))
+    return Detection(priority=0, devices=("host",), capabilities=capabilities)
+
+
+@hookimpl
+def xllm_activate() -> object:
+    from xllm.backend.reference.hooks import ReferenceHooks
+
+    return ReferenceHooks()

@@ -1,0 +1,71 @@
+"""The model's ops in plain torch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from xllm.backend.device import Target
+from xllm.backend.ops import Activation
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def _keep(weight: Tensor, target: Target) -> Tensor:
+    return nn.Buffer(weight.to(target.device, target.activation_dtype, copy=True))
+
+
+class Projection(nn.Module):
+    def __init__(self, target: Target, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = _keep(weight, target)
+        self.bias = None if bias is None else _keep(bias, target)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+    def lookup(self, tokens: Tensor) -> Tensor:
+        return functional.embedding(tokens, self.weight)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, target: Target, weight: Tensor, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = _keep(weight, target), eps
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        normed = functional.rms_norm(total.float(), total.shape[-1:], eps=self.eps)
+        return normed.to(x.dtype) * self.weight, total
+
+
+class Rotary(nn.Module):
+    def __init__(self, target: Target, table: Tensor) -> None:
+        super().__init__()
+        self.table = nn.Buffer(table.to(target.device))
+
+    def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = self.table[positions, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor) -> Tensor:
+            first, second = x.reshape(len(x), -1, self.table.shape[1]).chunk(2, dim=-1)
+            turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+            return turned.flatten(1).to(x.dtype)
+
+        return rotate(q), rotate(k)
+
+
+class Gated(nn.Module):
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = _ACTIVATIONS[activation]
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return self.activation(gate) * up

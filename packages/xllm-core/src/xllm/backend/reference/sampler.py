@@ -1,0 +1,59 @@
+"""Sampling in plain torch, as `SampleBatch` defines it."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xllm.backend.sampling import SampleBatch, Sampled
+
+
+def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
+    logits = logits.float()
+    edited = _edit(logits, batch)
+    best, tokens = edited.max(dim=-1)
+    if batch.temperature.any():
+        tokens = torch.where(torch.tensor(batch.temperature > 0, device=logits.device), _draw(edited, batch), tokens)
+    forced = torch.tensor(batch.forced, device=logits.device)
+    tokens = torch.where(forced >= 0, forced, tokens)
+    logprobs = logits.log_softmax(-1) if batch.most_logprobs >= 0 else logits
+    top = logprobs.topk(max(batch.most_logprobs, 0))
+    chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+    return Sampled(torch.where(best.isfinite(), tokens, -1), chosen, top.indices, top.values)
+
+
+def _edit(logits: Tensor, batch: SampleBatch) -> Tensor:
+    tensor = partial(torch.tensor, device=logits.device)
+    at = tensor(np.repeat(np.arange(len(logits)), np.diff(batch.edit_starts))), tensor(batch.edit_tokens)
+    values, scales = logits[at], tensor(batch.edit_scales)
+    return logits.index_put(at, torch.where(values > 0, values / scales, values * scales) + tensor(batch.edit_shifts))
+
+
+def _draw(logits: Tensor, batch: SampleBatch) -> Tensor:
+    temperature, top_k, top_p, min_p, key = (
+        torch.tensor(column, device=logits.device)[:, None]
+        for column in (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.key)
+    )
+    vocab = logits.shape[1]
+    weights = ((logits - logits.amax(-1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)).exp()
+    if batch.top_k.any() or (batch.top_p < 1).any():
+        ordered, order = logits.sort(descending=True)
+        kth = ordered.gather(1, torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long() - 1)
+        mass = (weights.gather(1, order) * (ordered >= kth)).cumsum(-1)
+        last = torch.where(top_p < 1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True), vocab - 1)
+        weights = weights * (logits >= torch.maximum(kth, ordered.gather(1, last)))
+    waits = -torch.log1p(-_uniform(key, vocab))
+    return (weights * (weights >= min_p) / waits).argmax(-1)
+
+
+def _uniform(key: Tensor, vocab: int) -> Tensor:
+    """SplitMix64 in int64, whose products wrap as unsigned ones do."""
+
+    def shifted(z: Tensor, bits: int) -> Tensor:
+        return (z >> bits) & ((1 << 64 - bits) - 1)
+
+    z = key + torch.arange(1, vocab + 1, device=key.device) * (0x9E3779B97F4A7C15 - 2**64)
+    z = (z ^ shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    z = (z ^ shifted(z, 27)) * (0x94D049BB133111EB - 2**64)
+    return ((shifted(z ^ shifted(z, 31), 32) + 0.5) / 2**32).clamp(max=1 - 2**-24)

@@ -1,0 +1,62 @@
+"""The sampling op: logits to tokens and logprobs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from attrs import frozen
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+
+@frozen(kw_only=True, eq=False)
+class SampleBatch:
+    """What to do with each row of logits, as host arrays.
+
+    A row is edited, divided by its temperature, and cut by top-k, top-p and min-p in that order;
+    tokens that tie at a cut all stay. Of the rest, the token with the least
+    `-log(1 - u) / probability` is drawn, where `u = (bits + 0.5) / 2**32` and `bits` is the high
+    half of SplitMix64's output number `token + 1` from the state `key`.
+    """
+
+    forced: NDArray[np.int32]
+    """A token to score instead of drawing one, or -1."""
+    temperature: NDArray[np.float32]
+    """0 takes the first of the likeliest tokens."""
+    top_k: NDArray[np.int32]
+    """0 keeps all."""
+    top_p: NDArray[np.float32]
+    min_p: NDArray[np.float32]
+    key: NDArray[np.int64]
+    logprobs: NDArray[np.int32]
+    """How many of the likeliest tokens to report beside the chosen one, or -1 for no logprobs."""
+    edit_starts: NDArray[np.int32]
+    """Row `i` has the edits `edit_starts[i]:edit_starts[i + 1]`, at most one for a token."""
+    edit_tokens: NDArray[np.int32]
+    edit_scales: NDArray[np.float32]
+    """First, this divides a positive logit and multiplies a negative one."""
+    edit_shifts: NDArray[np.float32]
+    """Then this is added. It may be minus infinity."""
+
+    @property
+    def most_logprobs(self) -> int:
+        return int(self.logprobs.max())
+
+
+class Sampled(NamedTuple):
+    """Logprobs are those of the unedited logits. What a row did not ask for is unspecified."""
+
+    tokens: Tensor
+    """`[rows]`; -1 where the row has no finite maximum."""
+    logprobs: Tensor
+    """`[rows]`, of `tokens`."""
+    top_tokens: Tensor
+    """`[rows, max(most_logprobs, 0)]`, the likeliest first."""
+    top_logprobs: Tensor
+
+
+class Sampler(Protocol):
+    def __call__(self, logits: Tensor, batch: SampleBatch, /) -> Sampled: ...

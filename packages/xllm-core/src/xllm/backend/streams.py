@@ -1,0 +1,63 @@
+"""An ordered queue of device work, and the only way to wait for it."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+from attrs import frozen
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@frozen
+class SyncStatus:
+    seconds: float
+    """How long the host waited."""
+    error: Exception | None = None
+    """What the device reported, which may stem from earlier work."""
+
+
+class Stream(ABC):
+    """A backend supplies events: `record` makes one and `wait` blocks on it."""
+
+    def scope(self) -> AbstractContextManager[object]:
+        """Within this, the calling thread's ops run on the stream."""
+        return nullcontext()
+
+    def upload(self, buffer: Tensor, values: Tensor) -> None:
+        """Queue a copy of host values into a device buffer of the same shape."""
+        buffer.copy_(values)
+
+    def download(self, values: Tensor) -> Tensor:
+        """Queue a copy to the host. It may be read once a later event has been waited for."""
+        return values.cpu()
+
+    @abstractmethod
+    def record(self, *values: Tensor) -> object:
+        """An event for all the work queued so far. Devices that wait on values use `values`."""
+
+    @abstractmethod
+    def wait(self, event: object) -> None:
+        """Block until the event has happened, or raise what the device reports."""
+
+    def synchronize(self, event: object) -> SyncStatus:
+        started, failure = time.perf_counter(), None
+        try:
+            self.wait(event)
+        except Exception as error:
+            failure = error
+        return SyncStatus(time.perf_counter() - started, failure)
+
+
+class HostStream(Stream):
+    """For devices whose ops are complete when they return, so that every event has already happened."""
+
+    def record(self, *values: Tensor) -> object:
+        return None
+
+    def wait(self, event: object) -> None:
+        return None

@@ -1,0 +1,42 @@
+"""The errors that xllm raises on purpose. Each message is one line that names the cause."""
+
+
+class XllmError(Exception):
+    """The base of every error here."""
+
+
+class ConfigError(XllmError, ValueError):
+    """An engine setting is invalid, or does not fit the model or the device."""
+
+
+class CheckpointError(XllmError):
+    """A checkpoint is missing, damaged or of a kind that xllm cannot run."""
+
+
+class BackendError(XllmError):
+    """The backend that was asked for cannot be had."""
+
+
+class DeviceError(XllmError):
+    """A device reported a failure. The engine does not survive one."""
+
+
+class GenerationError(XllmError):
+    """An admitted request could not be finished."""
+
+
+class RequestError(XllmError, ValueError):
+    """A request was refused before admission."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field, self.problem = field, problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+def describe(error: BaseException) -> str:
+    """Any exception on one line, with its type unless it is one of ours."""
+    message = " ".join(str(error).split())
+    return message if isinstance(error, XllmError) else f"{type(error).__name__}: {message}"
