@@ -1,0 +1,81 @@
+"""Graph capture: record a step's launches as a tape, and replay that in one native call."""
+
+import math
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xllm.backend import BatchLayout, Bucket, CaptureError, StepFunction, StepInputs, StepOutputs
+from xllm_cpu.launcher import Launcher
+from xllm_cpu.memory import reserve
+from xllm_cpu.pool import LIVE_ROWS, ROWS
+
+_BLOCK_ROWS = 2048  # blocks are reserved for at least this many rows, so that buckets share them
+
+
+class TapeGraphs:
+    """Buckets are powers of two. Padding is free: a replay runs each launch over the live rows only."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._blocks: dict[int, list[Tensor]] = defaultdict(list)
+
+    def bucket(self, layout: BatchLayout) -> Bucket:
+        return Bucket(1 << (layout.tokens - 1).bit_length())
+
+    def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
+        launches = self._launcher.recording = []
+        try:
+            with _Capturing(self._blocks):
+                hidden = step(inputs).hidden
+        finally:
+            self._launcher.recording = None
+        tape = np.array(launches, np.int64)
+        tape[tape[:, ROWS] == bucket.tokens, ROWS] = LIVE_ROWS
+        owners = step, inputs, self._blocks
+
+        def replay(inputs: StepInputs, _owners: object = owners) -> StepOutputs:  # the tape holds bare addresses
+            self._launcher.pool.run(tape, inputs.live)
+            return StepOutputs(hidden, inputs.caches)
+
+        return replay
+
+
+class _Capturing(TorchDispatchMode):
+    """Serves allocations from blocks that all graphs share, and refuses torch ops, which no tape would hold."""
+
+    def __init__(self, blocks: dict[int, list[Tensor]]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._blocks = blocks
+        self._taken: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.empty.memory_format:
+            return self._allocate(args[0], kwargs.get("dtype") or torch.float32)
+        if func.is_view:  # `reshape` and `to` count as views, and yet may copy
+            result = func(*args, **kwargs)
+            view = result if isinstance(result, Tensor) else result[0]
+            if view.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
+                return result
+        raise CaptureError(f"{func} is not a kernel of the CPU backend")
+
+    def _allocate(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+        row_size = math.prod(shape[1:]) * dtype.itemsize
+        size, blocks = shape[0] * row_size, self._blocks[row_size]
+        block = next((each for each in blocks if len(each) >= size and id(each) not in self._taken), None)
+        if block is None:
+            blocks.append(block := reserve(max(size, _BLOCK_ROWS * row_size)))
+        lease = block.numpy()[:size]  # lives as long as any view of the result
+        self._taken.add(id(block))
+        weakref.finalize(lease, self._taken.discard, id(block))
+        return torch.from_numpy(lease).view(dtype).view(shape)

@@ -1,0 +1,78 @@
+"""The CPU's answer to each hook."""
+
+from torch import Tensor
+
+from xllm.backend import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Embedding,
+    GatedActivation,
+    Graphs,
+    HostStream,
+    Linear,
+    MemoryInfo,
+    Norm,
+    NormSpec,
+    Rope,
+    Sampler,
+    Stream,
+    Target,
+    hookimpl,
+    host_memory,
+    host_threads,
+)
+from xllm_cpu.graphs import TapeGraphs
+from xllm_cpu.kernels.activation import Gated
+from xllm_cpu.kernels.attention import PagedAttention
+from xllm_cpu.kernels.linear import Projection
+from xllm_cpu.kernels.norm import RmsNorm
+from xllm_cpu.kernels.rope import Rotary
+from xllm_cpu.kernels.sampler import RowSampler
+from xllm_cpu.launcher import Launcher
+from xllm_cpu.memory import WeightStore
+
+
+class CpuHooks:
+    def __init__(self) -> None:
+        self._launch, self._store = Launcher(host_threads()), WeightStore()
+
+    @hookimpl
+    def xllm_stream(self) -> Stream:
+        return HostStream()
+
+    @hookimpl
+    def xllm_memory_info(self) -> MemoryInfo:
+        return host_memory()
+
+    @hookimpl
+    def xllm_graphs(self) -> Graphs:
+        return TapeGraphs(self._launch)
+
+    @hookimpl
+    def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention:
+        return PagedAttention(self._launch, spec, target.dtype)
+
+    @hookimpl
+    def xllm_embedding(self, weight: Tensor) -> Embedding:
+        return Projection(self._launch, self._store, weight, None)
+
+    @hookimpl
+    def xllm_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return Projection(self._launch, self._store, weight, bias)
+
+    @hookimpl
+    def xllm_norm(self, spec: NormSpec, weight: Tensor) -> Norm:
+        return RmsNorm(self._launch, weight, spec.eps)
+
+    @hookimpl
+    def xllm_rope(self, table: Tensor) -> Rope:
+        return Rotary(self._launch, table)
+
+    @hookimpl
+    def xllm_gated_activation(self, activation: Activation) -> GatedActivation:
+        return Gated(self._launch, activation)
+
+    @hookimpl
+    def xllm_sampler(self, vocab_size: int) -> Sampler:
+        return RowSampler(self._launch, vocab_size)
