@@ -1,0 +1,32 @@
+"""An LLM inference engine in which every accelerator is a plugin."""
+
+from typing import TYPE_CHECKING, Any
+
+from xllm.config import EngineConfig
+from xllm.errors import RequestError, XllmError
+from xllm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Usage
+from xllm.params import SamplingParams
+
+if TYPE_CHECKING:
+    from xllm.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Delta",
+    "EngineConfig",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "Usage",
+    "XllmError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "LLM":  # imported on demand, so that `xllm.backend` and the command line start without torch
+        from xllm.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'xllm' has no attribute {name!r}")

@@ -1,0 +1,43 @@
+"""Checks of single values, shared by engine settings and requests."""
+
+import math
+import reprlib
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+from attrs import frozen
+
+
+@frozen
+class Check:
+    wanted: str
+    accepts: Callable[[Any], bool]
+
+    def problem(self, value: object) -> str | None:
+        return None if self.accepts(value) else f"must be {self.wanted}, not {reprlib.repr(value)}"
+
+    def or_none(self) -> "Check":
+        return Check(self.wanted, lambda value: value is None or self.accepts(value))
+
+
+def integer(low: float, high: float = math.inf) -> Check:
+    wanted = f"an integer from {low} to {high}" if high < math.inf else f"an integer of at least {low}"
+    return Check(wanted, lambda value: _is(value, Integral) and low <= value <= high)
+
+
+def number(low: float, high: float, *, above: bool = False) -> Check:
+    wanted = f"a number above {low} and at most {high}" if above else f"a number from {low} to {high}"
+    return Check(wanted, lambda value: _is(value, Real) and low <= value <= high and not (above and value == low))
+
+
+def one_of(*choices: str) -> Check:
+    return Check(f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def _is(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+FLAG = Check("true or false", lambda value: isinstance(value, bool))
+TEXT = Check("a string", lambda value: isinstance(value, str))

@@ -1,0 +1,80 @@
+"""The engine's settings. `LLM` takes them as keywords, and the command line makes its flags from them."""
+
+import os
+from typing import Any
+
+from attrs import Attribute, evolve, field, frozen
+
+from xllm.checks import FLAG, TEXT, Check, integer, number, one_of
+from xllm.errors import ConfigError
+
+_DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def _setting(default: object, check: Check, doc: str, **options: Any) -> Any:
+    def validate(config: object, attribute: "Attribute[Any]", value: object) -> None:
+        if problem := (check.or_none() if default is None else check).problem(value):
+            raise ConfigError(f"{attribute.name} {problem}")
+
+    return field(default=default, validator=validate, metadata={"help": doc}, **options)
+
+
+def _dtype_name(dtype: object) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _unset_if_negative(value: object) -> object:
+    return None if isinstance(value, int) and value < 0 else value
+
+
+@frozen(kw_only=True)
+class EngineConfig:
+    model: str = field(converter=os.fspath)
+    """A name on the Hugging Face hub, or a folder."""
+    device: str | None = _setting(None, TEXT, "NAME[:INDEX] of a backend (default: XLLM_DEVICE, or the best there is)")
+    dtype: str = _setting(
+        "auto",
+        one_of("auto", "float32", "bfloat16", "float16"),
+        "how weights and the KV cache are stored: auto, float32, bfloat16 or float16",
+        converter=_dtype_name,
+    )
+    max_model_len: int | None = _setting(None, integer(1), "most tokens in a sequence (default: the model's context)")
+    max_memory_utilization: float = _setting(
+        0.8, number(0, 1, above=True), "share of the device's free memory for weights and the KV cache"
+    )
+    max_cache_size: int = _setting(0, integer(0), "bytes of KV cache; 0 sizes it from free memory")
+    block_size: int | None = _setting(None, integer(1), "tokens in a KV page (default: the backend's choice)")
+    enable_prefix_cache: bool = _setting(True, FLAG, "reuse the KV pages of prompts that start alike")
+    max_tokens_per_batch: int | None = _setting(None, integer(1), "tokens in a step (default: the backend's choice)")
+    max_seqs_per_batch: int = _setting(1024, integer(1), "sequences in a step")
+    enable_chunked_prefill: bool = _setting(True, FLAG, "split long prompts over several steps")
+    max_tokens_per_chunk_for_prefill: int | None = _setting(
+        None,
+        integer(1),
+        "tokens of one prompt in a step (default, or if negative: max_tokens_per_batch)",
+        converter=_unset_if_negative,
+    )
+    enable_graph: bool = _setting(True, FLAG, "capture steps as graphs and replay them")
+    max_tokens_for_graph_mode: int = _setting(2048, integer(0), "larger steps run eagerly; 0 is no limit")
+    random_seed: int | None = _setting(
+        None,
+        integer(0),
+        "seeds the requests that bring no seed, in order of arrival (default, or if negative: random)",
+        converter=_unset_if_negative,
+    )
+
+    def resolved(self, *, context: int, page_sizes: tuple[int, ...], tokens_per_batch: int) -> "EngineConfig":
+        """With what was left open taken from the model and the backend."""
+        if (self.max_model_len or 0) > context:
+            raise ConfigError(f"max_model_len is {self.max_model_len}, but the model's context is {context} tokens")
+        if self.block_size not in (None, *page_sizes):
+            raise ConfigError(f"block_size is {self.block_size}, but this backend takes {list(page_sizes)}")
+        budget = self.max_tokens_per_batch or tokens_per_batch
+        return evolve(
+            self,
+            max_model_len=self.max_model_len or context,
+            block_size=self.block_size or page_sizes[0],
+            max_tokens_per_batch=budget,
+            max_tokens_per_chunk_for_prefill=self.max_tokens_per_chunk_for_prefill or budget,
+        )

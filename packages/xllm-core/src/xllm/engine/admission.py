@@ -1,0 +1,61 @@
+"""Everything that can be wrong with a request is found here, before it enters the engine."""
+
+import random
+import uuid
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from attrs import frozen
+
+from xllm.engine.request import Request
+from xllm.errors import RequestError
+from xllm.params import SamplingParams
+
+
+@frozen(kw_only=True)
+class Admission:
+    vocab_size: int
+    context: int
+    """The most tokens in a sequence, prompt and output together."""
+    pool_tokens: int
+    eos_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, Any]
+    seeds: random.Random
+
+    def admit(self, prompt: list[int], params: SamplingParams, prompt_field: str = "prompt") -> Request:
+        if not prompt:
+            raise RequestError(prompt_field, "is empty")
+        max_tokens = self._max_tokens(len(prompt), params, prompt_field)
+        self.check_tokens(prompt_field, prompt)
+        self.check_tokens("stop_token_ids", list(params.stop_token_ids))
+        self.check_tokens("logit_bias", params.logit_bias or ())
+        if params.min_tokens > max_tokens:
+            raise RequestError("min_tokens", f"is {params.min_tokens}, but at most {max_tokens} can be generated")
+        for field in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, field) or 0) > self.vocab_size:
+                raise RequestError(field, f"is more than the {self.vocab_size} tokens of the vocabulary")
+        eos_tokens = () if params.ignore_eos else (t for t in self.eos_tokens if 0 <= t < self.vocab_size)
+        return Request(
+            id=uuid.uuid4().hex,
+            prompt=prompt,
+            params=params.with_defaults(self.sampling_defaults),
+            seed=self.seeds.getrandbits(64) if params.seed is None else int(params.seed),
+            max_tokens=max_tokens,
+            stop_tokens=frozenset((*params.stop_token_ids, *eos_tokens)),
+        )
+
+    def check_tokens(self, field: str, tokens: Collection[int]) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(field, f"token id {token} is outside the vocabulary of {self.vocab_size}")
+
+    def _max_tokens(self, length: int, params: SamplingParams, prompt_field: str) -> int:
+        limit = min(self.context, self.pool_tokens)
+        bound = f"the {'context' if limit == self.context else 'KV cache'} holds {limit} tokens"
+        if length + (params.max_tokens != 0) > limit:
+            raise RequestError(prompt_field, f"has {length} tokens, which leaves no room: {bound}")
+        if params.max_tokens is None:
+            return limit - length
+        if length + params.max_tokens > limit:
+            raise RequestError("max_tokens", f"is {params.max_tokens} and the prompt has {length} tokens, but {bound}")
+        return int(params.max_tokens)

@@ -1,0 +1,67 @@
+"""One step after another: schedule, execute, and turn the results into events."""
+
+from xllm.engine.request import Request, Score, TokenEvent
+from xllm.engine.scheduler import Scheduler
+from xllm.engine.sequence import Sequence
+from xllm.engine.step import Executor, build_step
+
+_NOT_FINITE = "the model's logits are not finite, or every token is ruled out; float16 may have overflowed"
+
+
+class Engine:
+    """Not thread-safe: `EngineLoop` gives it a thread of its own."""
+
+    def __init__(self, scheduler: Scheduler, execute: Executor) -> None:
+        self.scheduler, self._execute = scheduler, execute
+        self.requests: dict[str, dict[int, Sequence]] = {}
+        """The unfinished choices of each unfinished request."""
+
+    def add(self, request: Request) -> None:
+        choices = self.requests[request.id] = {i: Sequence(request, i) for i in range(request.params.n)}
+        for sequence in choices.values():
+            self.scheduler.add(sequence)
+
+    def abort(self, request_id: str, choice: int | None = None) -> None:
+        """Drop one choice or all of them. What has finished already is left alone."""
+        choices = self.requests.get(request_id, {})
+        for index in list(choices) if choice is None else [choice]:
+            if sequence := choices.pop(index, None):
+                self.scheduler.remove(sequence)
+        if not choices:
+            self.requests.pop(request_id, None)
+
+    def step(self) -> list[TokenEvent]:
+        chunks = self.scheduler.schedule()
+        step, owners = build_step(chunks, self.scheduler.policy.page_size)
+        tokens, scores = self._execute(step)
+        for sequence, count in chunks:
+            sequence.computed += count
+        events = []
+        for sequence, token, score in zip(owners, tokens, scores, strict=True):
+            request, scored = sequence.request, sequence.prompt_scores
+            if request.id not in self.requests:
+                continue
+            if token < 0:
+                self.abort(request.id)
+                events.append(TokenEvent(request.id, sequence.choice, error=_NOT_FINITE))
+            elif scored is not None and score and len(scored) + 1 < len(request.prompt):
+                scored.append(score)
+            else:
+                events.append(self._commit(sequence, token, score))
+        return events
+
+    def _commit(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
+        request = sequence.request
+        event = TokenEvent(request.id, sequence.choice, cached_tokens=sequence.cached)
+        event.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
+        if request.max_tokens:
+            event.token, event.score = token, score
+            sequence.tokens.append(token)
+            sequence.sampling.accept(token)
+        if event.token in request.stop_tokens:
+            event.finish_reason = "stop"
+        elif sequence.generated == request.max_tokens:
+            event.finish_reason = "length"
+        if event.finish_reason:
+            self.abort(request.id, sequence.choice)
+        return event

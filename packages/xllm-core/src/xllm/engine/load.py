@@ -1,0 +1,99 @@
+"""Put an engine together from its settings, a checkpoint and a backend."""
+
+import random
+from typing import NamedTuple
+
+import torch
+
+from xllm.backend.active import Backend
+from xllm.backend.discovery import Plugin
+from xllm.config import EngineConfig
+from xllm.console import log, progress_bar
+from xllm.engine.admission import Admission
+from xllm.engine.core import Engine
+from xllm.engine.forward import Forward
+from xllm.engine.pages import PagePool
+from xllm.engine.runner import Runner
+from xllm.engine.scheduler import Policy, Scheduler
+from xllm.engine.sizing import count_pages, size
+from xllm.engine.stats import DeviceStats
+from xllm.engine.stream import CheckedStream
+from xllm.models import architecture
+from xllm.models.builder import Builder
+from xllm.models.checkpoint import Checkpoint
+from xllm.models.weights import Weights
+from xllm.params import SamplingParams
+
+
+class Loaded(NamedTuple):
+    config: EngineConfig
+    """With nothing left open."""
+    backend: Backend
+    admission: Admission
+    engine: Engine
+    stats: DeviceStats
+
+
+def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int, eos: frozenset[int]) -> Loaded:
+    model_class, shape, able = architecture(checkpoint), checkpoint.config, plugin.detection.capabilities
+    config = config.resolved(
+        context=shape.max_position_embeddings, page_sizes=able.page_sizes, tokens_per_batch=able.tokens_per_batch
+    )
+    assert config.max_model_len and config.block_size and config.max_tokens_per_batch
+    backend, stats = Backend(plugin, index, config.dtype, checkpoint.dtype), DeviceStats()
+    stream, weights = CheckedStream(backend.stream(), stats), Weights(checkpoint, backend.target.dtype)
+
+    with torch.inference_mode(), stream.scope(), progress_bar() as bar:
+        spec = model_class.attention_spec(shape, config.block_size, config.max_model_len)
+        attention = backend.attention(spec)
+        weight_bytes = weights.elements * backend.target.dtype.itemsize
+        pages = count_pages(config, spec, backend.memory_info(), weight_bytes, attention.bytes_per_page)
+        task = bar.add_task("Loading weights", total=weights.elements)
+        weights.on_read = lambda elements: bar.advance(task, elements)
+        model = model_class(shape, Builder(backend, weights), attention, config.max_model_len)
+        forward = Forward(
+            model=model,
+            attention=attention,
+            caches=attention.allocate(pages + 1),
+            graphs=backend.graphs(),
+            stream=stream,
+            device=backend.target.device,
+            config=config,
+            page_size=config.block_size,
+            stats=stats,
+        )
+        runner = Runner(forward, model.head, backend.sampler(shape.vocab_size), stream)
+
+    policy = Policy(
+        page_size=config.block_size,
+        max_tokens=config.max_tokens_per_batch,
+        max_sequences=config.max_seqs_per_batch,
+        max_chunk=config.max_tokens_per_chunk_for_prefill if config.enable_chunked_prefill else None,
+        prefix_cache=config.enable_prefix_cache,
+    )
+    admission = Admission(
+        vocab_size=shape.vocab_size,
+        context=config.max_model_len,
+        pool_tokens=pages * config.block_size,
+        eos_tokens=checkpoint.eos_tokens | eos,
+        sampling_defaults=checkpoint.sampling_defaults,
+        seeds=random.Random(config.random_seed),
+    )
+    engine = Engine(Scheduler(PagePool(pages), policy), runner)
+    engine.add(admission.admit([0], SamplingParams(max_tokens=0, seed=0)))
+    engine.step()  # compiles the kernels, so that a backend which cannot run fails here
+    log.info(
+        "model loaded",
+        model=config.model,
+        device=f"{backend.name}:{index}",
+        dtype=str(backend.target.dtype).removeprefix("torch."),
+        weights=size(weight_bytes),
+        context=config.max_model_len,
+        kv_tokens=admission.pool_tokens,
+        batch_invariant=backend.batch_invariant,
+    )
+    if backend.fallbacks:
+        log.warning("these ops run on the reference backend", ops=sorted(backend.fallbacks))
+    if admission.pool_tokens < admission.context:
+        log.warning("the KV cache is smaller than the context", longest_request=admission.pool_tokens)
+    return Loaded(config, backend, admission, engine, stats)

@@ -1,0 +1,113 @@
+"""From a request's parameters and a sequence's history to the rows of a `SampleBatch`."""
+
+import hashlib
+import math
+from array import array
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from xllm.backend import SampleBatch
+from xllm.engine.request import Request
+
+_GREEDY_BELOW = 1e-5
+_POSITION_STEP = 0xD1B54A32D192ED03  # odd, and unrelated to the step between tokens
+
+
+class Edits:
+    """Changes to single logits. They are kept up to date token by token, so a step only copies them."""
+
+    def __init__(self) -> None:
+        self.tokens, self.scales, self.shifts = array("i"), array("f"), array("f")
+        self._places: dict[int, int] = {}
+
+    def set(self, token: int, scale: float, shift: float) -> None:
+        place = self._places.setdefault(token, len(self.tokens))
+        if place == len(self.tokens):
+            self.tokens.append(token)
+            self.scales.append(scale)
+            self.shifts.append(shift)
+        else:
+            self.scales[place], self.shifts[place] = scale, shift
+
+
+_NO_EDITS = Edits()
+
+
+class SampleRow(NamedTuple):
+    forced: int
+    logprobs: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    key: int = 0
+    edits: Edits = _NO_EDITS
+
+
+class SamplingState:
+    """One choice's noise and penalties. The noise depends on seed, choice, position and token id alone."""
+
+    def __init__(self, request: Request, choice: int) -> None:
+        self._request, params = request, request.params
+        temperature = params.temperature or 0.0
+        self._settings = (
+            -1 if params.logprobs is None else params.logprobs,
+            temperature if temperature >= _GREEDY_BELOW else 0.0,
+            max(params.top_k or 0, 0),
+            max(params.top_p or 0.0, 1e-9),
+            params.min_p or 0.0,
+        )
+        self._key = int.from_bytes(hashlib.sha256(f"{request.seed}/{choice}".encode()).digest()[:8], "little")
+        self._penalised = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
+        self._generated = 0
+        self._edits: Edits | None = None  # built on first use: a request that waits holds no copy of its bias
+
+    def row(self) -> SampleRow:
+        """For the next token."""
+        key = (self._key + self._generated * _POSITION_STEP) % 2**64 - 2**63
+        return SampleRow(-1, *self._settings, key, self._edits or self._start())
+
+    def accept(self, token: int) -> None:
+        self._generated += 1
+        if self._penalised:
+            self._counts[token] += 1
+            self._update(token)
+        if self._generated == self._request.params.min_tokens:
+            for stop in self._request.stop_tokens:
+                self._update(stop)
+
+    def _start(self) -> Edits:
+        request, params = self._request, self._request.params
+        self._edits = Edits()
+        self._counts = Counter(dict.fromkeys(request.prompt if params.repetition_penalty != 1 else (), 0))
+        for token in {*self._counts, *(params.logit_bias or ()), *(request.stop_tokens if params.min_tokens else ())}:
+            self._update(token)
+        return self._edits
+
+    def _update(self, token: int) -> None:
+        assert self._edits is not None
+        params, count = self._request.params, self._counts[token]
+        shift = (params.logit_bias or {}).get(token, 0.0)
+        shift -= params.frequency_penalty * count + params.presence_penalty * (count > 0)
+        if self._generated < params.min_tokens and token in self._request.stop_tokens:
+            shift = -math.inf
+        self._edits.set(token, (params.repetition_penalty or 1.0) if token in self._counts else 1.0, shift)
+
+
+def sample_batch(rows: list[SampleRow]) -> SampleBatch:
+    forced, logprobs, temperature, top_k, top_p, min_p, key, edits = zip(*rows, strict=True)
+    return SampleBatch(
+        forced=np.array(forced, np.int32),
+        logprobs=np.array(logprobs, np.int32),
+        temperature=np.array(temperature, np.float32),
+        top_k=np.array(top_k, np.int32),
+        top_p=np.array(top_p, np.float32),
+        min_p=np.array(min_p, np.float32),
+        key=np.array(key, np.int64),
+        edit_starts=np.cumsum([0, *(len(each.tokens) for each in edits)], dtype=np.int32),
+        edit_tokens=np.frombuffer(b"".join([each.tokens for each in edits]), np.int32),
+        edit_scales=np.frombuffer(b"".join([each.scales for each in edits]), np.float32),
+        edit_shifts=np.frombuffer(b"".join([each.shifts for each in edits]), np.float32),
+    )

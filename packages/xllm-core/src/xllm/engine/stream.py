@@ -1,0 +1,33 @@
+"""The one place where the engine waits for a device."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xllm.backend import Stream
+from xllm.engine.stats import DeviceStats
+from xllm.errors import DeviceError, describe
+
+
+class CheckedStream:
+    """A backend's stream, whose status is always checked and whose waits are timed."""
+
+    def __init__(self, stream: Stream, stats: DeviceStats) -> None:
+        self._stream, self._stats = stream, stats
+        self.scope = stream.scope
+
+    def upload(self, buffer: Tensor, values: NDArray[np.int32]) -> Tensor:
+        self._stream.upload(buffer, torch.from_numpy(values))
+        return buffer
+
+    def fetch(self, *values: Tensor) -> list[Tensor]:
+        """Wait for all work so far, and return these on the host."""
+        copies = [self._stream.download(value) for value in values]
+        status = self._stream.synchronize(self._stream.record(*copies))
+        self._stats.stream_waits += 1
+        self._stats.stream_wait_seconds += status.seconds
+        if status.error is not None:
+            self._stats.stream_errors += 1
+            raise DeviceError(f"the device reported {describe(status.error)}") from status.error
+        return copies

@@ -1,0 +1,123 @@
+"""Requests in flight: their token events become deltas, and the deltas add up to their outputs."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Generator
+from functools import partial
+from queue import SimpleQueue
+
+from xllm.engine.loop import EngineLoop
+from xllm.engine.request import Request, Score, TokenEvent
+from xllm.errors import GenerationError
+from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutput
+from xllm.text.detokenizer import Detokenizer
+from xllm.text.stops import StopMatcher
+from xllm.text.tokenizer import Tokenizer
+
+
+class Generation:
+    """One admitted request."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, prompt: str | None) -> None:
+        self.request, self._tokenizer, params = request, tokenizer, request.params
+        choices = [CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)]
+        self.output = RequestOutput(request.id, prompt, request.prompt, choices)
+        self._texts: dict[int, tuple[Detokenizer, StopMatcher]] = {}
+        self._early: list[TokenEvent] = []
+
+    def feed(self, event: TokenEvent) -> list[Delta]:
+        """No delta comes out before the prompt's logprobs, if they were asked for, are in `output`."""
+        if event.error:
+            raise GenerationError(event.error)
+        if event.choice == 0:
+            self.output.num_cached_tokens = event.cached_tokens
+        if event.prompt_scores is not None:
+            self.output.prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
+        self._early.append(event)
+        if self.request.params.prompt_logprobs is not None and self.output.prompt_logprobs is None:
+            return []
+        events, self._early = self._early, []
+        return [self._delta(each) for each in events if not self.output.outputs[each.choice].finish_reason]
+
+    def _delta(self, event: TokenEvent) -> Delta:
+        params, choice = self.request.params, self.output.outputs[event.choice]
+        detokenizer, stops = self._texts.get(event.choice) or self._start_text(event.choice)
+        delta, text = Delta(event.choice, "", [], finish_reason=event.finish_reason), ""
+        if params.logprobs is not None:
+            delta.logprobs = [self._logprobs(event.score)] if event.score else []
+        if event.token is not None:
+            delta.token_ids.append(event.token)
+            if event.finish_reason != "stop" or params.include_stop_str_in_output:
+                text = detokenizer.push(event.token)
+            if event.token in params.stop_token_ids:
+                delta.stop_reason = event.token
+        if event.finish_reason:
+            text += detokenizer.flush()
+        delta.text = stops.push(text, active=len(choice.token_ids) + 1 >= params.min_tokens)
+        if stops.matched:
+            delta.finish_reason, delta.stop_reason = "stop", stops.matched
+        if delta.finish_reason:
+            delta.text += stops.flush()
+            del self._texts[event.choice]
+        choice.extend(delta)
+        return delta
+
+    def _start_text(self, choice: int) -> tuple[Detokenizer, StopMatcher]:
+        params = self.request.params
+        self._texts[choice] = (
+            Detokenizer(self._tokenizer, self.request.prompt, skip_special_tokens=params.skip_special_tokens),
+            StopMatcher(params.stop, keep_match=params.include_stop_str_in_output),
+        )
+        return self._texts[choice]
+
+    def _logprobs(self, score: Score) -> Logprobs:
+        text = self._tokenizer.token_text
+        top = {token: Logprob(logprob, rank, text(token)) for rank, (token, logprob) in enumerate(score.top, 1)}
+        return {score.token: Logprob(score.logprob, None, text(score.token))} | top
+
+
+class Batch:
+    """Generations that are submitted together. Iterating runs them, and stopping early aborts them.
+
+    It yields each delta with the place of its generation in the batch.
+    """
+
+    def __init__(self, loop: EngineLoop, generations: list[Generation]) -> None:
+        self._loop, self.generations = loop, generations
+        self._unfinished = {generation.request.id: place for place, generation in enumerate(generations)}
+
+    def __iter__(self) -> Generator[tuple[int, Delta], None, None]:
+        events: SimpleQueue[TokenEvent] = SimpleQueue()
+        try:
+            self._loop.submit([generation.request for generation in self.generations], events.put)
+            while self._unfinished:
+                yield from self._feed(events.get())
+        finally:
+            self._abort()
+
+    async def __aiter__(self) -> AsyncGenerator[tuple[int, Delta], None]:
+        events: asyncio.Queue[TokenEvent] = asyncio.Queue()
+        sink = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        try:
+            self._loop.submit([generation.request for generation in self.generations], sink)
+            while self._unfinished:
+                for item in self._feed(await events.get()):
+                    yield item
+        finally:
+            self._abort()
+
+    def _feed(self, event: TokenEvent) -> list[tuple[int, Delta]]:
+        place = self._unfinished.get(event.request_id)
+        if place is None:  # made before the engine heard of a stop string
+            return []
+        generation = self.generations[place]
+        deltas = generation.feed(event)
+        for delta in deltas:
+            if isinstance(delta.stop_reason, str):
+                self._loop.abort(event.request_id, delta.index)
+        if any(delta.finish_reason for delta in deltas) and generation.output.finished:
+            del self._unfinished[event.request_id]
+        return [(place, delta) for delta in deltas]
+
+    def _abort(self) -> None:
+        for request_id in self._unfinished:
+            self._loop.abort(request_id)

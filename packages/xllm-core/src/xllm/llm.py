@@ -1,0 +1,163 @@
+"""The Python interface."""
+
+import copy
+import operator
+import os
+import time
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from numbers import Integral
+from typing import Any
+
+from xllm.backend.discovery import discover, select
+from xllm.config import EngineConfig
+from xllm.console import progress_bar
+from xllm.engine.load import load
+from xllm.engine.loop import EngineLoop
+from xllm.engine.stats import EngineStats
+from xllm.errors import RequestError
+from xllm.generation import Batch, Generation
+from xllm.models import architecture
+from xllm.models.checkpoint import Checkpoint
+from xllm.outputs import Delta, RequestOutput
+from xllm.params import SamplingParams
+from xllm.text.tokenizer import Message, Tokenizer
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping with one of them under `prompt` or `prompt_token_ids`."""
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. Its methods may be called from several threads, whose requests then share steps.
+
+    The keywords are the fields of `EngineConfig`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        if "devices" in settings:
+            settings.setdefault("device", settings.pop("devices"))
+        config = EngineConfig(model=model, **settings)
+        plugin, index = select(discover(), config.device or os.environ.get("XLLM_DEVICE"))
+        checkpoint = Checkpoint(config.model)
+        architecture(checkpoint)
+        self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+        loaded = load(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
+        self.config, self.backend, self.admission = loaded.config, loaded.backend, loaded.admission
+        self._device_stats, self._loop = loaded.stats, EngineLoop(loaded.engine)
+        self._close = weakref.finalize(self, self._loop.close)
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many, with one set of parameters or one for each. `use_tqdm` shows progress."""
+        many: Any = prompts
+        if isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral)):
+            many = [prompts]
+        return self._run([self.prepare(*pair) for pair in _paired(many, sampling_params)], use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or many."""
+        many: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        options = chat_template_kwargs or {}
+        return self._run([self.prepare_chat(*pair, options) for pair in _paired(many, sampling_params)], use_tqdm)
+
+    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[Delta, None, None]:
+        """A completion as it is made. Closing the generator aborts it."""
+        return self._stream(self.prepare(prompt, sampling_params))
+
+    def stream_chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Delta, None, None]:
+        return self._stream(self.prepare_chat(messages, sampling_params, chat_template_kwargs or {}))
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams | None, *, add_special_tokens: bool = True, field: str = "prompt"
+    ) -> Generation:
+        """Tokenize and validate a request, without starting it."""
+        given: Any = prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, Mapping) else prompt
+        if isinstance(prompt, Mapping) and (unknown := prompt.keys() - {"prompt", "prompt_token_ids"}):
+            raise RequestError(field, f"{min(unknown)} is not supported")
+        if isinstance(given, str):
+            limit = self.admission.context
+            tokens = (
+                self.tokenizer.encode(given, limit, add_special_tokens=add_special_tokens, field=field) if given else []
+            )
+        else:
+            try:
+                tokens = list(map(operator.index, given))
+            except TypeError:
+                raise RequestError(field, "must be a string or a list of token ids") from None
+        request = self.admission.admit(tokens, params or SamplingParams(), field)
+        return Generation(request, self.tokenizer, given if isinstance(given, str) else None)
+
+    def prepare_chat(
+        self, messages: Sequence[Message], params: SamplingParams | None, options: Mapping[str, Any]
+    ) -> Generation:
+        prompt = self.tokenizer.render_chat(messages, **options)
+        return self.prepare(prompt, params, add_special_tokens=False, field="messages")
+
+    def batch(self, generations: list[Generation]) -> Batch:
+        return Batch(self._loop, generations)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine has stopped, if it has."""
+        return self._loop.failure
+
+    def stats(self) -> EngineStats:
+        scheduler = self._loop.engine.scheduler
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            preemptions=scheduler.preemptions,
+            used_pages=scheduler.pool.size - scheduler.pool.free,
+            total_pages=scheduler.pool.size,
+            device=copy.deepcopy(self._device_stats),
+        )
+
+    def close(self) -> None:
+        """Stop the engine, failing what is in flight. Dropping the last reference does the same."""
+        self._close()
+
+    finish = close
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stream(self, generation: Generation) -> Generator[Delta, None, None]:
+        with closing(iter(self.batch([generation]))) as deltas:
+            yield from (delta for _, delta in deltas)
+
+    def _run(self, generations: list[Generation], show_progress: bool) -> list[RequestOutput]:
+        with progress_bar(show=show_progress) as bar, closing(iter(self.batch(generations))) as deltas:
+            task = bar.add_task("Generating", total=sum(generation.request.params.n for generation in generations))
+            started = time.perf_counter()
+            for tokens, (_, delta) in enumerate(deltas, 1):
+                if delta.finish_reason:
+                    rate = tokens / (time.perf_counter() - started)
+                    bar.update(task, advance=1, description=f"Generating, {rate:.0f} tokens/s")
+        return [generation.output for generation in generations]
+
+
+def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams | None]]:
+    if params is None or isinstance(params, SamplingParams):
+        return [(item, params) for item in items]
+    if len(params) != len(items) or not all(isinstance(each, SamplingParams) for each in params):
+        raise RequestError("sampling_params", f"must be a SamplingParams, or one for each of the {len(items)} prompts")
+    return list(zip(items, params, strict=True))

@@ -1,0 +1,92 @@
+"""What a request returns."""
+
+from typing import Literal
+
+from attrs import Factory, define, frozen
+
+FinishReason = Literal["stop", "length"]
+
+
+@frozen
+class Logprob:
+    """Under the model's own distribution: before temperature, penalties and bias."""
+
+    logprob: float
+    rank: int | None
+    """From 1. `None` for a token that is not among the likeliest that were asked for."""
+    decoded_token: str
+
+
+Logprobs = dict[int, Logprob]
+"""By token id, for one position: the token that stands there first, then the likeliest others."""
+
+
+@define
+class Delta:
+    """The next piece of one choice. Its text may lag behind its tokens, and so be empty."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or the id from `stop_token_ids` that ended it."""
+
+
+@define
+class CompletionOutput:
+    """One choice: the sum of its deltas."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = Factory(list)
+    logprobs: list[Logprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        if self.logprobs is None:
+            return None
+        return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+
+    def extend(self, delta: Delta) -> None:
+        self.text += delta.text
+        self.token_ids += delta.token_ids
+        if self.logprobs is not None:
+            self.logprobs += delta.logprobs or ()
+        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+
+
+@frozen
+class Usage:
+    num_prompt_tokens: int
+    num_generated_tokens: int
+    num_cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+
+    @property
+    def num_total_tokens(self) -> int:
+        return self.num_prompt_tokens + self.num_generated_tokens
+
+
+@define
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    """`None` if it was given as token ids."""
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[Logprobs | None] | None = None
+    """One entry for each prompt token, the first `None`."""
+    num_cached_tokens: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.outputs)
+
+    @property
+    def usage(self) -> Usage:
+        generated = sum(len(output.token_ids) for output in self.outputs)
+        return Usage(len(self.prompt_token_ids), generated, self.num_cached_tokens)

@@ -1,0 +1,86 @@
+"""How a request chooses its tokens and when it stops."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from attrs import Attribute, evolve, field, frozen
+
+from xllm.checks import FLAG, Check, integer, number
+from xllm.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 100
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
+
+NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""The parameters that a checkpoint may give defaults for, and their values if it does not."""
+
+
+def _parameter(default: object, check: Check, **options: Any) -> Any:
+    def validate(params: object, attribute: "Attribute[Any]", value: object) -> None:
+        if problem := (check.or_none() if default is None else check).problem(value):
+            raise RequestError(attribute.name, problem)
+
+    return field(default=default, validator=validate, **options)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def _copied(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else value
+
+
+_TOKEN, _BIAS = integer(0), number(-100, 100)
+_STOP = Check(
+    f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
+    lambda stop: (
+        len(stop) <= MAX_STOP_STRINGS and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop)
+    ),
+)
+_STOP_TOKENS = Check(
+    f"at most {MAX_STOP_TOKENS} token ids", lambda ids: len(ids) <= MAX_STOP_TOKENS and all(map(_TOKEN.accepts, ids))
+)
+_LOGIT_BIAS = Check(
+    "a mapping from token ids to numbers from -100 to 100",
+    lambda bias: isinstance(bias, dict) and all(_TOKEN.accepts(t) and _BIAS.accepts(b) for t, b in bias.items()),
+)
+
+
+@frozen(kw_only=True)
+class SamplingParams:
+    """Of the first five, those left at `None` take the checkpoint's default."""
+
+    temperature: float | None = _parameter(None, number(0, 100))
+    """0 is greedy."""
+    top_p: float | None = _parameter(None, number(0, 1))
+    top_k: int | None = _parameter(None, integer(-1, 2**31 - 1))
+    """0 and -1 keep all tokens."""
+    min_p: float | None = _parameter(None, number(0, 1))
+    repetition_penalty: float | None = _parameter(None, number(0.01, 100))
+    """On the tokens of the prompt and the output. The next two look at the output only."""
+    presence_penalty: float = _parameter(0.0, number(-2, 2))
+    frequency_penalty: float = _parameter(0.0, number(-2, 2))
+    logit_bias: Mapping[int, float] | None = _parameter(None, _LOGIT_BIAS, converter=_copied)
+    seed: int | None = _parameter(None, integer(-(2**63), 2**64 - 1))
+    n: int = _parameter(1, integer(1, MAX_CHOICES))
+    max_tokens: int | None = _parameter(None, integer(0))
+    """`None` goes on to the end of the context. 0 only scores the prompt."""
+    min_tokens: int = _parameter(0, integer(0))
+    stop: Iterable[str] = _parameter((), _STOP, converter=_as_tuple)
+    stop_token_ids: Iterable[int] = _parameter((), _STOP_TOKENS, converter=_as_tuple)
+    ignore_eos: bool = _parameter(False, FLAG)
+    logprobs: int | None = _parameter(None, integer(0, MAX_LOGPROBS))
+    """Report each token's logprob, and this many of the likeliest tokens in its place."""
+    prompt_logprobs: int | None = _parameter(None, integer(0, MAX_LOGPROBS))
+    skip_special_tokens: bool = _parameter(True, FLAG)
+    include_stop_str_in_output: bool = _parameter(False, FLAG)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
+        unset = [name for name in NEUTRAL if getattr(self, name) is None]
+        return evolve(self, **{name: defaults.get(name, NEUTRAL[name]) for name in unset})
