@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from xllm.config import EngineConfig
 from xllm.errors import RequestError, XllmError
-from xllm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Usage
+from xllm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall, Usage
 from xllm.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "ToolCall",
     "Usage",
     "XllmError",
 ]

@@ -63,6 +63,10 @@ class EngineConfig:
         "seeds the requests that bring no seed, in order of arrival (default, or if negative: random)",
         converter=_unset_if_negative,
     )
+    tool_call_parser: str = _setting(
+        "auto", TEXT, "how the model writes tool calls: auto, hermes, llama3, mistral, deepseek or granite"
+    )
+    reasoning_parser: str = _setting("auto", TEXT, "how the model marks its reasoning: auto, think or none")
 
     def resolved(self, *, context: int, page_sizes: tuple[int, ...], tokens_per_batch: int) -> "EngineConfig":
         """With what was left open taken from the model and the backend."""

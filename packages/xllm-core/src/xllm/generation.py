@@ -9,19 +9,18 @@ from xllm.engine.loop import EngineLoop
 from xllm.engine.request import Request, Score, TokenEvent
 from xllm.errors import GenerationError
 from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutput
-from xllm.text.detokenizer import Detokenizer
-from xllm.text.stops import StopMatcher
+from xllm.text.reply import Markup, ReplyText
 from xllm.text.tokenizer import Tokenizer
 
 
 class Generation:
     """One admitted request."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, prompt: str | None) -> None:
-        self.request, self._tokenizer, params = request, tokenizer, request.params
+    def __init__(self, request: Request, tokenizer: Tokenizer, prompt: str | None, markup: Markup) -> None:
+        self.request, self._tokenizer, self._markup, params = request, tokenizer, markup, request.params
         choices = [CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)]
         self.output = RequestOutput(request.id, prompt, request.prompt, choices)
-        self._texts: dict[int, tuple[Detokenizer, StopMatcher]] = {}
+        self._texts: dict[int, ReplyText] = {}
         self._early: list[TokenEvent] = []
 
     def feed(self, event: TokenEvent) -> list[Delta]:
@@ -40,34 +39,18 @@ class Generation:
 
     def _delta(self, event: TokenEvent) -> Delta:
         params, choice = self.request.params, self.output.outputs[event.choice]
-        detokenizer, stops = self._texts.get(event.choice) or self._start_text(event.choice)
-        delta, text = Delta(event.choice, "", [], finish_reason=event.finish_reason), ""
+        delta = Delta(event.choice, "", [] if event.token is None else [event.token], None, event.finish_reason)
         if params.logprobs is not None:
             delta.logprobs = [self._logprobs(event.score)] if event.score else []
-        if event.token is not None:
-            delta.token_ids.append(event.token)
-            if event.finish_reason != "stop" or params.include_stop_str_in_output:
-                text = detokenizer.push(event.token)
-            if event.token in params.stop_token_ids:
-                delta.stop_reason = event.token
-        if event.finish_reason:
-            text += detokenizer.flush()
-        delta.text = stops.push(text, active=len(choice.token_ids) + 1 >= params.min_tokens)
-        if stops.matched:
-            delta.finish_reason, delta.stop_reason = "stop", stops.matched
-        if delta.finish_reason:
-            delta.text += stops.flush()
-            del self._texts[event.choice]
+        if event.token in params.stop_token_ids:
+            delta.stop_reason = event.token
+        if event.choice not in self._texts:
+            self._texts[event.choice] = ReplyText(self._tokenizer, self.request.prompt, params, self._markup)
+        text = self._texts[event.choice]
+        text.fill(delta)
+        choice.num_reasoning_tokens += text.thinking
         choice.extend(delta)
         return delta
-
-    def _start_text(self, choice: int) -> tuple[Detokenizer, StopMatcher]:
-        params = self.request.params
-        self._texts[choice] = (
-            Detokenizer(self._tokenizer, self.request.prompt, skip_special_tokens=params.skip_special_tokens),
-            StopMatcher(params.stop, keep_match=params.include_stop_str_in_output),
-        )
-        return self._texts[choice]
 
     def _logprobs(self, score: Score) -> Logprobs:
         text = self._tokenizer.token_text

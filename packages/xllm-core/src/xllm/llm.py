@@ -1,7 +1,7 @@
 """The Python interface."""
 
 import copy
-import operator
+import math
 import os
 import time
 import weakref
@@ -18,14 +18,14 @@ from xllm.engine.loop import EngineLoop
 from xllm.engine.stats import EngineStats
 from xllm.errors import RequestError
 from xllm.generation import Batch, Generation
+from xllm.intake import Intake, Prompt
 from xllm.models import architecture
 from xllm.models.checkpoint import Checkpoint
 from xllm.outputs import Delta, RequestOutput
 from xllm.params import SamplingParams
+from xllm.text.conversation import ChatOptions
 from xllm.text.tokenizer import Message, Tokenizer
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
-"""Text, token ids, or a mapping with one of them under `prompt` or `prompt_token_ids`."""
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -44,7 +44,8 @@ class LLM:
         architecture(checkpoint)
         self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
         loaded = load(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
-        self.config, self.backend, self.admission = loaded.config, loaded.backend, loaded.admission
+        self.config, self.backend, self.model_size = loaded.config, loaded.backend, loaded.model_size
+        self.intake = Intake(config, self.tokenizer, loaded.admission)
         self._device_stats, self._loop = loaded.stats, EngineLoop(loaded.engine)
         self._close = weakref.finalize(self, self._loop.close)
 
@@ -55,7 +56,7 @@ class LLM:
         many: Any = prompts
         if isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral)):
             many = [prompts]
-        return self._run([self.prepare(*pair) for pair in _paired(many, sampling_params)], use_tqdm)
+        return self._run([self.intake.completion(*pair) for pair in _paired(many, sampling_params)], use_tqdm)
 
     def chat(
         self,
@@ -63,65 +64,35 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation or many."""
-        many: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        options = chat_template_kwargs or {}
-        return self._run([self.prepare_chat(*pair, options) for pair in _paired(many, sampling_params)], use_tqdm)
+        """Answer one conversation or many. The options are the fields of `ChatOptions`."""
+        many: Any = messages if isinstance(next(iter(messages), None), list | tuple) else [messages]
+        shared = ChatOptions(**options)
+        return self._run([self.intake.chat(*pair, shared) for pair in _paired(many, sampling_params)], use_tqdm)
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[Delta, None, None]:
         """A completion as it is made. Closing the generator aborts it."""
-        return self._stream(self.prepare(prompt, sampling_params))
+        return self._stream(self.intake.completion(prompt, sampling_params or SamplingParams()))
 
     def stream_chat(
-        self,
-        messages: Sequence[Message],
-        sampling_params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], sampling_params: SamplingParams | None = None, **options: Any
     ) -> Generator[Delta, None, None]:
-        return self._stream(self.prepare_chat(messages, sampling_params, chat_template_kwargs or {}))
-
-    def prepare(
-        self, prompt: Prompt, params: SamplingParams | None, *, add_special_tokens: bool = True, field: str = "prompt"
-    ) -> Generation:
-        """Tokenize and validate a request, without starting it."""
-        given: Any = prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, Mapping) else prompt
-        if isinstance(prompt, Mapping) and (unknown := prompt.keys() - {"prompt", "prompt_token_ids"}):
-            raise RequestError(field, f"{min(unknown)} is not supported")
-        if isinstance(given, str):
-            limit = self.admission.context
-            tokens = (
-                self.tokenizer.encode(given, limit, add_special_tokens=add_special_tokens, field=field) if given else []
-            )
-        else:
-            try:
-                tokens = list(map(operator.index, given))
-            except TypeError:
-                raise RequestError(field, "must be a string or a list of token ids") from None
-        request = self.admission.admit(tokens, params or SamplingParams(), field)
-        return Generation(request, self.tokenizer, given if isinstance(given, str) else None)
-
-    def prepare_chat(
-        self, messages: Sequence[Message], params: SamplingParams | None, options: Mapping[str, Any]
-    ) -> Generation:
-        prompt = self.tokenizer.render_chat(messages, **options)
-        return self.prepare(prompt, params, add_special_tokens=False, field="messages")
+        return self._stream(self.intake.chat(messages, sampling_params or SamplingParams(), ChatOptions(**options)))
 
     def batch(self, generations: list[Generation]) -> Batch:
         return Batch(self._loop, generations)
 
-    @property
-    def failure(self) -> str | None:
-        """Why the engine has stopped, if it has."""
+    def failure(self, step_timeout: float = math.inf) -> str | None:
+        """Why the engine has stopped, if it has. It is given up if its current step has outlasted `step_timeout`."""
+        self._loop.check_progress(step_timeout)
         return self._loop.failure
 
     def stats(self) -> EngineStats:
         scheduler = self._loop.engine.scheduler
         return EngineStats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            running=scheduler.running,
+            waiting=scheduler.waiting,
             preemptions=scheduler.preemptions,
             used_pages=scheduler.pool.size - scheduler.pool.free,
             total_pages=scheduler.pool.size,
@@ -155,9 +126,9 @@ class LLM:
         return [generation.output for generation in generations]
 
 
-def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams | None]]:
+def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
     if params is None or isinstance(params, SamplingParams):
-        return [(item, params) for item in items]
+        return [(item, params or SamplingParams()) for item in items]
     if len(params) != len(items) or not all(isinstance(each, SamplingParams) for each in params):
         raise RequestError("sampling_params", f"must be a SamplingParams, or one for each of the {len(items)} prompts")
     return list(zip(items, params, strict=True))

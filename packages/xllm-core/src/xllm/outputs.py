@@ -4,7 +4,7 @@ from typing import Literal
 
 from attrs import Factory, define, frozen
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @frozen
@@ -22,6 +22,16 @@ Logprobs = dict[int, Logprob]
 
 
 @define
+class ToolCall:
+    """In a delta, `id` and `name` come with a call's first piece only, and `arguments` is the next piece."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str = ""
+
+
+@define
 class Delta:
     """The next piece of one choice. Its text may lag behind its tokens, and so be empty."""
 
@@ -32,6 +42,8 @@ class Delta:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     """The stop string or the id from `stop_token_ids` that ended it."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = Factory(list)
 
 
 @define
@@ -44,6 +56,9 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = Factory(list)
+    num_reasoning_tokens: int = 0
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -53,7 +68,12 @@ class CompletionOutput:
 
     def extend(self, delta: Delta) -> None:
         self.text += delta.text
+        self.reasoning += delta.reasoning
         self.token_ids += delta.token_ids
+        for piece in delta.tool_calls:
+            if piece.index == len(self.tool_calls):
+                self.tool_calls.append(ToolCall(piece.index, piece.id, piece.name))
+            self.tool_calls[piece.index].arguments += piece.arguments
         if self.logprobs is not None:
             self.logprobs += delta.logprobs or ()
         self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason

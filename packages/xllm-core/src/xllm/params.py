@@ -1,11 +1,11 @@
 """How a request chooses its tokens and when it stops."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import Attribute, evolve, field, frozen
 
-from xllm.checks import FLAG, Check, integer, number
+from xllm.checks import FLAG, TEXT, Check, integer, number, one_of
 from xllm.errors import RequestError
 
 MAX_CHOICES = 128
@@ -13,6 +13,10 @@ MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
+
+PRIORITIES = {"HIGH": 0, "NORMAL": 1, "DEFAULT": 1, "LOW": 2}
+GRAMMARS = ("json_schema", "regex", "choice", "grammar")
+"""The parameters that constrain the output. A request has at most one."""
 
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 """The parameters that a checkpoint may give defaults for, and their values if it does not."""
@@ -50,6 +54,11 @@ _LOGIT_BIAS = Check(
     "a mapping from token ids to numbers from -100 to 100",
     lambda bias: isinstance(bias, dict) and all(_TOKEN.accepts(t) and _BIAS.accepts(b) for t, b in bias.items()),
 )
+_SCHEMA = Check("a JSON schema, as a mapping or as text", lambda schema: isinstance(schema, Mapping | str))
+_CHOICE = Check(
+    "a list of one or more strings",
+    lambda texts: isinstance(texts, list | tuple) and bool(texts) and all(map(TEXT.accepts, texts)),
+)
 
 
 @frozen(kw_only=True)
@@ -80,6 +89,18 @@ class SamplingParams:
     prompt_logprobs: int | None = _parameter(None, integer(0, MAX_LOGPROBS))
     skip_special_tokens: bool = _parameter(True, FLAG)
     include_stop_str_in_output: bool = _parameter(False, FLAG)
+    json_schema: Mapping[str, Any] | str | None = _parameter(None, _SCHEMA)
+    regex: str | None = _parameter(None, TEXT)
+    choice: Sequence[str] | None = _parameter(None, _CHOICE)
+    grammar: str | None = _parameter(None, TEXT)
+    """In Lark or GBNF."""
+    priority: str = _parameter("DEFAULT", one_of(*PRIORITIES))
+    offline: bool = _parameter(False, FLAG)
+    """Use only what online requests leave over."""
+
+    def __attrs_post_init__(self) -> None:
+        if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:
+            raise RequestError(given[1], f"cannot be combined with {given[0]}")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         unset = [name for name in NEUTRAL if getattr(self, name) is None]

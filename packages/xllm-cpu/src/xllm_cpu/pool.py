@@ -17,7 +17,7 @@ from xllm_cpu.jit.atomics import fetch_add, give_way, invoke, pause, read, write
 from xllm_cpu.jit.compiler import function, native
 
 KERNEL, ROWS, ROWS_PER_TASK, COLUMNS, ARGUMENTS = range(5)
-LAUNCH_WORDS = 48
+LAUNCH_WORDS = 64
 LIVE_ROWS = -1
 """As `ROWS`: however many the tape is run with."""
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class SampleBatch:
     """What to do with each row of logits, as host arrays.
 
-    A row is edited, divided by its temperature, and cut by top-k, top-p and min-p in that order;
+    A row is edited, masked, divided by its temperature, and cut by top-k, top-p and min-p in that order;
     tokens that tie at a cut all stay. Of the rest, the token with the least
     `-log(1 - u) / probability` is drawn, where `u = (bits + 0.5) / 2**32` and `bits` is the high
     half of SplitMix64's output number `token + 1` from the state `key`.
@@ -40,6 +40,10 @@ class SampleBatch:
     """First, this divides a positive logit and multiplies a negative one."""
     edit_shifts: NDArray[np.float32]
     """Then this is added. It may be minus infinity."""
+    mask_rows: NDArray[np.int32]
+    """Each row's row of `masks`, or -1 to allow every token."""
+    masks: NDArray[np.int32]
+    """`[masks, words]`. A token is allowed if bit `token % 32` of word `token // 32` is set."""
 
     @property
     def most_logprobs(self) -> int:

@@ -34,7 +34,7 @@ class Admission:
         for field in ("logprobs", "prompt_logprobs"):
             if (getattr(params, field) or 0) > self.vocab_size:
                 raise RequestError(field, f"is more than the {self.vocab_size} tokens of the vocabulary")
-        eos_tokens = () if params.ignore_eos else (t for t in self.eos_tokens if 0 <= t < self.vocab_size)
+        eos_tokens = () if params.ignore_eos else self.eos_tokens
         return Request(
             id=uuid.uuid4().hex,
             prompt=prompt,

@@ -4,6 +4,7 @@ from xllm.engine.request import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import Sequence
 from xllm.engine.step import Executor, build_step
+from xllm.errors import GenerationError
 
 _NOT_FINITE = "the model's logits are not finite, or every token is ruled out; float16 may have overflowed"
 
@@ -41,13 +42,16 @@ class Engine:
             request, scored = sequence.request, sequence.prompt_scores
             if request.id not in self.requests:
                 continue
-            if token < 0:
+            try:
+                if token < 0:
+                    raise GenerationError(_NOT_FINITE)
+                if scored is not None and score and len(scored) + 1 < len(request.prompt):
+                    scored.append(score)
+                else:
+                    events.append(self._commit(sequence, token, score))
+            except GenerationError as error:
                 self.abort(request.id)
-                events.append(TokenEvent(request.id, sequence.choice, error=_NOT_FINITE))
-            elif scored is not None and score and len(scored) + 1 < len(request.prompt):
-                scored.append(score)
-            else:
-                events.append(self._commit(sequence, token, score))
+                events.append(TokenEvent(request.id, sequence.choice, error=str(error)))
         return events
 
     def _commit(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
@@ -57,11 +61,12 @@ class Engine:
         if request.max_tokens:
             event.token, event.score = token, score
             sequence.tokens.append(token)
-            sequence.sampling.accept(token)
         if event.token in request.stop_tokens:
             event.finish_reason = "stop"
         elif sequence.generated == request.max_tokens:
             event.finish_reason = "length"
         if event.finish_reason:
             self.abort(request.id, sequence.choice)
+        else:
+            sequence.sampling.accept(token)
         return event

@@ -16,7 +16,7 @@ from xllm.engine.pages import PagePool
 from xllm.engine.runner import Runner
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.sizing import count_pages, size
-from xllm.engine.stats import DeviceStats
+from xllm.engine.stats import DeviceStats, ModelSize
 from xllm.engine.stream import CheckedStream
 from xllm.models import architecture
 from xllm.models.builder import Builder
@@ -32,6 +32,7 @@ class Loaded(NamedTuple):
     admission: Admission
     engine: Engine
     stats: DeviceStats
+    model_size: ModelSize
 
 
 def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int, eos: frozenset[int]) -> Loaded:
@@ -75,7 +76,7 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         vocab_size=shape.vocab_size,
         context=config.max_model_len,
         pool_tokens=pages * config.block_size,
-        eos_tokens=checkpoint.eos_tokens | eos,
+        eos_tokens=frozenset(token for token in checkpoint.eos_tokens | eos if 0 <= token < shape.vocab_size),
         sampling_defaults=checkpoint.sampling_defaults,
         seeds=random.Random(config.random_seed),
     )
@@ -96,4 +97,6 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         log.warning("these ops run on the reference backend", ops=sorted(backend.fallbacks))
     if admission.pool_tokens < admission.context:
         log.warning("the KV cache is smaller than the context", longest_request=admission.pool_tokens)
-    return Loaded(config, backend, admission, engine, stats)
+    table = shape.vocab_size * shape.hidden_size
+    body = weights.elements - table * (1 + ("lm_head.weight" in weights))
+    return Loaded(config, backend, admission, engine, stats, ModelSize(body, table, backend.target.dtype.itemsize))

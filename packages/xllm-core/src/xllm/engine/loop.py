@@ -1,7 +1,9 @@
 """The thread that does all of an engine's computing, and the way to reach it from others."""
 
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -22,6 +24,7 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._sinks: dict[str, Sink] = {}
         self._ending = threading.Lock()
+        self._step_started: float | None = None
         self._thread = threading.Thread(target=self._run, name="xllm-engine", daemon=True)
         self._thread.start()
 
@@ -36,22 +39,35 @@ class EngineLoop:
     def abort(self, request_id: str, choice: int | None = None) -> None:
         self._inbox.put(partial(self._abort, request_id, choice))
 
+    def check_progress(self, timeout: float) -> None:
+        """Give the engine up if its current step has taken longer than this."""
+        started = self._step_started
+        if started is not None and time.monotonic() - started > timeout:
+            self._end(f"the engine is hung: a step has taken more than {timeout:g} s")
+
     def close(self) -> None:
         self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
+        if not self.failure and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _run(self) -> None:
-        failure = "the engine is closed"
         try:
-            while self._read_inbox():
-                self._deliver(self.engine.step())
+            while not self.failure and self._read_inbox():
+                self._step_started = time.monotonic()
+                events = self.engine.step()
+                self._step_started = None
+                self._deliver(events)
         except BaseException as error:
-            failure = f"the engine has failed: {describe(error)}"
             log.exception("engine failed")
+            self._end(f"the engine has failed: {describe(error)}")
+        self._end("the engine is closed")
+
+    def _end(self, failure: str) -> None:
         with self._ending:
-            self.failure = failure
-        self._deliver([TokenEvent(request_id, 0, error=failure) for request_id in self._sinks])
+            self.failure, sinks, self._sinks = self.failure or failure, self._sinks, {}
+        for request_id, sink in list(sinks.items()):
+            with suppress(RuntimeError):
+                sink(TokenEvent(request_id, 0, error=self.failure))
 
     def _read_inbox(self) -> bool:
         """Sleeps until there is a step to run. False once closed."""
@@ -73,7 +89,8 @@ class EngineLoop:
     def _deliver(self, events: list[TokenEvent]) -> None:
         for event in events:
             try:
-                self._sinks[event.request_id](event)
+                if sink := self._sinks.get(event.request_id):
+                    sink(event)
             except RuntimeError:  # its event loop has closed
                 self.engine.abort(event.request_id)
         for event in events:

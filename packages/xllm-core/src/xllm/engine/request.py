@@ -1,11 +1,24 @@
-"""What goes into the engine and what comes out. All of it is plain data."""
+"""What goes into the engine and what comes out."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from attrs import define, frozen
 
 from xllm.outputs import FinishReason
 from xllm.params import SamplingParams
+
+
+class Constraint(Protocol):
+    """A grammar in some state."""
+
+    @property
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, in little-endian 32-bit words."""
+
+    def fork(self) -> "Constraint": ...
+
+    def advance(self, token: int) -> None:
+        """Raises `GenerationError` if the grammar cannot go on."""
 
 
 @frozen(kw_only=True, eq=False)
@@ -18,6 +31,7 @@ class Request:
     seed: int
     max_tokens: int
     stop_tokens: frozenset[int]
+    constraint: Constraint | None = None
 
 
 class Score(NamedTuple):

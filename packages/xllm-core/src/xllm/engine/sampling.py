@@ -1,6 +1,7 @@
 """From a request's parameters and a sequence's history to the rows of a `SampleBatch`."""
 
 import hashlib
+import itertools
 import math
 from array import array
 from collections import Counter
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xllm.backend import SampleBatch
-from xllm.engine.request import Request
+from xllm.engine.request import Constraint, Request
 
 _GREEDY_BELOW = 1e-5
 _POSITION_STEP = 0xD1B54A32D192ED03  # odd, and unrelated to the step between tokens
@@ -44,6 +45,7 @@ class SampleRow(NamedTuple):
     min_p: float = 0.0
     key: int = 0
     edits: Edits = _NO_EDITS
+    mask: bytes | None = None
 
 
 class SamplingState:
@@ -62,15 +64,20 @@ class SamplingState:
         self._key = int.from_bytes(hashlib.sha256(f"{request.seed}/{choice}".encode()).digest()[:8], "little")
         self._penalised = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
         self._generated = 0
-        self._edits: Edits | None = None  # built on first use: a request that waits holds no copy of its bias
+        # Built on first use, so that choices which wait hold no copies.
+        self._edits: Edits | None = None
+        self._constraint: Constraint | None = None
 
     def row(self) -> SampleRow:
         """For the next token."""
         key = (self._key + self._generated * _POSITION_STEP) % 2**64 - 2**63
-        return SampleRow(-1, *self._settings, key, self._edits or self._start())
+        edits = self._edits or self._start()
+        return SampleRow(-1, *self._settings, key, edits, self._constraint.mask if self._constraint else None)
 
     def accept(self, token: int) -> None:
         self._generated += 1
+        if self._constraint:
+            self._constraint.advance(token)
         if self._penalised:
             self._counts[token] += 1
             self._update(token)
@@ -80,7 +87,7 @@ class SamplingState:
 
     def _start(self) -> Edits:
         request, params = self._request, self._request.params
-        self._edits = Edits()
+        self._edits, self._constraint = Edits(), request.constraint and request.constraint.fork()
         self._counts = Counter(dict.fromkeys(request.prompt if params.repetition_penalty != 1 else (), 0))
         for token in {*self._counts, *(params.logit_bias or ()), *(request.stop_tokens if params.min_tokens else ())}:
             self._update(token)
@@ -97,7 +104,9 @@ class SamplingState:
 
 
 def sample_batch(rows: list[SampleRow]) -> SampleBatch:
-    forced, logprobs, temperature, top_k, top_p, min_p, key, edits = zip(*rows, strict=True)
+    forced, logprobs, temperature, top_k, top_p, min_p, key, edits, masks = zip(*rows, strict=True)
+    given = [mask for mask in masks if mask]
+    places = itertools.count()
     return SampleBatch(
         forced=np.array(forced, np.int32),
         logprobs=np.array(logprobs, np.int32),
@@ -110,4 +119,6 @@ def sample_batch(rows: list[SampleRow]) -> SampleBatch:
         edit_tokens=np.frombuffer(b"".join([each.tokens for each in edits]), np.int32),
         edit_scales=np.frombuffer(b"".join([each.scales for each in edits]), np.float32),
         edit_shifts=np.frombuffer(b"".join([each.shifts for each in edits]), np.float32),
+        mask_rows=np.array([next(places) if mask else -1 for mask in masks], np.int32),
+        masks=np.frombuffer(b"".join(given), np.int32).reshape(len(given), -1 if given else 1),
     )

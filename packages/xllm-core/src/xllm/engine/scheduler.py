@@ -1,15 +1,18 @@
 """Decides what each step computes.
 
-There is no prefill or decode phase: a step's budget goes, in order of arrival, to the tokens that
-each sequence has not computed yet.
+There is no prefill or decode phase: a step's budget goes, by rank and then in order of arrival, to
+the tokens that each sequence has not computed yet.
 """
 
 from collections import OrderedDict
 
-from attrs import frozen
+from attrs import Factory, define, frozen
 
 from xllm.engine.pages import PagePool
 from xllm.engine.sequence import Sequence
+from xllm.params import PRIORITIES
+
+_OFFLINE_SHARE = 16  # beside online work, offline work gets at most this part of the budget
 
 Chunk = tuple[Sequence, int]
 """A sequence, and how many of its pending tokens a step computes."""
@@ -25,47 +28,70 @@ class Policy:
     prefix_cache: bool
 
 
+@define
+class Lane:
+    """The sequences of one rank, in order of arrival."""
+
+    running: dict[Sequence, None] = Factory(dict)
+    waiting: OrderedDict[Sequence, None] = Factory(OrderedDict)
+
+
 class Scheduler:
     def __init__(self, pool: PagePool, policy: Policy) -> None:
         self.pool, self.policy = pool, policy
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, None] = {}
+        self.lanes = {(offline, level): Lane() for offline in (False, True) for level in sorted(PRIORITIES.values())}
         self.preemptions = 0
 
+    @property
+    def running(self) -> int:
+        return sum(len(lane.running) for lane in self.lanes.values())
+
+    @property
+    def waiting(self) -> int:
+        return sum(len(lane.waiting) for lane in self.lanes.values())
+
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.lanes[sequence.rank].waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        self.waiting.pop(sequence, None)
-        self.running.pop(sequence, None)
+        lane = self.lanes[sequence.rank]
+        lane.waiting.pop(sequence, None)
+        lane.running.pop(sequence, None)
         self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
         """The next step. It must be run, since the pages that it fills are in the prefix cache from now on."""
         chunks: list[Chunk] = []
-        budget = self.policy.max_tokens
-        for sequence in list(self.running):
-            if budget <= 0 or sequence not in self.running:
-                break
-            self._reuse_prefix(sequence)
-            count = self._chunk_size(sequence, budget)
-            if self._make_room(sequence, count):
-                chunks.append(self._take(sequence, count))
-                budget -= count
-        while self.waiting and budget > 0 and len(self.running) < self.policy.max_sequences:
-            sequence = next(iter(self.waiting))
-            self._reuse_prefix(sequence)
-            count = self._chunk_size(sequence, budget)
-            crowded = count > budget and any(size > 1 for _, size in chunks)
-            if crowded or self._missing_pages(sequence, sequence.pending) > self.pool.free:
-                self._release(sequence)
-                break
-            self.running[self.waiting.popitem(last=False)[0]] = None
-            chunks.append(self._take(sequence, count))
-            budget -= count
+        budget, admitting = self.policy.max_tokens, True
+        for rank, lane in self.lanes.items():
+            if rank[0] and chunks and not chunks[0][0].rank[0]:
+                spent = sum(count for sequence, count in chunks if sequence.rank[0])
+                budget = min(budget, self.policy.max_tokens // _OFFLINE_SHARE - spent)
+            for sequence in list(lane.running):
+                if budget <= 0 or sequence not in lane.running:
+                    break
+                count = self._chunk_size(sequence, budget)
+                while sequence in lane.running and self._missing_pages(sequence, count) > self.pool.free:
+                    self._preempt()
+                if sequence in lane.running:
+                    chunks.append(self._take(sequence, count))
+                    budget -= count
+            while lane.waiting and budget > 0 and admitting:
+                sequence = next(iter(lane.waiting))
+                count = self._chunk_size(sequence, budget)
+                crowded = count > budget and any(size > 1 or other.rank < rank for other, size in chunks)
+                if admitting := not crowded and self._make_room(sequence):
+                    lane.running[lane.waiting.popitem(last=False)[0]] = None
+                    chunks.append(self._take(sequence, count))
+                    budget -= count
+                else:
+                    self._release(sequence)
         return chunks
 
     def _chunk_size(self, sequence: Sequence, budget: int) -> int:
+        """How many tokens to compute, after taking what the prefix cache has."""
+        if sequence.pending > 1 and self.policy.prefix_cache:
+            self._reuse_prefix(sequence)
         limit = self.policy.max_chunk
         return sequence.pending if limit is None else min(sequence.pending, limit, budget)
 
@@ -75,7 +101,7 @@ class Scheduler:
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Skip the pages that the cache has. Done on every step, so that prompts which start alike share the work."""
         size = self.policy.page_size
-        for index in range(sequence.computed // size, sequence.first_needed // size if self.policy.prefix_cache else 0):
+        for index in range(sequence.computed // size, sequence.first_needed // size):
             page = self.pool.share(sequence.page_hash(index, size))
             if page is None:
                 break
@@ -86,18 +112,26 @@ class Scheduler:
                 sequence.cached += (index + 1) * size - sequence.computed
             sequence.computed = (index + 1) * size
 
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Preempt the latest arrivals until the chunk fits. False if that took the sequence itself."""
-        while self._missing_pages(sequence, count) > self.pool.free:
-            victim, _ = self.running.popitem()
-            victim.preempted = True
-            self._release(victim)
-            self.waiting[victim] = None
-            self.waiting.move_to_end(victim, last=False)
-            self.preemptions += 1
-            if victim is sequence:
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence fits with all its tokens, if need be at the cost of lower ranks."""
+        while (
+            self.running >= self.policy.max_sequences
+            or self._missing_pages(sequence, sequence.pending) > self.pool.free
+        ):
+            if not any(lane.running for rank, lane in self.lanes.items() if rank > sequence.rank):
                 return False
+            self._preempt()
         return True
+
+    def _preempt(self) -> None:
+        """Send the latest arrival of the lowest rank back to the head of its queue."""
+        lane = next(lane for lane in reversed(self.lanes.values()) if lane.running)
+        victim, _ = lane.running.popitem()
+        victim.preempted = True
+        self._release(victim)
+        lane.waiting[victim] = None
+        lane.waiting.move_to_end(victim, last=False)
+        self.preemptions += 1
 
     def _take(self, sequence: Sequence, count: int) -> Chunk:
         for _ in range(self._missing_pages(sequence, count)):

@@ -5,12 +5,15 @@ from array import array
 
 from xllm.engine.request import Request, Score
 from xllm.engine.sampling import SamplingState
+from xllm.params import PRIORITIES
 
 
 class Sequence:
     def __init__(self, request: Request, choice: int) -> None:
         self.request, self.choice = request, choice
         self.tokens = array("i", request.prompt)
+        self.rank = request.params.offline, PRIORITIES[request.params.priority]
+        """Lower goes first."""
         self.computed = 0
         """How many leading tokens have their keys and values in `pages`."""
         self.pages = array("i")

@@ -24,3 +24,12 @@ class EngineStats:
     used_pages: int
     total_pages: int
     device: DeviceStats
+
+
+@frozen
+class ModelSize:
+    body: int
+    """Parameters that every token goes through."""
+    head: int
+    """Parameters that only sampled tokens go through."""
+    bytes_per_parameter: int

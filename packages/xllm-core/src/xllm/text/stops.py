@@ -21,7 +21,7 @@ class StopMatcher:
             end, start, self.matched = min(matches)
             self._held = ""
             return text[: end if self._keep_match else start]
-        safe = min(_open_start(text, stop) for stop in self._stops)
+        safe = min(open_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -30,7 +30,7 @@ class StopMatcher:
         return held
 
 
-def _open_start(text: str, stop: str) -> int:
+def open_start(text: str, stop: str) -> int:
     """Where the longest end of `text` starts that `stop` begins with."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -12,6 +12,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from xllm.errors import CheckpointError, RequestError, describe
 
 Message = Mapping[str, Any]
+
+_RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tools"}
 
 
 class Tokenizer:
@@ -28,8 +30,11 @@ class Tokenizer:
         self._codec.no_truncation()
         self._codec.no_padding()
         self.eos_tokens = frozenset({self._templates.eos_token_id} - {None})
-        self.has_chat_template = bool(self._templates.chat_template)
-        self._added = {i: token.content for i, token in self._codec.get_added_tokens_decoder().items()}
+        template = self._templates.chat_template or ""
+        self.chat_template: str = "".join(template.values()) if isinstance(template, dict) else template
+        self._added = self._codec.get_added_tokens_decoder()
+        self.special_tokens = frozenset(i for i, token in self._added.items() if token.special)
+        self.size: int = self._codec.get_vocab_size()
         self._byte_level = "ByteLevel" in repr(self._codec.decoder)
 
     def encode(self, text: str, limit: int, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
@@ -43,8 +48,8 @@ class Tokenizer:
         [encoding] = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
         return list(encoding.ids)
 
-    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return str(self._codec.decode(tokens, skip_special_tokens))
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._codec.decode(tokens, skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which need not be whole characters."""
@@ -60,18 +65,22 @@ class Tokenizer:
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
-    def render_chat(self, messages: Sequence[Message], **options: Any) -> str:
-        """The template writes its own special tokens, so encode this without adding any."""
-        if not self.has_chat_template:
+    def token_id(self, piece: str) -> int | None:
+        """The id of a piece of text that is one token."""
+        return cast(int | None, self._codec.token_to_id(piece))
+
+    def serialized(self) -> str:
+        return str(self._codec.to_str())
+
+    def render_chat(self, messages: Sequence[Message], tools: Any, variables: Mapping[str, Any]) -> str:
+        """The template runs in Jinja's sandbox. It writes its own special tokens, so encode this without adding any."""
+        if not self.chat_template:
             raise RequestError("messages", "this model has no chat template; give it a plain prompt")
-        if not messages:
-            raise RequestError("messages", "is empty")
-        plain = [_plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        options = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        if reserved := {"chat_template", "tokenize", "conversation"} & options.keys():
+        if reserved := _RESERVED & variables.keys():
             raise RequestError("chat_template_kwargs", f"may not set {min(reserved)}")
+        variables = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
         try:
-            return str(self._templates.apply_chat_template(plain, tokenize=False, **options))
+            return str(self._templates.apply_chat_template(messages, tools=tools, tokenize=False, **variables))
         except Exception as error:
             raise RequestError("messages", f"the chat template refused them: {describe(error)}") from error
 
@@ -82,19 +91,3 @@ class Tokenizer:
     @cached_property
     def _byte_of(self) -> dict[str, bytes]:
         return {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
-
-
-def _plain(message: Message, field: str) -> Message:
-    """A message as templates expect it: its content one string, and no role that only OpenAI has."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(field, "must be a mapping with a role and a content")
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        for part in content:
-            kind = part.get("type") if isinstance(part, Mapping) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise RequestError(f"{field}.content", f"this model takes text parts only, not one of type {kind!r}")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"{field}.content", "must be a string or a list of parts")
-    return {**message, "role": "system" if message["role"] == "developer" else message["role"], "content": content}

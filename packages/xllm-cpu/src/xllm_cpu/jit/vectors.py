@@ -109,6 +109,13 @@ def where_at_least(b: Builder, x: Value, bound: Value, then: Value, otherwise: V
     return b.select(b.fcmp_ordered(">=", x, splat(b, bound)), splat(b, then), splat(b, otherwise))
 
 
+@primitive(VECTOR)
+def where_bits(b: Builder, bits: Value, then: Value, otherwise: Value) -> Value:
+    """`then` in the lanes whose bit is set."""
+    chosen = b.and_(_broadcast(b, b.trunc(bits, I32)), _INTS([1 << i for i in range(WIDTH)]))
+    return b.select(b.icmp_unsigned("!=", chosen, _INTS(None)), splat(b, then), splat(b, otherwise))
+
+
 @primitive(types.boolean)
 def any_at_least(b: Builder, x: Value, bound: Value) -> Value:
     mask = ir.IntType(WIDTH)

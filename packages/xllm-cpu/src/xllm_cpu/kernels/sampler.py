@@ -11,7 +11,7 @@ from xllm.backend import SampleBatch, Sampled
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at
-from xllm_cpu.jit.vectors import exp, load, load_part, splat, store, sum_of
+from xllm_cpu.jit.vectors import exp, load, load_part, splat, store, sum_of, where_bits
 from xllm_cpu.kernels.selection import LOWEST, cut, gather, kth_largest, largest
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.machine import WIDTH
@@ -77,7 +77,8 @@ def _rank(values: Pointer, vocab: int, top: int, kept: Pointer, tokens: Pointer)
 
 def _sample(arguments: Any, row: int, stop: int, column: int, thread: int) -> None:
     chosen, logprobs, top_tokens, top_logprobs, logits, vocab, all_values, all_kept, all_tokens = arguments[0][:9]
-    forced, temperature, top_k, top_p, min_p, key, wanted, starts, edited, scales, shifts = arguments[0][9:]
+    forced, temperature, top_k, top_p, min_p, key, wanted = arguments[0][9:16]
+    starts, edited, scales, shifts, mask_rows, masks = arguments[0][16:]
     logits, values, kept, tokens = at(logits, row), at(all_values, thread), at(all_kept, thread), at(all_tokens, thread)
     for i in range(0, vocab, WIDTH):
         store(values + i, load_part(logits + i, vocab - i))
@@ -92,6 +93,8 @@ def _sample(arguments: Any, row: int, stop: int, column: int, thread: int) -> No
     for i in range(starts[row], starts[row + 1]):
         value = values[edited[i]]
         values[edited[i]] = (value / scales[i] if value > 0 else value * scales[i]) + shifts[i]
+    for i in range(0, vocab if mask_rows[row] >= 0 else 0, WIDTH):
+        store(values + i, where_bits(at(masks, mask_rows[row])[i // 32] >> i % 32, load(values + i), -math.inf))
 
     token = forced[row]
     if not math.isfinite(log_total):
@@ -116,6 +119,6 @@ class RowSampler:
             torch.zeros(rows, top, dtype=torch.float32),
         )
         settings = batch.forced, batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.key, batch.logprobs
-        edits = batch.edit_starts, batch.edit_tokens, batch.edit_scales, batch.edit_shifts
+        edits = batch.edit_starts, batch.edit_tokens, batch.edit_scales, batch.edit_shifts, batch.mask_rows, batch.masks
         self._launch(_sample, *out, logits, self._vocab, *self._scratch, *settings, *edits, rows=rows)
         return out

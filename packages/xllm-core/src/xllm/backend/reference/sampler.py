@@ -11,7 +11,7 @@ from xllm.backend.sampling import SampleBatch, Sampled
 
 def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
     logits = logits.float()
-    edited = _edit(logits, batch)
+    edited = _mask(_edit(logits, batch), batch)
     best, tokens = edited.max(dim=-1)
     if batch.temperature.any():
         tokens = torch.where(torch.tensor(batch.temperature > 0, device=logits.device), _draw(edited, batch), tokens)
@@ -28,6 +28,15 @@ def _edit(logits: Tensor, batch: SampleBatch) -> Tensor:
     at = tensor(np.repeat(np.arange(len(logits)), np.diff(batch.edit_starts))), tensor(batch.edit_tokens)
     values, scales = logits[at], tensor(batch.edit_scales)
     return logits.index_put(at, torch.where(values > 0, values / scales, values * scales) + tensor(batch.edit_shifts))
+
+
+def _mask(logits: Tensor, batch: SampleBatch) -> Tensor:
+    if not len(batch.masks):
+        return logits
+    rows, masks = (torch.tensor(each, device=logits.device) for each in (batch.mask_rows, batch.masks))
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    banned = (masks[:, tokens // 32] >> tokens % 32) & 1 == 0
+    return logits.masked_fill(banned[rows] & (rows >= 0)[:, None], -torch.inf)
 
 
 def _draw(logits: Tensor, batch: SampleBatch) -> Tensor:

@@ -1,0 +1,113 @@
+"""From a prompt or a conversation to a validated request that is ready to run."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from attrs import evolve
+
+from xllm.config import EngineConfig
+from xllm.engine.admission import Admission
+from xllm.errors import RequestError
+from xllm.generation import Generation
+from xllm.params import SamplingParams
+from xllm.text import reasoning
+from xllm.text.conversation import ChatOptions, render
+from xllm.text.grammar import Grammar, GrammarCompiler, Thought, requested_grammar, tool_grammar
+from xllm.text.reply import Markup
+from xllm.text.tokenizer import Message, Tokenizer
+from xllm.text.tool_formats import BARE, HERMES, tool_format
+from xllm.text.tool_parser import ToolParser
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+"""Text, token ids, or a mapping with one of them under `prompt` or `prompt_token_ids`."""
+
+
+class Intake:
+    """Its work may be slow, and is safe on any thread."""
+
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, admission: Admission) -> None:
+        self.tokenizer, self.admission = tokenizer, admission
+        self._tool_format = tool_format(config.tool_call_parser, tokenizer.chat_template)
+        self._reasons = reasoning.marks_reasoning(config.reasoning_parser, tokenizer.chat_template)
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self.admission.vocab_size, self.admission.eos_tokens)
+
+    def completion(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True) -> Generation:
+        given: Any = prompt
+        if isinstance(prompt, Mapping):
+            if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
+                raise RequestError("prompt", f"{min(unknown)} is not supported")
+            given = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        if isinstance(given, str):
+            tokens = self.encode(given, "prompt", add_special_tokens=add_special_tokens and bool(given))
+        else:
+            try:
+                given, tokens = None, list(map(operator.index, given))
+            except TypeError:
+                raise RequestError("prompt", "must be a string or a list of token ids") from None
+        return self._admit("prompt", given, tokens, params, Markup(), requested_grammar(params))
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        params: SamplingParams,
+        options: ChatOptions,
+        *,
+        add_special_tokens: bool = False,
+    ) -> Generation:
+        prompt, functions = self.render(messages, options), options.functions()
+        markup, grammar, thought = Markup(), requested_grammar(params), None
+        if functions:
+            if grammar and params.json_schema is None:
+                raise RequestError(grammar.field, "cannot be combined with tools")
+            if grammar or options.forced:
+                grammar = tool_grammar(functions, options.several_calls, None if options.forced else params.json_schema)
+            form = BARE if grammar else self._tool_format or HERMES
+            parser = partial(ToolParser, form, {function["name"] for function in functions}, options.several_calls)
+            markup = Markup(tools=parser, markers=(form.opener, *form.markers))
+        if self._reasons:
+            markup, thought = self._with_reasoning(markup, prompt, constrained=grammar is not None)
+        tokens = self.encode(prompt, "messages", add_special_tokens=add_special_tokens)
+        return self._admit("messages", prompt, tokens, params, markup, grammar, thought)
+
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        return render(self.tokenizer, messages, options.functions(), self._tool_format, options.chat_template_kwargs)
+
+    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        return self.tokenizer.encode(text, self.admission.context, add_special_tokens=add_special_tokens, field=field)
+
+    def _with_reasoning(self, markup: Markup, prompt: str, *, constrained: bool) -> tuple[Markup, Thought | None]:
+        markers, end = (reasoning.OPENER, reasoning.CLOSER), prompt.rstrip()
+        opener, closer = map(self.tokenizer.token_id, markers)
+        already_open = end.endswith(reasoning.OPENER)
+        thought = None
+        if opener is not None and closer is not None and not end.endswith(reasoning.CLOSER):
+            thought = Thought(opener, closer, already_open)
+        elif constrained:  # the grammar then holds from the first token, so all of the reply is the answer
+            return markup, None
+        parser = partial(reasoning.ReasoningParser, already_open=already_open)
+        return evolve(markup, reasoning=parser, markers=markup.markers + markers), thought
+
+    def _admit(
+        self,
+        field: str,
+        prompt: str | None,
+        tokens: list[int],
+        params: SamplingParams,
+        markup: Markup,
+        grammar: Grammar | None,
+        thought: Thought | None = None,
+    ) -> Generation:
+        if grammar and (params.min_tokens or params.ignore_eos):
+            conflict = "min_tokens" if params.min_tokens else "ignore_eos"
+            raise RequestError(
+                conflict, f"cannot be combined with {grammar.field}, which decides where the output ends"
+            )
+        request = self.admission.admit(tokens, params, field)
+        if grammar:
+            request = evolve(request, constraint=self.grammars.compile(grammar, thought))
+        return Generation(request, self.tokenizer, prompt, markup)
