@@ -1,6 +1,5 @@
 """The engine's settings. `LLM` takes them as keywords, and the command line makes its flags from them."""
 
-import os
 from typing import Any
 
 from attrs import Attribute, evolve, field, frozen
@@ -11,7 +10,7 @@ from xllm.errors import ConfigError
 _DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def _setting(default: object, check: Check, doc: str, **options: Any) -> Any:
+def setting(default: object, check: Check, doc: str, **options: Any) -> Any:
     def validate(config: object, attribute: "Attribute[Any]", value: object) -> None:
         if problem := (check.or_none() if default is None else check).problem(value):
             raise ConfigError(f"{attribute.name} {problem}")
@@ -19,7 +18,7 @@ def _setting(default: object, check: Check, doc: str, **options: Any) -> Any:
     return field(default=default, validator=validate, metadata={"help": doc}, **options)
 
 
-def _dtype_name(dtype: object) -> str:
+def dtype_name(dtype: object) -> str:
     name = str(dtype).removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
 
@@ -30,43 +29,43 @@ def _unset_if_negative(value: object) -> object:
 
 @frozen(kw_only=True)
 class EngineConfig:
-    model: str = field(converter=os.fspath)
+    model: str
     """A name on the Hugging Face hub, or a folder."""
-    device: str | None = _setting(None, TEXT, "NAME[:INDEX] of a backend (default: XLLM_DEVICE, or the best there is)")
-    dtype: str = _setting(
+    device: str | None = setting(None, TEXT, "NAME[:INDEX] of a backend (default: XLLM_DEVICE, or the best there is)")
+    dtype: str = setting(
         "auto",
         one_of("auto", "float32", "bfloat16", "float16"),
         "how weights and the KV cache are stored: auto, float32, bfloat16 or float16",
-        converter=_dtype_name,
+        converter=dtype_name,
     )
-    max_model_len: int | None = _setting(None, integer(1), "most tokens in a sequence (default: the model's context)")
-    max_memory_utilization: float = _setting(
+    max_model_len: int | None = setting(None, integer(1), "most tokens in a sequence (default: the model's context)")
+    max_memory_utilization: float = setting(
         0.8, number(0, 1, above=True), "share of the device's free memory for weights and the KV cache"
     )
-    max_cache_size: int = _setting(0, integer(0), "bytes of KV cache; 0 sizes it from free memory")
-    block_size: int | None = _setting(None, integer(1), "tokens in a KV page (default: the backend's choice)")
-    enable_prefix_cache: bool = _setting(True, FLAG, "reuse the KV pages of prompts that start alike")
-    max_tokens_per_batch: int | None = _setting(None, integer(1), "tokens in a step (default: the backend's choice)")
-    max_seqs_per_batch: int = _setting(1024, integer(1), "sequences in a step")
-    enable_chunked_prefill: bool = _setting(True, FLAG, "split long prompts over several steps")
-    max_tokens_per_chunk_for_prefill: int | None = _setting(
+    max_cache_size: int = setting(0, integer(0), "bytes of KV cache; 0 sizes it from free memory")
+    block_size: int | None = setting(None, integer(1), "tokens in a KV page (default: the backend's choice)")
+    enable_prefix_cache: bool = setting(True, FLAG, "reuse the KV pages of prompts that start alike")
+    max_tokens_per_batch: int | None = setting(None, integer(1), "tokens in a step (default: the backend's choice)")
+    max_seqs_per_batch: int = setting(1024, integer(1), "sequences in a step")
+    enable_chunked_prefill: bool = setting(True, FLAG, "split long prompts over several steps")
+    max_tokens_per_chunk_for_prefill: int | None = setting(
         None,
         integer(1),
         "tokens of one prompt in a step (default, or if negative: max_tokens_per_batch)",
         converter=_unset_if_negative,
     )
-    enable_graph: bool = _setting(True, FLAG, "capture steps as graphs and replay them")
-    max_tokens_for_graph_mode: int = _setting(2048, integer(0), "larger steps run eagerly; 0 is no limit")
-    random_seed: int | None = _setting(
+    enable_graph: bool = setting(True, FLAG, "capture steps as graphs and replay them")
+    max_tokens_for_graph_mode: int = setting(2048, integer(0), "larger steps run eagerly; 0 is no limit")
+    random_seed: int | None = setting(
         None,
         integer(0),
         "seeds the requests that bring no seed, in order of arrival (default, or if negative: random)",
         converter=_unset_if_negative,
     )
-    tool_call_parser: str = _setting(
+    tool_call_parser: str = setting(
         "auto", TEXT, "how the model writes tool calls: auto, hermes, llama3, mistral, deepseek or granite"
     )
-    reasoning_parser: str = _setting("auto", TEXT, "how the model marks its reasoning: auto, think or none")
+    reasoning_parser: str = setting("auto", TEXT, "how the model marks its reasoning: auto, think or none")
 
     def resolved(self, *, context: int, page_sizes: tuple[int, ...], tokens_per_batch: int) -> "EngineConfig":
         """With what was left open taken from the model and the backend."""

@@ -49,3 +49,7 @@ def progress_bar(*, show: bool = True) -> Progress:
     return Progress(
         *columns, console=console, disable=not visible, transient=True, redirect_stdout=False, refresh_per_second=4
     )
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,5 +1,8 @@
 """The errors that xllm raises on purpose. Each message is one line that names the cause."""
 
+TOO_LONG = "context_length_exceeded"
+"""The `code` of a request that does not fit."""
+
 
 class XllmError(Exception):
     """The base of every error here."""
@@ -28,9 +31,9 @@ class GenerationError(XllmError):
 class RequestError(XllmError, ValueError):
     """A request was refused before admission."""
 
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(field, problem)
-        self.field, self.problem = field, problem
+    def __init__(self, field: str, problem: str, code: str | None = None) -> None:
+        super().__init__(field, problem, code)
+        self.field, self.problem, self.code = field, problem, code
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Generator
-from functools import partial
 from queue import SimpleQueue
 
 from xllm.engine.loop import EngineLoop
@@ -79,9 +78,11 @@ class Batch:
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Delta], None]:
         events: asyncio.Queue[TokenEvent] = asyncio.Queue()
-        sink = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        call_soon = asyncio.get_running_loop().call_soon_threadsafe
         try:
-            self._loop.submit([generation.request for generation in self.generations], sink)
+            self._loop.submit(
+                [generation.request for generation in self.generations], lambda e: call_soon(events.put_nowait, e)
+            )
             while self._unfinished:
                 for item in self._feed(await events.get()):
                     yield item

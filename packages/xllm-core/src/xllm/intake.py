@@ -9,7 +9,7 @@ from attrs import evolve
 
 from xllm.config import EngineConfig
 from xllm.engine.admission import Admission
-from xllm.errors import RequestError
+from xllm.errors import TOO_LONG, RequestError
 from xllm.generation import Generation
 from xllm.params import SamplingParams
 from xllm.text import reasoning
@@ -43,7 +43,7 @@ class Intake:
                 raise RequestError("prompt", f"{min(unknown)} is not supported")
             given = prompt.get("prompt_token_ids", prompt.get("prompt"))
         if isinstance(given, str):
-            tokens = self.encode(given, "prompt", add_special_tokens=add_special_tokens and bool(given))
+            tokens = self._encode(given, "prompt", add_special_tokens and bool(given))
         else:
             try:
                 given, tokens = None, list(map(operator.index, given))
@@ -71,14 +71,18 @@ class Intake:
             markup = Markup(tools=parser, markers=(form.opener, *form.markers))
         if self._reasons:
             markup, thought = self._with_reasoning(markup, prompt, constrained=grammar is not None)
-        tokens = self.encode(prompt, "messages", add_special_tokens=add_special_tokens)
+        tokens = self._encode(prompt, "messages", add_special_tokens)
         return self._admit("messages", prompt, tokens, params, markup, grammar, thought)
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
         return render(self.tokenizer, messages, options.functions(), self._tool_format, options.chat_template_kwargs)
 
-    def encode(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
-        return self.tokenizer.encode(text, self.admission.context, add_special_tokens=add_special_tokens, field=field)
+    def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+        """Text that cannot possibly fit is refused without being tokenized."""
+        limit = self.admission.context
+        if len(text) > limit and len(text) > limit * self.tokenizer.longest_token:
+            raise RequestError(field, f"has {len(text)} characters, but the context holds {limit} tokens", TOO_LONG)
+        return self.tokenizer.encode(text, field, add_special_tokens)
 
     def _with_reasoning(self, markup: Markup, prompt: str, *, constrained: bool) -> tuple[Markup, Thought | None]:
         markers, end = (reasoning.OPENER, reasoning.CLOSER), prompt.rstrip()

@@ -38,10 +38,11 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         if "devices" in settings:
             settings.setdefault("device", settings.pop("devices"))
-        config = EngineConfig(model=model, **settings)
-        plugin, index = select(discover(), config.device or os.environ.get("XLLM_DEVICE"))
+        config = EngineConfig(model=os.fspath(model), **settings)
+        plugin, index = select(discover(), config.device)
         checkpoint = Checkpoint(config.model)
         architecture(checkpoint)
+        self.name = checkpoint.short_name
         self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
         loaded = load(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
         self.config, self.backend, self.model_size = loaded.config, loaded.backend, loaded.model_size
@@ -93,6 +94,7 @@ class LLM:
         return EngineStats(
             running=scheduler.running,
             waiting=scheduler.waiting,
+            preempted=len(scheduler.preempted),
             preemptions=scheduler.preemptions,
             used_pages=scheduler.pool.size - scheduler.pool.free,
             total_pages=scheduler.pool.size,

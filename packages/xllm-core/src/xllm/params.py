@@ -1,6 +1,6 @@
 """How a request chooses its tokens and when it stops."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import Attribute, evolve, field, frozen
@@ -82,7 +82,7 @@ class SamplingParams:
     """`None` goes on to the end of the context. 0 only scores the prompt."""
     min_tokens: int = _parameter(0, integer(0))
     stop: Iterable[str] = _parameter((), _STOP, converter=_as_tuple)
-    stop_token_ids: Iterable[int] = _parameter((), _STOP_TOKENS, converter=_as_tuple)
+    stop_token_ids: Collection[int] = _parameter((), _STOP_TOKENS, converter=_as_tuple)
     ignore_eos: bool = _parameter(False, FLAG)
     logprobs: int | None = _parameter(None, integer(0, MAX_LOGPROBS))
     """Report each token's logprob, and this many of the likeliest tokens in its place."""

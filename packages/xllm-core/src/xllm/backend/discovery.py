@@ -1,5 +1,6 @@
 """Find the installed backends and choose one. Nothing here imports torch."""
 
+import os
 import re
 
 import importlib_metadata
@@ -37,15 +38,24 @@ def discover() -> list[Plugin]:
 
 
 def select(plugins: list[Plugin], device: str | None = None) -> tuple[Plugin, int]:
-    """The plugin and device index for `NAME[:INDEX]`, or else the best available."""
-    if device not in (None, "", "auto"):
-        return _named(plugins, str(device))
+    """The plugin and device index for `NAME[:INDEX]`, for `XLLM_DEVICE`, or else the best available."""
+    device = device or os.environ.get("XLLM_DEVICE") or "auto"
+    match = re.fullmatch(r"([^:]+)(?::([0-9]{1,9}))?", device.strip())
+    if match is None:
+        raise BackendError(f"device {device!r} is not of the form NAME or NAME:INDEX")
+    plugin, index = _best(plugins) if match[1] == "auto" else _named(plugins, match[1]), int(match[2] or 0)
+    if index >= len(plugin.detection.devices):
+        raise BackendError(f"backend {plugin.name} has {len(plugin.detection.devices)} device(s), so no index {index}")
+    return plugin, index
+
+
+def _best(plugins: list[Plugin]) -> Plugin:
     for plugin in plugins:
         if plugin.module is None:
             log.warning("skipping a broken backend", backend=plugin.name, reason=plugin.detection.reason)
     for plugin in plugins:
         if plugin.detection.available:
-            return plugin, 0
+            return plugin
         if plugin.detection.hardware_present:
             raise BackendError(
                 f"found {plugin.name} hardware but cannot use it: {plugin.detection.reason} "
@@ -54,19 +64,13 @@ def select(plugins: list[Plugin], device: str | None = None) -> tuple[Plugin, in
     raise BackendError("no backend is available; `xllm devices` shows why")
 
 
-def _named(plugins: list[Plugin], device: str) -> tuple[Plugin, int]:
-    match = re.fullmatch(r"([^:]+)(?::([0-9]+))?", device.strip())
-    if match is None:
-        raise BackendError(f"device {device!r} is not of the form NAME or NAME:INDEX")
-    name, index = match[1], int(match[2] or 0)
+def _named(plugins: list[Plugin], name: str) -> Plugin:
     plugin = next((plugin for plugin in plugins if plugin.name.lower() == name.lower()), None)
     if plugin is None:
         raise BackendError(f"no backend named {name!r} is installed; there are: {', '.join(p.name for p in plugins)}")
     if not plugin.detection.available:
         raise BackendError(f"backend {name} is not available: {plugin.detection.reason}")
-    if index >= len(plugin.detection.devices):
-        raise BackendError(f"backend {name} has {len(plugin.detection.devices)} device(s), so no index {index}")
-    return plugin, index
+    return plugin
 
 
 def _detect(entry: importlib_metadata.EntryPoint) -> Plugin:

@@ -8,7 +8,7 @@ from typing import Any
 from attrs import frozen
 
 from xllm.engine.request import Request
-from xllm.errors import RequestError
+from xllm.errors import TOO_LONG, RequestError
 from xllm.params import SamplingParams
 
 
@@ -53,9 +53,11 @@ class Admission:
         limit = min(self.context, self.pool_tokens)
         bound = f"the {'context' if limit == self.context else 'KV cache'} holds {limit} tokens"
         if length + (params.max_tokens != 0) > limit:
-            raise RequestError(prompt_field, f"has {length} tokens, which leaves no room: {bound}")
+            raise RequestError(prompt_field, f"has {length} tokens, which leaves no room: {bound}", TOO_LONG)
         if params.max_tokens is None:
             return limit - length
         if length + params.max_tokens > limit:
-            raise RequestError("max_tokens", f"is {params.max_tokens} and the prompt has {length} tokens, but {bound}")
+            raise RequestError(
+                "max_tokens", f"is {params.max_tokens} and the prompt has {length} tokens, but {bound}", TOO_LONG
+            )
         return int(params.max_tokens)

@@ -1,21 +1,21 @@
 """Put an engine together from its settings, a checkpoint and a backend."""
 
 import random
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin
-from xllm.config import EngineConfig
-from xllm.console import log, progress_bar
+from xllm.config import EngineConfig, dtype_name
+from xllm.console import log, progress_bar, size
 from xllm.engine.admission import Admission
 from xllm.engine.core import Engine
 from xllm.engine.forward import Forward
 from xllm.engine.pages import PagePool
 from xllm.engine.runner import Runner
 from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.sizing import count_pages, size
+from xllm.engine.sizing import count_pages
 from xllm.engine.stats import DeviceStats, ModelSize
 from xllm.engine.stream import CheckedStream
 from xllm.models import architecture
@@ -40,18 +40,20 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
     config = config.resolved(
         context=shape.max_position_embeddings, page_sizes=able.page_sizes, tokens_per_batch=able.tokens_per_batch
     )
-    assert config.max_model_len and config.block_size and config.max_tokens_per_batch
+    context, page_size, budget = cast(
+        tuple[int, ...], (config.max_model_len, config.block_size, config.max_tokens_per_batch)
+    )
     backend, stats = Backend(plugin, index, config.dtype, checkpoint.dtype), DeviceStats()
     stream, weights = CheckedStream(backend.stream(), stats), Weights(checkpoint, backend.target.dtype)
 
     with torch.inference_mode(), stream.scope(), progress_bar() as bar:
-        spec = model_class.attention_spec(shape, config.block_size, config.max_model_len)
+        spec = model_class.attention_spec(shape, page_size, context)
         attention = backend.attention(spec)
         weight_bytes = weights.elements * backend.target.dtype.itemsize
         pages = count_pages(config, spec, backend.memory_info(), weight_bytes, attention.bytes_per_page)
         task = bar.add_task("Loading weights", total=weights.elements)
         weights.on_read = lambda elements: bar.advance(task, elements)
-        model = model_class(shape, Builder(backend, weights), attention, config.max_model_len)
+        model = model_class(shape, Builder(backend, weights), attention, context)
         forward = Forward(
             model=model,
             attention=attention,
@@ -60,22 +62,22 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
             stream=stream,
             device=backend.target.device,
             config=config,
-            page_size=config.block_size,
+            page_size=page_size,
             stats=stats,
         )
         runner = Runner(forward, model.head, backend.sampler(shape.vocab_size), stream)
 
     policy = Policy(
-        page_size=config.block_size,
-        max_tokens=config.max_tokens_per_batch,
+        page_size=page_size,
+        max_tokens=budget,
         max_sequences=config.max_seqs_per_batch,
         max_chunk=config.max_tokens_per_chunk_for_prefill if config.enable_chunked_prefill else None,
         prefix_cache=config.enable_prefix_cache,
     )
     admission = Admission(
         vocab_size=shape.vocab_size,
-        context=config.max_model_len,
-        pool_tokens=pages * config.block_size,
+        context=context,
+        pool_tokens=pages * page_size,
         eos_tokens=frozenset(token for token in checkpoint.eos_tokens | eos if 0 <= token < shape.vocab_size),
         sampling_defaults=checkpoint.sampling_defaults,
         seeds=random.Random(config.random_seed),
@@ -87,9 +89,9 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         "model loaded",
         model=config.model,
         device=f"{backend.name}:{index}",
-        dtype=str(backend.target.dtype).removeprefix("torch."),
+        dtype=dtype_name(backend.target.dtype),
         weights=size(weight_bytes),
-        context=config.max_model_len,
+        context=context,
         kv_tokens=admission.pool_tokens,
         batch_invariant=backend.batch_invariant,
     )

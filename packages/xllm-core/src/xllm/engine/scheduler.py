@@ -40,6 +40,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, policy: Policy) -> None:
         self.pool, self.policy = pool, policy
         self.lanes = {(offline, level): Lane() for offline in (False, True) for level in sorted(PRIORITIES.values())}
+        self.preempted: set[Sequence] = set()
         self.preemptions = 0
 
     @property
@@ -57,6 +58,7 @@ class Scheduler:
         lane = self.lanes[sequence.rank]
         lane.waiting.pop(sequence, None)
         lane.running.pop(sequence, None)
+        self.preempted.discard(sequence)
         self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
@@ -82,6 +84,7 @@ class Scheduler:
                 crowded = count > budget and any(size > 1 or other.rank < rank for other, size in chunks)
                 if admitting := not crowded and self._make_room(sequence):
                     lane.running[lane.waiting.popitem(last=False)[0]] = None
+                    self.preempted.discard(sequence)
                     chunks.append(self._take(sequence, count))
                     budget -= count
                 else:
@@ -131,6 +134,7 @@ class Scheduler:
         self._release(victim)
         lane.waiting[victim] = None
         lane.waiting.move_to_end(victim, last=False)
+        self.preempted.add(victim)
         self.preemptions += 1
 
     def _take(self, sequence: Sequence, count: int) -> Chunk:

@@ -2,7 +2,7 @@
 
 from xllm.backend import AttentionSpec, MemoryInfo
 from xllm.config import EngineConfig
-from xllm.console import log
+from xllm.console import log, size
 from xllm.errors import ConfigError
 
 _CONTEXTS_IF_UNKNOWN = 4
@@ -30,7 +30,3 @@ def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, w
             f"{config.max_memory_utilization:g} of the {size(memory.free)} that are free"
         )
     return min(pages, config.max_seqs_per_batch * per_context, (2**31 - 1) // spec.page_size - 1)  # slots are int32
-
-
-def size(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

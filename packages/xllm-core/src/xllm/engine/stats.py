@@ -4,13 +4,15 @@ from collections import Counter
 
 from attrs import Factory, define, frozen
 
+EAGER_REASONS = ("disabled", "unsupported", "too_many_tokens", "no_bucket", "capture_failed")
+
 
 @define
 class DeviceStats:
     graph_captures: int = 0
     graph_replays: int = 0
-    eager_steps: Counter[str] = Factory(Counter)
-    """By reason: `disabled`, `unsupported`, `too_many_tokens`, `no_bucket` or `capture_failed`."""
+    eager_steps: Counter[str] = Factory(lambda: Counter(dict.fromkeys(EAGER_REASONS, 0)))
+    """By reason."""
     stream_waits: int = 0
     stream_wait_seconds: float = 0.0
     stream_errors: int = 0
@@ -20,6 +22,8 @@ class DeviceStats:
 class EngineStats:
     running: int
     waiting: int
+    preempted: int
+    """Of those that wait, the ones that were running before."""
     preemptions: int
     used_pages: int
     total_pages: int

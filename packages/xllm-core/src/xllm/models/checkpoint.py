@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from xllm.config import dtype_name
 from xllm.errors import CheckpointError, RequestError, describe
 from xllm.models.locate import METADATA, locate
 from xllm.params import NEUTRAL, SamplingParams
@@ -37,6 +38,12 @@ class Checkpoint:
         generation = self.folder / "generation_config.json"
         self._generation = read_json(generation) if generation.exists() else {}
 
+    @property
+    def short_name(self) -> str:
+        """A hub name, or the name of a folder without the path to it."""
+        is_folder = self.folder == Path(self.name).expanduser()
+        return self.folder.resolve().name if is_folder else self.name.rstrip("/")
+
     @cached_property
     def config(self) -> Any:
         """Transformers' config, which fills in defaults and brings older spellings up to date."""
@@ -47,7 +54,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> str:
-        return str(self.config.dtype).removeprefix("torch.")
+        return dtype_name(self.config.dtype)
 
     @property
     def eos_tokens(self) -> frozenset[int]:

@@ -37,10 +37,7 @@ class Tokenizer:
         self.size: int = self._codec.get_vocab_size()
         self._byte_level = "ByteLevel" in repr(self._codec.decoder)
 
-    def encode(self, text: str, limit: int, *, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
-        """Text that cannot possibly fit in `limit` tokens is refused without being tokenized."""
-        if len(text) > limit and len(text) > limit * self._longest_token:
-            raise RequestError(field, f"has {len(text)} characters, too many for the context of {limit} tokens")
+    def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -85,7 +82,8 @@ class Tokenizer:
             raise RequestError("messages", f"the chat template refused them: {describe(error)}") from error
 
     @cached_property
-    def _longest_token(self) -> int:
+    def longest_token(self) -> int:
+        """In characters."""
         return max(map(len, self._codec.get_vocab()))
 
     @cached_property

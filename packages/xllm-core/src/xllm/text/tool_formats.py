@@ -6,7 +6,10 @@ from attrs import frozen
 
 from xllm.errors import ConfigError
 
-_JSON_HEAD = r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]{1,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+_JSON_HEAD = (
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
+    r'"name"\s*:\s*"([^"\\]{1,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+)
 _JSON_CALL = '{{"name": "{name}", "arguments": {arguments}}}'
 
 

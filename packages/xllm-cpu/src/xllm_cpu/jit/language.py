@@ -1,7 +1,7 @@
 """Two new numba types, and a way to write functions on them as LLVM instructions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -11,10 +11,12 @@ from numba.extending import lower_builtin, models, register_model
 
 from xllm_cpu.machine import WIDTH
 
-Builder = Value = Any
-"""llvmlite's objects, which have no type stubs."""
-Pointer = Vector = Any
-"""How kernels annotate values of the numba types below."""
+# llvmlite's objects, which have no type stubs.
+Builder: TypeAlias = Any
+Value: TypeAlias = Any
+# How kernels annotate values of the numba types below.
+Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS = ir.VectorType(F32, WIDTH)

@@ -38,7 +38,7 @@ def gather(values: Pointer, count: int, bound: float, kept: Pointer, indices: Po
 
 
 @function
-def cut(values: Pointer, weights: Pointer, weighted: bool, count: int, target: float) -> float:
+def cut(values: Pointer, weights: Pointer, weighted: np.bool_, count: int, target: float) -> float:
     """The highest bound that values of total weight `target` reach. Unless `weighted`, each weighs 1.
 
     It is built bit by bit, on integers that are ordered as the floats are.

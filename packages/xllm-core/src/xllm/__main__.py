@@ -1,0 +1,3 @@
+from xllm.cli import main
+
+main()

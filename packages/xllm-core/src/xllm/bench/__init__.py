@@ -1,0 +1,1 @@
+"""What `xllm bench` runs."""

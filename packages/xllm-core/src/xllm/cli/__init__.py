@@ -1,0 +1,59 @@
+"""The `xllm` command. A subcommand imports what is slow only once it runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from importlib_metadata import version
+
+from xllm.cli import batch, bench, chat, devices, serve
+from xllm.cli.flags import Parser
+from xllm.console import configure_logging, log
+from xllm.errors import XllmError, describe
+
+_COMMANDS = {"serve": serve, "chat": chat, "batch": batch, "bench": bench, "devices": devices}
+_ENVIRONMENT = {
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # one broken vendor runtime would break `import torch`
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(argv: Sequence[str]) -> int:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if argv and argv[0].startswith("--") and argv[0] not in ("--help", "--version"):
+        argv = ["serve", *argv]
+    arguments = _parser().parse_args(argv)
+    json = arguments.log_format == "json"
+    configure_logging(arguments.log_level, json=json)
+    try:
+        return int(arguments.run(arguments))
+    except (XllmError, OSError) as error:
+        if json:
+            log.error("cannot go on", reason=describe(error))
+        else:
+            print(f"xllm: error: {describe(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="xllm", description="An LLM inference engine and server with a plugin for each accelerator.")
+    parser.add_argument("--version", action="version", version=f"xllm {version('xllm-core')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        logs = command.add_argument_group("logs")
+        logs.add_argument("--log-format", choices=["text", "json"], default=os.environ.get("XLLM_LOG_FORMAT", "text"))
+        level = "info" if module is serve else "warning"
+        logs.add_argument("--log-level", choices=["debug", "info", "warning", "error"], default=level, type=str.lower)
+        command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,94 @@
+"""Flags, made from the classes that hold the settings."""
+
+import argparse
+import os
+import re
+import typing
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import attrs
+
+from xllm.config import EngineConfig
+from xllm.errors import ConfigError
+
+if TYPE_CHECKING:
+    from xllm.llm import LLM
+
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes underscores for dashes, and a switch as `--x`, `--x=false`, `--x false`, `--no-x` or `--nox`."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self.switches: set[str] = set()
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = []
+        for word, following in zip(args, [*args[1:], ""], strict=False):
+            name, equals, value = word.partition("=")
+            if name.startswith("--"):
+                name = name.replace("_", "-")
+                if not equals and (switch := re.sub("^--no-?", "--", name)) in self.switches:
+                    stated = switch == name and following.lower() in _BOOLEANS
+                    name = name if stated else f"{switch}={switch == name}"
+            words.append(name + equals + value)
+        return super().parse_known_args(words, namespace)
+
+
+def add_settings(parser: Parser, settings: type, title: str) -> None:
+    group = parser.add_argument_group(title)
+    for field in attrs.fields(settings):
+        if "help" not in field.metadata:
+            continue
+        flag, kind = f"--{field.name.replace('_', '-')}", (*typing.get_args(field.type), field.type)[0]
+        doc = field.metadata["help"] + ("" if field.default is None else f" (default: {str(field.default).lower()})")
+        if kind is bool:
+            parser.switches.add(flag)
+        group.add_argument(flag, type=_boolean if kind is bool else kind, metavar=kind.__name__.upper(), help=doc)
+
+
+def given(arguments: argparse.Namespace, settings: type) -> dict[str, Any]:
+    names = (field.name for field in attrs.fields(settings) if "help" in field.metadata)
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+    parser.add_argument("--backend", metavar="KIND", help="the model's kind, which can only be llm")
+    parser.add_argument("--devices", dest="device", help=argparse.SUPPRESS)
+    parser.add_argument("--device-id", type=int, default=-1, metavar="INDEX", help="the index part of --device")
+    add_settings(parser, EngineConfig, "engine")
+
+
+def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `LLM`, checked as far as is possible without loading anything."""
+    names = {arguments.model, arguments.model_flag} - {None}
+    if len(names) != 1:
+        raise ConfigError("name one model: a name on the Hugging Face hub, or a folder")
+    if arguments.backend not in (None, "", "llm"):
+        raise ConfigError(f"--backend is the model's kind, llm; to choose hardware, use --device {arguments.backend}")
+    settings = {"model": names.pop(), **given(arguments, EngineConfig)}
+    if arguments.device_id >= 0:
+        backend = (arguments.device or os.environ.get("XLLM_DEVICE") or "auto").partition(":")[0]
+        settings["device"] = f"{backend}:{arguments.device_id}"
+    EngineConfig(**settings)
+    return settings
+
+
+def load_model(arguments: argparse.Namespace) -> "LLM":
+    settings = engine_settings(arguments)
+    from xllm.llm import LLM
+
+    return LLM(**settings)
+
+
+def _boolean(word: str) -> bool:
+    if word.lower() not in _BOOLEANS:
+        raise argparse.ArgumentTypeError(f"must be true or false, not {word!r}")
+    return _BOOLEANS[word.lower()]
