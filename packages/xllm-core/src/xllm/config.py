@@ -38,6 +38,9 @@ class EngineConfig:
         "how weights and the KV cache are stored: auto, float32, bfloat16 or float16",
         converter=dtype_name,
     )
+    load_format: str = setting(
+        "auto", one_of("auto", "safetensors", "dummy"), "dummy makes up weights, and so needs only a config.json"
+    )
     max_model_len: int | None = setting(None, integer(1), "most tokens in a sequence (default: the model's context)")
     max_memory_utilization: float = setting(
         0.8, number(0, 1, above=True), "share of the device's free memory for weights and the KV cache"

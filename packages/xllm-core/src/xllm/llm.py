@@ -42,8 +42,8 @@ class LLM:
         plugin, index = select(discover(), config.device)
         checkpoint = Checkpoint(config.model)
         architecture(checkpoint)
-        self.name = checkpoint.short_name
-        self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+        self.name = checkpoint.location.name
+        self.tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config, optional=config.load_format == "dummy")
         loaded = load(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
         self.config, self.backend, self.model_size = loaded.config, loaded.backend, loaded.model_size
         self.intake = Intake(config, self.tokenizer, loaded.admission)

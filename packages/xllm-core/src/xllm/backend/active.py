@@ -10,7 +10,19 @@ from xllm.backend.attention import Attention, AttentionSpec
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.discovery import Plugin, plugin_manager
 from xllm.backend.graphs import Graphs
-from xllm.backend.ops import Activation, Embedding, GatedActivation, Linear, LinearSpec, Norm, NormSpec, Rope, RopeSpec
+from xllm.backend.ops import (
+    Activation,
+    Embedding,
+    GatedActivation,
+    GroupedMatmul,
+    GroupedSpec,
+    Linear,
+    LinearSpec,
+    Norm,
+    NormSpec,
+    Rope,
+    RopeSpec,
+)
 from xllm.backend.sampling import Sampler
 from xllm.backend.streams import Stream
 from xllm.errors import BackendError, ConfigError, describe
@@ -70,6 +82,11 @@ class Backend:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         spec = LinearSpec(inputs=weight.shape[1], outputs=weight.shape[0])
         return cast(Linear, self._op("linear", spec=spec, weight=weight, bias=bias))
+
+    def grouped_matmul(self, weight: Tensor, activation: Activation | None = None) -> GroupedMatmul:
+        experts, outputs, inputs = weight.shape
+        spec = GroupedSpec(experts=experts, inputs=inputs, outputs=outputs, activation=activation)
+        return cast(GroupedMatmul, self._op("grouped_matmul", spec=spec, weight=weight))
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return cast(Norm, self._op("norm", spec=NormSpec(width=len(weight), eps=eps), weight=weight))

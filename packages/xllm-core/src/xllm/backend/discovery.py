@@ -83,5 +83,5 @@ def _detect(entry: importlib_metadata.EntryPoint) -> Plugin:
         if not isinstance(detection, Detection):
             raise BackendError("it has no xllm_detect that returns a Detection")
     except (Exception, SystemExit) as error:
-        return Plugin(entry.name, Detection(priority=-1, reason=describe(error)))
+        return Plugin(entry.name, Detection(priority=-100, reason=describe(error)))
     return Plugin(entry.name, detection, module)

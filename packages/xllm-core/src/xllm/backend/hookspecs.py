@@ -6,7 +6,7 @@ functions with `hookimpl`. Only `xllm_detect` is required.
 An engine talks to two plugins: the chosen one, and then the reference backend for whatever the
 chosen one leaves out or declines by returning `None`. Hooks run while the engine loads, never per
 token. An implementation lists only the arguments that it uses. Weights arrive on the host in
-`target.dtype`, and may be mapped from the checkpoint's file: copy what you keep.
+`target.dtype`, in memory that is used again: copy what you keep.
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
         Activation,
         Embedding,
         GatedActivation,
+        GroupedMatmul,
+        GroupedSpec,
         Linear,
         LinearSpec,
         Norm,
@@ -96,6 +98,11 @@ def xllm_embedding(target: Target, spec: LinearSpec, weight: Tensor) -> Embeddin
 @hookspec
 def xllm_linear(target: Target, spec: LinearSpec, weight: Tensor, bias: Tensor | None) -> Linear | None:
     """Return a projection, with its `[spec.outputs, spec.inputs]` weight packed as the device likes."""
+
+
+@hookspec
+def xllm_grouped_matmul(target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul | None:
+    """Return the projection of a layer's experts, for a `[spec.experts, spec.outputs, spec.inputs]` weight."""
 
 
 @hookspec

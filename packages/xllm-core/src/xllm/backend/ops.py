@@ -24,6 +24,15 @@ class LinearSpec:
 
 
 @frozen(kw_only=True)
+class GroupedSpec:
+    experts: int
+    inputs: int
+    outputs: int
+    """Of the product. With an activation, the op's result is half as wide."""
+    activation: Activation | None
+
+
+@frozen(kw_only=True)
 class NormSpec:
     width: int
     eps: float
@@ -44,6 +53,15 @@ class Embedding(Linear, Protocol):
 
     def lookup(self, tokens: Tensor, /) -> Tensor:
         """The rows of the table for int32 token ids."""
+
+
+class GroupedMatmul(Protocol):
+    def __call__(self, x: Tensor, counts: Tensor, /) -> Tensor:
+        """The first `counts[0]` rows times expert 0's weight, the next `counts[1]` times expert 1's, and so on.
+
+        Then the gated activation, if there is one. `counts` is int32, stays on the device, may hold
+        zeros, and adds up to the rows.
+        """
 
 
 class Norm(Protocol):

@@ -29,7 +29,7 @@ class Stream(ABC):
         return nullcontext()
 
     def upload(self, buffer: Tensor, values: Tensor) -> None:
-        """Queue a copy of host values into a device buffer of the same shape."""
+        """Queue a copy of host values into a device buffer of the same shape. The caller may then reuse them."""
         buffer.copy_(values)
 
     def download(self, values: Tensor) -> Tensor:

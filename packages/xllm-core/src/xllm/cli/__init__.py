@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from importlib_metadata import version
 
-from xllm.cli import batch, bench, chat, devices, serve
+from xllm.cli import backend, batch, bench, chat, devices, serve
 from xllm.cli.flags import Parser
 from xllm.console import configure_logging, log
 from xllm.errors import XllmError, describe
 
-_COMMANDS = {"serve": serve, "chat": chat, "batch": batch, "bench": bench, "devices": devices}
+_COMMANDS = {"serve": serve, "chat": chat, "batch": batch, "bench": bench, "devices": devices, "backend": backend}
 _ENVIRONMENT = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # one broken vendor runtime would break `import torch`
     "HF_HUB_DISABLE_TELEMETRY": "1",

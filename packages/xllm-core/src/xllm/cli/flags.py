@@ -1,6 +1,7 @@
 """Flags, made from the classes that hold the settings."""
 
 import argparse
+import gc
 import os
 import re
 import typing
@@ -83,9 +84,14 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(arguments: argparse.Namespace) -> "LLM":
     settings = engine_settings(arguments)
-    from xllm.llm import LLM
+    gc.disable()  # what loads now stays, so no collection should walk it, now or while streams wait
+    try:
+        from xllm.llm import LLM
 
-    return LLM(**settings)
+        return LLM(**settings)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _boolean(word: str) -> bool:

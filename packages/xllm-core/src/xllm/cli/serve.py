@@ -1,7 +1,6 @@
 """Serve a model over HTTP."""
 
 import argparse
-import gc
 import os
 import socket
 
@@ -22,7 +21,6 @@ def run(arguments: argparse.Namespace) -> int:
         llm = load_model(arguments)
         from xllm.server.process import serve
 
-        gc.freeze()  # or each full collection would walk all that the imports made, with every stream waiting
         if failure := serve(llm, config, listener):
             log.error("exiting", reason=failure)
             os._exit(1)  # a hung device would hold up a normal exit for ever

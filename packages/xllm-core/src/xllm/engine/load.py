@@ -1,9 +1,8 @@
 """Put an engine together from its settings, a checkpoint and a backend."""
 
 import random
+from functools import partial
 from typing import NamedTuple, cast
-
-import torch
 
 from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin
@@ -21,7 +20,7 @@ from xllm.engine.stream import CheckedStream
 from xllm.models import architecture
 from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
-from xllm.models.weights import Weights
+from xllm.models.weights import DummyWeights, StoredWeights
 from xllm.params import SamplingParams
 
 
@@ -44,16 +43,18 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         tuple[int, ...], (config.max_model_len, config.block_size, config.max_tokens_per_batch)
     )
     backend, stats = Backend(plugin, index, config.dtype, checkpoint.dtype), DeviceStats()
-    stream, weights = CheckedStream(backend.stream(), stats), Weights(checkpoint, backend.target.dtype)
+    stream, memory, dtype = CheckedStream(backend.stream(), stats), backend.memory_info(), backend.target.dtype
+    weights = DummyWeights(dtype) if config.load_format == "dummy" else StoredWeights(checkpoint, dtype)
 
-    with torch.inference_mode(), stream.scope(), progress_bar() as bar:
+    with stream.scope(), progress_bar() as bar:
         spec = model_class.attention_spec(shape, page_size, context)
         attention = backend.attention(spec)
-        weight_bytes = weights.elements * backend.target.dtype.itemsize
-        pages = count_pages(config, spec, backend.memory_info(), weight_bytes, attention.bytes_per_page)
-        task = bar.add_task("Loading weights", total=weights.elements)
-        weights.on_read = lambda elements: bar.advance(task, elements)
+        pages_beside = partial(count_pages, config, spec, memory, attention.bytes_per_page)
+        pages_beside(weights.stored * dtype.itemsize)  # refuses before reading what cannot fit
+        task = bar.add_task("Loading weights", total=weights.stored or None)
+        weights.on_read = lambda loaded: bar.update(task, completed=loaded)
         model = model_class(shape, Builder(backend, weights), attention, context)
+        pages = pages_beside(weights.loaded * dtype.itemsize)
         forward = Forward(
             model=model,
             attention=attention,
@@ -89,16 +90,18 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         "model loaded",
         model=config.model,
         device=f"{backend.name}:{index}",
-        dtype=dtype_name(backend.target.dtype),
-        weights=size(weight_bytes),
+        dtype=dtype_name(dtype),
+        weights=size(weights.loaded * dtype.itemsize),
         context=context,
         kv_tokens=admission.pool_tokens,
         batch_invariant=backend.batch_invariant,
     )
+    if memory.free is None and not config.max_cache_size:
+        log.warning("the device's memory is unknown, so the KV cache is small; set max_cache_size")
     if backend.fallbacks:
         log.warning("these ops run on the reference backend", ops=sorted(backend.fallbacks))
     if admission.pool_tokens < admission.context:
         log.warning("the KV cache is smaller than the context", longest_request=admission.pool_tokens)
     table = shape.vocab_size * shape.hidden_size
-    body = weights.elements - table * (1 + ("lm_head.weight" in weights))
-    return Loaded(config, backend, admission, engine, stats, ModelSize(body, table, backend.target.dtype.itemsize))
+    body = weights.loaded - table * (1 if shape.tie_word_embeddings else 2)
+    return Loaded(config, backend, admission, engine, stats, ModelSize(body, table, dtype.itemsize))

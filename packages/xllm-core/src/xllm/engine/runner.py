@@ -21,7 +21,7 @@ class Runner:
     stream: CheckedStream
 
     def __call__(self, step: Step) -> StepResult:
-        with torch.inference_mode(), self.stream.scope():
+        with self.stream.scope():
             hidden = self.forward(step)
             sampled = [self.sampler(self.head(self._rows(hidden, rows)), batch) for rows, batch in step.samples]
             fetched = iter(self.stream.fetch(*(tensor for each in sampled for tensor in each)))
@@ -36,8 +36,7 @@ class Runner:
         first, last = int(rows[0]), int(rows[-1])
         if last - first + 1 == len(rows):
             return hidden[first : last + 1]
-        indices = torch.empty(len(rows), dtype=torch.int32, device=hidden.device)
-        return hidden.index_select(0, self.stream.upload(indices, rows))
+        return hidden.index_select(0, self.stream.place(torch.from_numpy(rows), hidden.device))
 
 
 def _scores(sampled: Sampled, batch: SampleBatch) -> list[Score | None]:

@@ -2,13 +2,13 @@
 
 from xllm.backend import AttentionSpec, MemoryInfo
 from xllm.config import EngineConfig
-from xllm.console import log, size
+from xllm.console import size
 from xllm.errors import ConfigError
 
 _CONTEXTS_IF_UNKNOWN = 4
 
 
-def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, weights: int, page: int) -> int:
+def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, page: int, weights: int) -> int:
     """The pages for sequences, which the scratch page comes on top of. `weights` and `page` are bytes."""
     per_context = -(-spec.max_context // spec.page_size)
     if config.max_cache_size:
@@ -21,7 +21,6 @@ def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, w
             )
         return config.max_cache_size // page - 1
     if memory.free is None:
-        log.warning("the device's memory is unknown; set max_cache_size", contexts=_CONTEXTS_IF_UNKNOWN)
         return _CONTEXTS_IF_UNKNOWN * per_context
     pages = (int(memory.free * config.max_memory_utilization) - weights) // page - 1
     if pages < 1:

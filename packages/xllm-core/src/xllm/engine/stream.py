@@ -1,5 +1,8 @@
 """The one place where the engine waits for a device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,10 +18,20 @@ class CheckedStream:
 
     def __init__(self, stream: Stream, stats: DeviceStats) -> None:
         self._stream, self._stats = stream, stats
-        self.scope = stream.scope
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with torch.no_grad(), self._stream.scope():
+            yield
 
     def upload(self, buffer: Tensor, values: NDArray[np.int32]) -> Tensor:
         self._stream.upload(buffer, torch.from_numpy(values))
+        return buffer
+
+    def place(self, values: Tensor, device: torch.device) -> Tensor:
+        """A copy of host values on the device."""
+        buffer = torch.empty(values.shape, dtype=values.dtype, device=device)
+        self._stream.upload(buffer, values)
         return buffer
 
     def fetch(self, *values: Tensor) -> list[Tensor]:

@@ -27,19 +27,18 @@ class Builder:
         return evolve(self, prefix=f"{self.prefix}{name}.")
 
     def embedding(self, name: str, vocab_size: int, width: int) -> Embedding:
-        return self.backend.embedding(self.weights.read(f"{self.prefix}{name}.weight", vocab_size, width))
+        return self.backend.embedding(self.weights.read({f"{self.prefix}{name}.weight": vocab_size}, width))
 
     def linear(self, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> Linear:
         """One op for all the named projections of one input, their outputs side by side."""
 
         def joined(part: str, *width: int) -> torch.Tensor:
-            tensors = [self.weights.read(f"{self.prefix}{name}.{part}", n, *width) for name, n in outputs.items()]
-            return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+            return self.weights.read({f"{self.prefix}{name}.{part}": rows for name, rows in outputs.items()}, *width)
 
         return self.backend.linear(joined("weight", inputs), joined("bias") if bias else None)
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
-        return self.backend.norm(self.weights.read(f"{self.prefix}{name}.weight", width), eps)
+        return self.backend.norm(self.weights.read({f"{self.prefix}{name}.weight": width}), eps)
 
     def gated_activation(self, name: str) -> GatedActivation:
         if name not in _ACTIVATIONS:

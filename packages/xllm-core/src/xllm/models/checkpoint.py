@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from xllm.config import dtype_name
 from xllm.errors import CheckpointError, RequestError, describe
-from xllm.models.locate import METADATA, locate
+from xllm.models.locate import Location
 from xllm.params import NEUTRAL, SamplingParams
 
 
@@ -27,7 +27,8 @@ class Checkpoint:
     """Opening one fetches no weights, so that a model which cannot run is refused before they download."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.folder = name, locate(name, METADATA)
+        self.name, self.location = name, Location(name)
+        self.folder = self.location.folder
         if not (self.folder / "config.json").exists():
             raise CheckpointError(f"{name} has no config.json, so it is not a Transformers checkpoint")
         self._settings = read_json(self.folder / "config.json")
@@ -37,12 +38,6 @@ class Checkpoint:
             raise CheckpointError(f"{name} is quantized with {method}; xllm reads unquantized weights only")
         generation = self.folder / "generation_config.json"
         self._generation = read_json(generation) if generation.exists() else {}
-
-    @property
-    def short_name(self) -> str:
-        """A hub name, or the name of a folder without the path to it."""
-        is_folder = self.folder == Path(self.name).expanduser()
-        return self.folder.resolve().name if is_folder else self.name.rstrip("/")
 
     @cached_property
     def config(self) -> Any:

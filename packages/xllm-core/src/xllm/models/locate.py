@@ -1,29 +1,59 @@
 """Where a model's files are: a folder, or a snapshot from the Hugging Face hub."""
 
+import glob
+import sys
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
 from xllm.errors import CheckpointError, describe
 
-METADATA = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_METADATA = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
-def locate(model: str, files: list[str]) -> Path:
-    """The model's folder. Of a hub model, `files` are fetched; without a network the cache serves."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return path
-    if path.is_file():
-        raise CheckpointError(f"{model} is a file; give the folder with config.json and the safetensors weights")
-    try:
-        return Path(snapshot_download(model.rstrip("/"), allow_patterns=files, ignore_patterns=["*/*"]))
-    except HFValidationError:
-        raise CheckpointError(f"{model!r} is neither a folder nor a name on the Hugging Face hub") from None
-    except GatedRepoError:
-        raise CheckpointError(f"{model} is gated: accept its terms on the hub, then run `hf auth login`") from None
-    except RepositoryNotFoundError:
-        raise CheckpointError(f"{model} is not a folder, and the Hugging Face hub has no such model for you") from None
-    except Exception as error:
-        raise CheckpointError(f"{model} is not a folder, and could not be downloaded: {describe(error)}") from error
+class Location:
+    """Of a hub model, only the small files are fetched at first. Without a network the cache serves."""
+
+    def __init__(self, model: str) -> None:
+        self._model, path = model, Path(model).expanduser()
+        if path.is_file():
+            raise CheckpointError(f"{model} is a file; give the folder with config.json and the safetensors weights")
+        self._local = bool(model) and path.is_dir()
+        self.folder = path if self._local else self._download(_METADATA, None, progress=False)
+        self.name = path.resolve().name if self._local else model.rstrip("/")
+        """Without the path to a folder."""
+
+    def fetch(self, names: list[str]) -> None:
+        """Download those of these files that are not in the folder yet, from the same commit."""
+        missing = [glob.escape(name) for name in names if not (self.folder / name).exists()]
+        if missing and not self._local:
+            self._download(missing, self.folder.name, progress=sys.stderr.isatty())
+
+    def _download(self, files: list[str], commit: str | None, *, progress: bool) -> Path:
+        model = self._model.rstrip("/")
+        try:
+            return Path(
+                snapshot_download(
+                    model,
+                    revision=commit,
+                    allow_patterns=files,
+                    ignore_patterns=["*/*"],
+                    tqdm_class=None if progress else _NoBar,
+                )
+            )
+        except HFValidationError:
+            raise CheckpointError(f"{model!r} is neither a folder nor a name on the Hugging Face hub") from None
+        except GatedRepoError:
+            raise CheckpointError(f"{model} is gated: accept its terms on the hub, then run `hf auth login`") from None
+        except RepositoryNotFoundError:
+            raise CheckpointError(f"{model} is not a folder, nor a model that the hub lets you see") from None
+        except Exception as error:
+            raise CheckpointError(f"{model} is not a folder, and could not be downloaded: {describe(error)}") from error
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **{**options, "disable": True})  # type: ignore[no-untyped-call]

@@ -1,7 +1,8 @@
 """A checkpoint's tensors, read one at a time from safetensors files."""
 
-import glob
 import math
+import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,30 +13,67 @@ from torch import Tensor
 
 from xllm.errors import CheckpointError, describe
 from xllm.models.checkpoint import Checkpoint, read_json
-from xllm.models.locate import locate
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Weights:
+class Weights(ABC):
+    stored = 0
+    """How many parameters there are, if that is known before they are read."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._staging = dtype, dict[int, Tensor]()
+        self.loaded = 0
+        self.on_read: Callable[[int], None] = lambda loaded: None
+
+    def read(self, rows: dict[str, int], *width: int) -> Tensor:
+        """The named tensors one below the other. The result is valid until the next read of that many dimensions."""
+        parts = [self._tensor(name, count, *width) for name, count in rows.items()]
+        self.loaded += sum(part.numel() for part in parts)
+        self.on_read(self.loaded)
+        if len(parts) == 1 and parts[0].dtype == self._dtype:
+            return parts[0]
+        # One buffer serves again and again: fresh ones would leave holes in the heap, which stay resident.
+        staging = self._staging.setdefault(len(width), torch.empty(0, dtype=self._dtype))
+        for target, part in zip(
+            staging.resize_(sum(rows.values()), *width).split_with_sizes(list(rows.values())), parts, strict=True
+        ):
+            target.copy_(part)
+        return staging
+
+    @abstractmethod
+    def _tensor(self, name: str, *shape: int) -> Tensor: ...
+
+
+class DummyWeights(Weights):
+    """Random, the same on every run and in every dtype, and scaled so that each layer matters."""
+
+    _POOL = 1_000_003  # a prime, so that no two rows of a matrix are alike
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self._pool = torch.randn(self._POOL, generator=torch.Generator().manual_seed(0))
+
+    def _tensor(self, name: str, *shape: int) -> Tensor:
+        count, start = math.prod(shape), zlib.crc32(name.encode()) % self._POOL
+        values = self._pool.roll(start)[:count]
+        values = values * shape[-1] ** -0.5 if len(shape) > 1 else values * 0.1 + ("norm" in name)
+        return values.bfloat16().repeat(-(-count // self._POOL))[:count].view(shape)
+
+
+class StoredWeights(Weights):
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        self._name, self._dtype = checkpoint.name, dtype
-        self.on_read: Callable[[int], None] = lambda size: None
+        super().__init__(dtype)
+        self._name = checkpoint.name
         self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for path in _files(checkpoint):
             with _open(path) as file:
                 names = file.keys()
                 self._tensors |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in names}
+        self.stored = sum(math.prod(shape) for _, shape in self._tensors.values())
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    @property
-    def elements(self) -> int:
-        return sum(math.prod(shape) for _, shape in self._tensors.values())
-
-    def read(self, name: str, *shape: int) -> Tensor:
+    def _tensor(self, name: str, *shape: int) -> Tensor:
         """The file is mapped anew for each tensor, so that its pages leave memory with that tensor."""
         if name not in self._tensors:
             raise CheckpointError(f"{self._name} lacks the tensor {name}")
@@ -46,15 +84,14 @@ class Weights:
             tensor: Tensor = file.get_tensor(name)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise CheckpointError(f"{name} in {path} is {tensor.dtype}; xllm reads unquantized weights only")
-        self.on_read(tensor.numel())
-        return tensor.to(self._dtype)
+        return tensor
 
 
 def _files(checkpoint: Checkpoint) -> list[Path]:
-    index, names = checkpoint.folder / _INDEX, [_SINGLE]
-    if index.exists() and not (checkpoint.folder / _SINGLE).exists():
-        names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    folder = locate(checkpoint.name, [glob.escape(name) for name in names])
+    folder, names = checkpoint.folder, [_SINGLE]
+    if (folder / _INDEX).exists() and not (folder / _SINGLE).exists():
+        names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    checkpoint.location.fetch(names)
     for name in names:
         if not (folder / name).exists():
             hint = "; xllm reads weights in safetensors form only" if name == _SINGLE else f", which {_INDEX} lists"

@@ -6,7 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from transformers import AutoTokenizer
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from xllm.errors import CheckpointError, RequestError, describe
@@ -19,14 +20,23 @@ _RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tools"}
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, config: Any) -> None:
+    @classmethod
+    def load(cls, folder: Path, config: Any, *, optional: bool = False) -> "Tokenizer":
+        """If it is optional and the folder has none, each byte is a token."""
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise CheckpointError(f"{folder} has no tokenizer.json")
+            if not optional:
+                raise CheckpointError(f"{folder} has no tokenizer.json")
+            codec = tokenizers.Tokenizer(tokenizers.models.BPE({c: b for b, c in bytes_to_unicode().items()}, []))
+            codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+            codec.decoder = tokenizers.decoders.ByteLevel()
+            return cls(PreTrainedTokenizerFast(tokenizer_object=codec))
         try:
-            self._templates: Any = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-            self._codec = self._templates.backend_tokenizer
+            return cls(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False))
         except Exception as error:
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {describe(error)}") from error
+
+    def __init__(self, pretrained: Any) -> None:
+        self._templates, self._codec = pretrained, pretrained.backend_tokenizer
         self._codec.no_truncation()
         self._codec.no_padding()
         self.eos_tokens = frozenset({self._templates.eos_token_id} - {None})

@@ -6,7 +6,17 @@ from xllm.backend.attention import Attention, AttentionSpec
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory
-from xllm.backend.ops import Activation, Embedding, GatedActivation, Linear, Norm, NormSpec, Rope
+from xllm.backend.ops import (
+    Activation,
+    Embedding,
+    GatedActivation,
+    GroupedMatmul,
+    GroupedSpec,
+    Linear,
+    Norm,
+    NormSpec,
+    Rope,
+)
 from xllm.backend.reference import ops
 from xllm.backend.reference.attention import PagedAttention
 from xllm.backend.reference.sampler import sample
@@ -36,6 +46,10 @@ class ReferenceHooks:
     @fallback
     def xllm_linear(self, target: Target, weight: Tensor, bias: Tensor | None) -> Linear:
         return ops.Projection(target, weight, bias)
+
+    @fallback
+    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
+        return ops.Experts(target, weight, spec.activation)
 
     @fallback
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:

@@ -69,3 +69,16 @@ class Gated(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
         return self.activation(gate) * up
+
+
+class Experts(nn.Module):
+    """Reads the counts on the host, so it cannot be captured."""
+
+    def __init__(self, target: Target, weight: Tensor, activation: Activation | None) -> None:
+        super().__init__()
+        self.weight, self.activation = _keep(weight, target), Gated(activation) if activation else nn.Identity()
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        groups = zip(x.split_with_sizes(counts.tolist()), self.weight, strict=True)
+        result: Tensor = self.activation(torch.cat([functional.linear(rows, weight) for rows, weight in groups]))
+        return result

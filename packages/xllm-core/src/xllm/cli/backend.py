@@ -1,0 +1,82 @@
+"""Start a new backend, or check one against the reference."""
+
+import argparse
+import json
+import re
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+import attrs
+from rich.console import Console
+from rich.table import Table
+
+from xllm.backend import API_VERSION
+from xllm.cli.flags import Parser
+from xllm.console import progress_bar
+from xllm.errors import ConfigError
+
+_FILES = {
+    "pyproject.toml": "pyproject.toml",
+    "README.md": "README.md",
+    "noxfile.py": "noxfile.py",
+    "detection.py": "src/xllm_$name/__init__.py",
+    "hooks.py": "src/xllm_$name/hooks.py",
+    "test.py": "tests/test_conformance.py",
+}
+
+
+def add_arguments(parser: Parser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    new = actions.add_parser("new", help="write an installable package, xllm-NAME/")
+    new.add_argument("name", metavar="NAME")
+    new.set_defaults(action=_new)
+    check = actions.add_parser("check", help="test every hook of an installed backend")
+    check.add_argument("device", metavar="NAME[:INDEX]")
+    check.add_argument("--dtype", default="auto", help="default: bfloat16 if the backend has it")
+    check.add_argument("--no-timing", action="store_true", help="skip the comparison of speed")
+    check.add_argument("--json", action="store_true", help="print a list of objects")
+    check.set_defaults(action=_check)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return int(arguments.action(arguments))
+
+
+def _new(arguments: argparse.Namespace) -> int:
+    name, root = arguments.name, Path(f"xllm-{arguments.name}")
+    if not re.fullmatch("[a-z]([a-z0-9_]*[a-z0-9])?", name) or name in ("auto", "core", "reference"):
+        raise ConfigError(
+            f"a backend's name is lowercase letters, digits and _, and not auto, core or reference: {name!r}"
+        )
+    if root.exists():
+        raise ConfigError(f"{root} exists already")
+    for source, target in _FILES.items():
+        template = Template((resources.files("xllm.cli") / "template" / f"{source}.txt").read_text())
+        path = root / Template(target).substitute(name=name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(template.substitute(name=name, api_version=API_VERSION))
+    (root / f"src/xllm_{name}/py.typed").touch()
+    print(f"Wrote {root}/. Next: pip install -e ./{root} && xllm backend check {name}")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from xllm import conformance
+
+    with progress_bar() as bar:
+        names = bar.track(conformance.CHECKS, description="Checking")
+        results = [
+            conformance.check(arguments.device, n, dtype=arguments.dtype, timed=not arguments.no_timing) for n in names
+        ]
+    if arguments.json:
+        print(json.dumps([attrs.asdict(result) for result in results], indent=2))
+    else:
+        table = Table("op", "result", "error", "speed", "", box=None, pad_edge=False)
+        for result in results:
+            error = "" if result.error is None else f"{result.error:.1e}"
+            speed = "" if result.speedup is None else f"{result.speedup:.2f}x"
+            style = "red" if result.status == "failed" else None
+            table.add_row(result.name, result.status, error, speed, result.detail, style=style)
+        Console(markup=False, highlight=False, emoji=False).print(table)
+    return int(any(result.status == "failed" for result in results))
