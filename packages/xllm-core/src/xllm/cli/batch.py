@@ -22,14 +22,10 @@ def run(arguments: argparse.Namespace) -> int:
     lines = read_lines(arguments.input)
     with Results(arguments.output, arguments.input) as results:
         pending = [line for line in lines if line.id not in results.done]
-        try:
-            if pending:
-                from xllm.server.batch import run_batch
+        llm = load_model(arguments)
+        from xllm.server.batch import run_batch
 
-                asyncio.run(run_batch(load_model(arguments), pending, results))
-        finally:
-            left = len(pending) - results.succeeded - results.failed
-            counts = f"{results.succeeded} succeeded, {results.failed} failed, {len(lines) - len(pending)} done before"
-            if results.succeeded or results.failed or not left:
-                print(counts + (f"; run again for the {left} left" if left else ""), file=sys.stderr)
+        asyncio.run(run_batch(llm, pending, results))
+    before = len(lines) - len(pending)
+    print(f"{results.succeeded} succeeded, {results.failed} failed, {before} were done before", file=sys.stderr)
     return 0

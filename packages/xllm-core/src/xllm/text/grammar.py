@@ -56,7 +56,9 @@ def tool_grammar(
     ]
     try:
         for i, function in enumerate(functions):
-            head = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
+            # Cut where JSON's lexemes end: the lexer takes the longest, which would rule the answer out.
+            pieces = ["{", '"name"', ": ", json.dumps(function["name"]), ", ", '"arguments"', ": "]
+            head = " ".join(map(json.dumps, pieces))
             rules += [f'call_{i}: {head} arguments_{i} "}}"', f"arguments_{i}: {_json_rule(_arguments(function))}"]
         if answer is not None:
             rules.append(f"answer: {_json_rule(answer)}")

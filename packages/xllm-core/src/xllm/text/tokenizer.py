@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer and chat template."""
 
 import re
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +16,7 @@ from xllm.errors import CheckpointError, RequestError, describe
 
 Message = Mapping[str, Any]
 
+_TEXT_FILES = ("*token*.json", "tekken.json", "vocab.json", "merges.txt", "chat_template.*")
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tools"}
 
 
@@ -31,7 +34,12 @@ class Tokenizer:
             codec.decoder = tokenizers.decoders.ByteLevel()
             return cls(PreTrainedTokenizerFast(tokenizer_object=codec))
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False))
+            with tempfile.TemporaryDirectory() as clean:  # Transformers would choke on a BOM, or put it in prompts
+                for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern)):
+                    Path(clean, path.name).write_text(path.read_text("utf-8-sig"), "utf-8")
+                for path in folder.glob("*.model"):
+                    shutil.copy(path, clean)
+                return cls(AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False))
         except Exception as error:
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {describe(error)}") from error
 

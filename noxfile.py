@@ -1,0 +1,110 @@
+"""Every task. Sessions run in the current environment, which `pip install -r requirements-dev.txt` fills."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests", "devices", "clients", "wheels"]
+
+ROOT = Path(__file__).parent
+PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def python(session: nox.Session, *arguments: str | Path, **options: object) -> str:
+    return str(session.run(sys.executable, *arguments, **options))
+
+
+def pytest(session: nox.Session, *arguments: str, **options: object) -> None:
+    python(session, "-m", "pytest", "--quiet", *arguments, *session.posargs, **options)
+
+
+def available(session: nox.Session) -> set[str]:
+    listing = python(session, "-m", "xllm", "devices", "--json", "--device=reference", silent=True, stderr=None)
+    return {row["name"] for row in json.loads(listing) if row["available"]}
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Style, and the direction of imports."""
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-logo")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy, strict, on the packages' source."""
+    python(session, "-m", "mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The core."""
+    pytest(session, "tests/core")
+
+
+@nox.session
+def devices(session: nox.Session) -> None:
+    """The session of each device that this machine has."""
+    for name in sorted(available(session) & {path.name.removeprefix("xllm-") for path in PACKAGES}):
+        session.notify(name)
+
+
+@nox.session
+def cpu(session: nox.Session) -> None:
+    """The CPU backend, and a short soak on it."""
+    pytest(session, "tests/cpu")
+    python(session, "benchmarks/soak.py", "--seconds=20", "--clients=40", "--cases=8", "--cache-bytes=12000000")
+
+
+@nox.session
+def clients(session: nox.Session) -> None:
+    """The openai and anthropic packages and lm-eval, against a server with a real model."""
+    pytest(session, "tests/clients")
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Build every wheel into dist/, install outside the checkout, and generate text."""
+    dist = ROOT / "dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    for package in PACKAGES:
+        python(session, "-m", "build", "--wheel", "--outdir", dist, package, silent=True)
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        python(session, "-m", "venv", "env")
+        tools = Path(outside, "env", "bin")
+
+        def install(*arguments: str | Path) -> None:
+            session.run(tools / "pip", "install", "--no-compile", *arguments, silent=True)
+
+        def answers(device: str) -> None:
+            command = [tools / "xllm", "chat", SMALL_MODEL, "--temperature=0", "--max-tokens=12", "--log-level=info"]
+            question, environment = "What is the capital of France?", {**os.environ, "XLLM_DEVICE": ""}
+            result = subprocess.run(command, input=question, capture_output=True, text=True, env=environment)
+            if "Paris" not in result.stdout or f"device={device}" not in result.stderr:
+                session.error(result.stdout + result.stderr)
+            session.log(f"on {device}: {result.stdout.strip()}")
+
+        install(f"torch=={version('torch').partition('+')[0]}", *dist.glob("xllm_core-*.whl"))
+        answers("reference")
+        install("--find-links", dist, *dist.glob("xllm_cpu-*.whl"))
+        answers("cpu")
+        urls = [f"git+{ROOT.as_uri()}#subdirectory=packages/xllm-{name}" for name in ("core", "cpu")]
+        install("--force-reinstall", "--no-deps", *urls)
+        answers("cpu")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """A script of benchmarks/, by default the race: `nox -s bench -- soak --seconds 60`."""
+    name, *arguments = session.posargs or ["race"]
+    python(session, f"benchmarks/{name}.py", *arguments)

@@ -1,0 +1,123 @@
+"""The kit must catch plugins that are wrong on purpose."""
+
+import json
+
+import pytest
+
+from xllm import conformance
+
+ATTENTION = """
+from attrs import evolve
+
+@hookimpl
+def xllm_attention(target, spec):
+    return ReferenceHooks().xllm_attention(target, evolve(spec, {}))
+"""
+GRAPHS = """
+class Graphs:
+    def bucket(self, layout):
+        return Bucket(8) if layout.tokens <= 8 else None
+
+    def capture(self, step, first, bucket):
+        {}
+
+@hookimpl
+def xllm_graphs():
+    return Graphs()
+"""
+FAULTS = {
+    "attention: the causal mask is off by one": """
+        from attrs import evolve
+
+        @hookimpl
+        def xllm_attention(target, spec):
+            attention = ReferenceHooks().xllm_attention(target, spec)
+            plan = attention.plan
+
+            def short(layout, bucket):
+                lengths, counts = layout.context_lengths, layout.query_starts[1:] - layout.query_starts[:-1]
+                return plan(evolve(layout, context_lengths=lengths - (lengths > counts)), bucket)
+
+            attention.plan = short
+            return attention
+    """,
+    "attention: the window is off by one": ATTENTION.format("windows=tuple(w and w + 1 for w in spec.windows)"),
+    "attention: the soft cap is ignored": ATTENTION.format("soft_cap=None"),
+    "graphs: a replay keeps the plan it was captured with": GRAPHS.format(
+        "return lambda new: step(new._replace(plan=first.plan))"
+    ),
+    "graphs: padding rows write to a live slot": GRAPHS.format(
+        "return lambda new: [new.plan.slots[new.live :].fill_(new.plan.slots[0]), step(new)][1]"
+    ),
+    "gated_activation: gelu for gelu_tanh": """
+        @hookimpl
+        def xllm_gated_activation(activation):
+            return ReferenceHooks().xllm_gated_activation(activation.removesuffix("_tanh"))
+    """,
+    "grouped_matmul: gelu_tanh for gelu": """
+        from xllm.backend.reference.ops import Experts
+
+        @hookimpl
+        def xllm_grouped_matmul(target, spec, weight):
+            return Experts(target, weight, "gelu_tanh" if spec.activation == "gelu" else spec.activation)
+    """,
+    "grouped_matmul: empty experts are skipped": """
+        @hookimpl
+        def xllm_grouped_matmul(target, spec, weight):
+            op = ReferenceHooks().xllm_grouped_matmul(target, spec, weight)
+            return lambda x, counts: op(x, torch.cat([counts[counts > 0], counts[counts == 0]]))
+    """,
+    "linear: the bias is dropped": """
+        @hookimpl
+        def xllm_linear(target, weight):
+            return ReferenceHooks().xllm_linear(target, weight, None)
+    """,
+    "norm: eps is wrong": """
+        @hookimpl
+        def xllm_norm(target, spec, weight):
+            return ReferenceHooks().xllm_norm(target, NormSpec(width=spec.width, eps=1e-6), weight)
+    """,
+    "sampler: top-p is ignored": """
+        from attrs import evolve
+
+        @hookimpl
+        def xllm_sampler():
+            return lambda logits, batch: ReferenceHooks().xllm_sampler()(logits, evolve(batch, top_p=batch.top_p * 0 + 1))
+    """,
+    "memory_info: unknown is reported as zero": "@hookimpl\ndef xllm_memory_info(): return MemoryInfo(0, 0)",
+    "stream: errors are swallowed": """
+        class Deaf(HostStream):
+            def synchronize(self, event):
+                return SyncStatus(0.0)
+
+        @hookimpl
+        def xllm_stream():
+            return Deaf()
+    """,
+}
+FEATURES = "features=frozenset({'sliding_window', 'soft_cap'})"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_caught(install, fault, dtype):
+    install("wrong", FAULTS[fault], capabilities=FEATURES)
+    result = conformance.check("wrong", fault.partition(":")[0], dtype=dtype)
+    assert result.status == "failed"
+    assert "Error" not in result.detail
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_right_backend_passes(install, dtype):
+    hooks = "@hookimpl\ndef xllm_activate(): return ReferenceHooks()\n"
+    install("right", hooks + GRAPHS.format("return step"), capabilities=FEATURES)
+    results = [conformance.check("right", name, dtype=dtype) for name in conformance.CHECKS]
+    assert [(result.status, result.detail) for result in results] == [("passed", "")] * len(results)
+
+
+def test_the_command_reports_each_op_and_fails_if_one_does(install, xllm):
+    install("wrong", FAULTS["linear: the bias is dropped"] + "\n        @hookimpl\n        def xllm_rope(): pass")
+    status, out, _ = xllm("backend", "check", "wrong", "--json")
+    rows = {row["name"]: row for row in json.loads(out)}
+    assert (status, rows["linear"]["status"], rows["rope"]["status"]) == (1, "failed", "fallen back")
+    assert (rows["model"]["status"], rows["model"]["speedup"] > 0) == ("passed", True)

@@ -1,0 +1,85 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from support.checkpoints import PROSE, REAL, logprob_errors, write_checkpoint
+from xllm import LLM, SamplingParams, conformance
+from xllm.backend import Bucket, CaptureError, StepInputs, StepOutputs
+from xllm.backend.active import Backend
+from xllm.backend.discovery import discover, select
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("name", [name for name in conformance.CHECKS if name != "grouped_matmul"])
+def test_conformance(name, dtype):
+    result = conformance.check("cpu", name, dtype=dtype)
+    assert (result.status, result.detail) == ("passed", "")
+
+
+def test_the_tiles_for_avx512_conform():
+    """LLVM splits their vectors to fit whatever this CPU has."""
+    command = [sys.executable, "-m", "xllm", "backend", "check", "cpu", "--no-timing"]
+    result = subprocess.run(command, env={**os.environ, "XLLM_CPU_TILES": "avx512"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_the_number_of_threads_does_not_change_a_bit(tiny, monkeypatch, threads):
+    params = SamplingParams(seed=0, max_tokens=20, logprobs=2, n=3)
+    expected = LLM(tiny, device="cpu").generate(PROSE[:700], params)[0].outputs
+    monkeypatch.setattr("xllm_cpu.hooks.host_threads", lambda: threads)
+    assert LLM(tiny, device="cpu").generate(PROSE[:700], params)[0].outputs == expected
+
+
+def test_a_second_process_compiles_nothing(tiny):
+    code = f"""
+from numba.core import event
+from xllm import LLM, SamplingParams
+with event.install_recorder("numba:run_pass") as passes:
+    LLM({str(tiny)!r}, device="cpu").generate(["a" * 50, "b"], SamplingParams(max_tokens=3, logprobs=2, regex="a+"))
+print(len(passes.buffer))
+"""
+    LLM(tiny, device="cpu").close()
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "0"
+
+
+class TestCapture:
+    backend = Backend(*select(discover(), "cpu"))
+    inputs = StepInputs(None, None, None, [], 8)
+
+    def capture(self, function, x):
+        return self.backend.graphs().capture(lambda _: StepOutputs(function(x), []), self.inputs, Bucket(8))
+
+    @pytest.mark.parametrize("between", [torch.neg, lambda x: x.mul_(2), lambda x: x[:, :4].contiguous()])
+    def test_a_torch_op_between_kernels_is_refused_not_dropped(self, between):
+        linear = self.backend.linear(torch.eye(8))
+        with pytest.raises(CaptureError):
+            self.capture(lambda x: linear(between(linear(x))), torch.ones(8, 8))
+
+    def test_a_replay_allocates_nothing_and_leaves_padding_alone(self):
+        linear, x = self.backend.linear(2 * torch.eye(8)), torch.ones(8, 8)
+        replay = self.capture(lambda x: linear(linear(linear(x))), x)
+        replay(self.inputs)
+        x.fill_(3)
+        with profile(profile_memory=True) as recorded:
+            hidden = replay(self.inputs._replace(live=5)).hidden
+        assert not any(event.cpu_memory_usage for event in recorded.events())
+        assert hidden[:, 0].tolist() == [24] * 5 + [8] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_stay_as_the_checkpoint_has_them(tmp_path, dtype):
+    llm = LLM(write_checkpoint(tmp_path, dtype=dtype), device="cpu")
+    assert (llm.backend.target.dtype, llm.backend.fallbacks, llm.backend.batch_invariant) == (dtype, set(), True)
+    assert max(logprob_errors(llm, tmp_path, PROSE[:500])) < 0.02
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 0.001), ("auto", 0.02)])
+def test_real_weights_match_transformers(dtype, bound):
+    with LLM(REAL, device="cpu", dtype=dtype) as llm:
+        assert max(logprob_errors(llm, REAL, PROSE[5000:9000], new_tokens=64)) < bound

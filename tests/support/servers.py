@@ -1,0 +1,80 @@
+"""Servers on loopback, in a thread or as a process."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from xllm.server.app import create_app
+from xllm.server.exchange import Service
+from xllm.server.settings import ServerConfig
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+@contextmanager
+def in_thread(llm, **settings):
+    app = create_app(Service(llm, ServerConfig(**settings)))
+    server = uvicorn.Server(
+        uvicorn.Config(app, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=2)
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def child_environment():
+    """Children see the plugins that a test has installed."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
+@contextmanager
+def as_process(log, *flags):
+    """Yields the process and a client. Its JSON log goes to the file `log`."""
+    command = [sys.executable, "-m", "xllm", "serve", *map(str, flags), "--port=0", "--log_format=json"]
+    with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=child_environment()) as process:
+
+        def ready():
+            assert process.poll() is None, log.read_text()
+            return next((line["url"] for line in log_lines(log) if line["event"] == "ready"), None)
+
+        try:
+            with httpx.Client(base_url=until(ready, 180), timeout=120) as client:
+                yield process, client
+        finally:
+            process.kill()
+
+
+def log_lines(log):
+    return [json.loads(line) for line in log.read_text().splitlines(keepends=True) if line.endswith("\n")]
+
+
+def events(response):
+    assert response.status_code == 200, response.text
+    return [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")]
+
+
+def metrics(client, **options):
+    """By name, with the values of the labels after it."""
+    families = text_string_to_metric_families(client.get("/metrics", **options).text)
+    return {":".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
