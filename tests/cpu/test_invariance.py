@@ -38,6 +38,7 @@ engines = st.fixed_dictionaries(
         "enable_chunked_prefill": st.sampled_from([True, True, False]),
         "enable_prefix_cache": st.booleans(),
         "enable_graph": st.booleans(),
+        "enable_schedule_overlap": st.booleans(),
         "max_tokens_for_graph_mode": st.sampled_from([0, 16]),
         "block_size": st.sampled_from([32, 64]),
         "max_cache_size": st.sampled_from([16 * PAGE_BYTES, 100 * PAGE_BYTES]),

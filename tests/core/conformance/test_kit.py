@@ -82,7 +82,8 @@ FAULTS = {
 
         @hookimpl
         def xllm_sampler():
-            return lambda logits, batch: ReferenceHooks().xllm_sampler()(logits, evolve(batch, top_p=batch.top_p * 0 + 1))
+            sample = ReferenceHooks().xllm_sampler()
+            return lambda logits, batch: sample(logits, evolve(batch, top_p=batch.top_p * 0 + 1))
     """,
     "memory_info: unknown is reported as zero": "@hookimpl\ndef xllm_memory_info(): return MemoryInfo(0, 0)",
     "stream: errors are swallowed": """

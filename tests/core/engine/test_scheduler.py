@@ -15,7 +15,7 @@ from xllm.engine.core import Engine
 from xllm.engine.pages import PagePool
 from xllm.engine.request import Score
 from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.step import StepResult
+from xllm.engine.step import Results
 
 PAGE = 4
 
@@ -28,10 +28,14 @@ class Device:
     """Its keys are the tokens themselves, so a wrong or stale page changes the answer."""
 
     def __init__(self):
-        self.slots, self.steps = {}, []
+        self.slots, self.steps, self.calls = {}, [], []
 
-    def __call__(self, step):
-        layout, contexts = step.layout, []
+    def forward(self, step):
+        self.calls.append("forward")
+        layout = step.layout
+        contexts = self.contexts = []
+        for row, place in step.carried.T:
+            step.tokens[row] = self.results.tokens[place]
         assert len(set(layout.slots)) == len(layout.slots) > 0
         assert layout.pages.min() > 0
         self.slots.update(zip(layout.slots.tolist(), step.tokens.tolist(), strict=True))
@@ -40,17 +44,23 @@ class Device:
             pages, length = layout.pages[layout.page_starts[i] :], layout.context_lengths[i]
             context = [self.slots[pages[p // PAGE] * PAGE + p % PAGE] for p in range(length)]
             contexts += [context[:end] for end in range(length - count + 1, length + 1)]
-        rows = [
-            (contexts[row], forced) for at, batch in step.samples for row, forced in zip(at, batch.forced, strict=True)
-        ]
-        tokens = [successor(context) if forced < 0 else int(forced) for context, forced in rows]
-        return StepResult(
-            tokens, [Score(t, successor(context), []) for t, (context, _) in zip(tokens, rows, strict=True)]
-        )
+
+    def sample(self, samplings):
+        self.calls.append("sample")
+        self.results = Results([], [])
+        for rows, batch in samplings:
+            for row, forced in zip(rows, batch.forced.tolist(), strict=True):
+                token = successor(self.contexts[row])
+                self.results.tokens.append(token if forced < 0 else forced)
+                self.results.scores.append(Score(self.results.tokens[-1], token, []))
+
+    def collect(self):
+        self.calls.append("collect")
+        return self.results
 
 
 class Rig:
-    def __init__(self, pages=100, max_tokens=64, max_sequences=64, max_chunk=64, prefix_cache=True):
+    def __init__(self, pages=100, max_tokens=64, max_sequences=64, max_chunk=64, prefix_cache=True, overlap=False):
         self.policy = Policy(
             page_size=PAGE,
             max_tokens=max_tokens,
@@ -59,7 +69,7 @@ class Rig:
             prefix_cache=prefix_cache,
         )
         self.device, self.scheduler = Device(), Scheduler(PagePool(pages), self.policy)
-        self.engine, self.events = Engine(self.scheduler, self.device), defaultdict(list)
+        self.engine, self.events = Engine(self.scheduler, self.device, overlap=overlap), defaultdict(list)
         self.admission = Admission(
             vocab_size=256,
             context=999,
@@ -106,7 +116,7 @@ requests = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(
     rig=st.builds(
         Rig,
@@ -115,6 +125,7 @@ requests = st.fixed_dictionaries(
         max_sequences=st.integers(1, 8),
         max_chunk=st.none() | st.integers(1, 40),
         prefix_cache=st.booleans(),
+        overlap=st.booleans(),
     ),
     script=st.lists(
         st.tuples(requests, st.integers(0, 4), st.none() | st.none() | st.integers(0, 20)), min_size=1, max_size=10
@@ -200,6 +211,13 @@ def test_offline_work_takes_a_small_share_of_a_step_with_online_work():
     rig.add([2], 2)
     rig.finish()
     assert rig.device.steps[:3] == [[1, 4], [1, 4], [64]]
+
+
+def test_with_overlap_a_step_is_queued_before_the_last_is_waited_for_and_none_is_wasted():
+    rig = Rig(overlap=True)
+    rig.add([1, 2], 3, frequency_penalty=1)
+    rig.finish()
+    assert rig.device.calls == ["forward", "sample", *["forward", "collect", "sample"] * 2, "collect"]
 
 
 def test_the_scheduler_needs_no_torch():

@@ -57,6 +57,9 @@ class EngineConfig:
         "tokens of one prompt in a step (default, or if negative: max_tokens_per_batch)",
         converter=_unset_if_negative,
     )
+    enable_schedule_overlap: bool | None = setting(
+        None, FLAG, "schedule the next step while one runs (default: on asynchronous devices)"
+    )
     enable_graph: bool = setting(True, FLAG, "capture steps as graphs and replay them")
     max_tokens_for_graph_mode: int = setting(2048, integer(0), "larger steps run eagerly; 0 is no limit")
     random_seed: int | None = setting(

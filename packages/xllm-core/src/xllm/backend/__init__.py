@@ -1,6 +1,6 @@
 """The plugin API: all that a backend package may import. Importing it does not import torch."""
 
-from xllm.backend.attention import Attention, AttentionSpec, BatchLayout
+from xllm.backend.attention import Attention, AttentionSpec, BatchLayout, RotaryAttend
 from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
 from xllm.backend.graphs import Bucket, CaptureError, Graphs, StepFunction, StepInputs, StepOutputs
 from xllm.backend.hookspecs import hookimpl
@@ -46,6 +46,7 @@ __all__ = [
     "NormSpec",
     "Rope",
     "RopeSpec",
+    "RotaryAttend",
     "SampleBatch",
     "Sampled",
     "Sampler",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xllm.backend import reference
-from xllm.backend.attention import Attention, AttentionSpec
+from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.discovery import Plugin, plugin_manager
 from xllm.backend.graphs import Graphs
@@ -93,6 +93,9 @@ class Backend:
 
     def rope(self, table: Tensor) -> Rope:
         return cast(Rope, self._op("rope", spec=RopeSpec(head_size=table.shape[1]), table=table))
+
+    def rotary_attention(self, attention: Attention, rope: Rope) -> RotaryAttend:
+        return cast(RotaryAttend, self._manager.hook.xllm_rotary_attention(attention=attention, rope=rope))
 
     def gated_activation(self, activation: Activation) -> GatedActivation:
         return cast(GatedActivation, self._op("gated_activation", activation=activation))

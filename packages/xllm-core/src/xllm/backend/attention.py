@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 from attrs import frozen
 
 if TYPE_CHECKING:
-    import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
 
@@ -65,6 +65,20 @@ class BatchLayout:
     @property
     def sequences(self) -> int:
         return len(self.context_lengths)
+
+    def page_table(self, rows: int = 0, width: int = 0) -> NDArray[np.int32]:
+        """A row of pages for each sequence, filled up with page 0 to at least this shape."""
+        counts = np.diff(self.page_starts)
+        table = np.zeros((max(rows, self.sequences), max(width, counts.max())), np.int32)
+        table[: self.sequences][np.arange(table.shape[1]) < counts[:, None]] = self.pages
+        return table
+
+
+class RotaryAttend(Protocol):
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cache: Any, plan: Any, /
+    ) -> tuple[Tensor, Any]:
+        """A `Rope` and then `Attention.attend`."""
 
 
 class Attention(Protocol):

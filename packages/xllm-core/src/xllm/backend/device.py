@@ -33,6 +33,10 @@ class Capabilities:
     """The torch.distributed backend that joins several of these devices."""
     features: frozenset[str] = frozenset()
     """The optional features that the plugin's ops handle. It is never offered a spec that needs another."""
+    asynchronous: bool = False
+    """Whether ops return before they finish. The next step is then scheduled while one runs."""
+    static_shapes: bool = False
+    """Whether each new shape costs a compilation. Sampled rows are then padded to a power of two."""
     batch_invariant: bool = False
     """Whether a row's result has the same bits whatever else is in the step."""
 

@@ -18,7 +18,7 @@ import pluggy
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from xllm.backend.attention import Attention, AttentionSpec
+    from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
     from xllm.backend.device import Detection, MemoryInfo, Target
     from xllm.backend.graphs import Graphs
     from xllm.backend.ops import (
@@ -113,6 +113,11 @@ def xllm_norm(target: Target, spec: NormSpec, weight: Tensor) -> Norm | None:
 @hookspec
 def xllm_rope(target: Target, spec: RopeSpec, table: Tensor) -> Rope | None:
     """Return the rotary embedding. `table` is float32 `[positions, head_size]`: cosines, then sines."""
+
+
+@hookspec
+def xllm_rotary_attention(attention: Attention, rope: Rope) -> RotaryAttend | None:
+    """Return the two as one op, if you made both and can rotate while you store. The reference runs them in turn."""
 
 
 @hookspec

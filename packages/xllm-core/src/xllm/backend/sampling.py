@@ -18,8 +18,9 @@ class SampleBatch:
 
     A row is edited, masked, divided by its temperature, and cut by top-k, top-p and min-p in that order;
     tokens that tie at a cut all stay. Of the rest, the token with the least
-    `-log(1 - u) / probability` is drawn, where `u = (bits + 0.5) / 2**32` and `bits` is the high
-    half of SplitMix64's output number `token + 1` from the state `key`.
+    `-log(1 - u) / probability` is drawn, where `u = (bits + 0.5) / 2**32` and
+    `bits = mix(mix(token + key[0]) ^ key[1])`. `mix` is MurmurHash3's 32-bit finaliser: not every
+    device has 64-bit integers.
     """
 
     forced: NDArray[np.int32]
@@ -30,7 +31,8 @@ class SampleBatch:
     """0 keeps all."""
     top_p: NDArray[np.float32]
     min_p: NDArray[np.float32]
-    key: NDArray[np.int64]
+    key: NDArray[np.int32]
+    """`[rows, 2]`."""
     logprobs: NDArray[np.int32]
     """How many of the likeliest tokens to report beside the chosen one, or -1 for no logprobs."""
     edit_starts: NDArray[np.int32]

@@ -51,6 +51,6 @@ def _rows(trial: Trial, vocab: int) -> list[SampleRow]:
         SampleRow(-1, -1, 3.0, min_p=0.4),
         SampleRow(-1, 2, 1.5, top_k=5, edits=edits, mask=mask),
     ]
-    keys = (trial.integers(2**31 - 1, 3 * len(kinds)).long() * 0x1234_5678_9ABC_DEF1).tolist()
+    keys = [i * 0x9E37_79B9_7F4A_7C15 % 2**64 for i in range(3 * len(kinds))]
     drawn = [row._replace(key=key) for row, key in zip(kinds * 3, keys, strict=True)]
     return [*drawn, SampleRow(-1, -1, 1.0, mask=bytes(4 * words)), SampleRow(-1, -1, 1.0)]

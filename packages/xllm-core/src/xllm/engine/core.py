@@ -3,7 +3,7 @@
 from xllm.engine.request import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import Sequence
-from xllm.engine.step import Executor, build_step
+from xllm.engine.step import Executor, build_sampling, build_step
 from xllm.errors import GenerationError
 
 _NOT_FINITE = "the model's logits are not finite, or every token is ruled out; float16 may have overflowed"
@@ -12,8 +12,9 @@ _NOT_FINITE = "the model's logits are not finite, or every token is ruled out; f
 class Engine:
     """Not thread-safe: `EngineLoop` gives it a thread of its own."""
 
-    def __init__(self, scheduler: Scheduler, execute: Executor) -> None:
-        self.scheduler, self._execute = scheduler, execute
+    def __init__(self, scheduler: Scheduler, executor: Executor, *, overlap: bool = False) -> None:
+        self.scheduler, self._executor, self._overlap = scheduler, executor, overlap
+        self._owners: list[Sequence] | None = None  # of the rows that are being sampled
         self.requests: dict[str, dict[int, Sequence]] = {}
         """The unfinished choices of each unfinished request."""
 
@@ -32,15 +33,25 @@ class Engine:
             self.requests.pop(request_id, None)
 
     def step(self) -> list[TokenEvent]:
-        chunks = self.scheduler.schedule()
-        step, owners = build_step(chunks, self.scheduler.policy.page_size)
-        tokens, scores = self._execute(step)
-        for sequence, count in chunks:
-            sequence.computed += count
-        events = []
-        for sequence, token, score in zip(owners, tokens, scores, strict=True):
+        """With overlap, the events are those of the step before, which are gathered while this one runs.
+
+        Sampling is queued only after that, so penalties and grammars always see the latest token.
+        """
+        if chunks := self.scheduler.schedule():
+            self._executor.forward(build_step(chunks, self.scheduler.policy.page_size))
+        events = self._retire()
+        if chunks:
+            samplings, self._owners = build_sampling(chunks)
+            self._executor.sample(samplings)
+        return events if self._overlap else self._retire()
+
+    def _retire(self) -> list[TokenEvent]:
+        if self._owners is None:
+            return []
+        owners, self._owners, events = self._owners, None, []
+        for sequence, token, score in zip(owners, *self._executor.collect(), strict=True):
             request, scored = sequence.request, sequence.prompt_scores
-            if request.id not in self.requests:
+            if sequence.finished:
                 continue
             try:
                 if token < 0:
@@ -58,12 +69,12 @@ class Engine:
         request = sequence.request
         event = TokenEvent(request.id, sequence.choice, cached_tokens=sequence.cached)
         event.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
+        sequence.tokens[-1], sequence.in_flight = token, None
         if request.max_tokens:
             event.token, event.score = token, score
-            sequence.tokens.append(token)
         if event.token in request.stop_tokens:
             event.finish_reason = "stop"
-        elif sequence.generated == request.max_tokens:
+        elif sequence.generated >= request.max_tokens:
             event.finish_reason = "length"
         if event.finish_reason:
             self.abort(request.id, sequence.choice)

@@ -35,9 +35,12 @@ class Forward:
     stats: DeviceStats
     _captured: dict[Bucket, _Graph | None] = field(factory=dict, init=False)
     """`None` where capture has failed, which is not tried again."""
+    _sampled: list[Tensor] = field(init=False)
+    """The tokens last sampled, on the device."""
 
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: Step, sampled: list[Tensor]) -> Tensor:
         """The hidden state of each row. More rows may follow, which mean nothing."""
+        self._sampled = sampled
         outputs = self._replay(step)
         if isinstance(outputs, str):
             self.stats.eager_steps[outputs] += 1
@@ -86,4 +89,8 @@ class Forward:
             scratch = np.arange(rows - live, dtype=np.int32) % self.page_size
             layout = evolve(layout, positions=values[1], slots=np.concatenate([layout.slots, scratch]))
         tokens, positions = self.stream.upload(buffers, values).unbind()
+        if step.carried.size:
+            rows_carried, places = self.stream.place(torch.from_numpy(step.carried).long(), self.device)
+            sampled = torch.cat(self._sampled) if len(self._sampled) > 1 else self._sampled[0]
+            tokens.index_copy_(0, rows_carried, sampled.index_select(0, places).clamp_(min=0).int())
         return StepInputs(tokens, positions, self.attention.plan(layout, bucket), self.caches, live)

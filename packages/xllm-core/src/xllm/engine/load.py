@@ -66,7 +66,7 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
             page_size=page_size,
             stats=stats,
         )
-        runner = Runner(forward, model.head, backend.sampler(shape.vocab_size), stream)
+        runner = Runner(forward, model.head, backend.sampler(shape.vocab_size), stream, able.static_shapes)
 
     policy = Policy(
         page_size=page_size,
@@ -83,9 +83,11 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         sampling_defaults=checkpoint.sampling_defaults,
         seeds=random.Random(config.random_seed),
     )
-    engine = Engine(Scheduler(PagePool(pages), policy), runner)
+    overlap = able.asynchronous if config.enable_schedule_overlap is None else config.enable_schedule_overlap
+    engine = Engine(Scheduler(PagePool(pages), policy), runner, overlap=overlap)
     engine.add(admission.admit([0], SamplingParams(max_tokens=0, seed=0)))
-    engine.step()  # compiles the kernels, so that a backend which cannot run fails here
+    while engine.requests:  # compiles the kernels, so that a backend which cannot run fails here
+        engine.step()
     log.info(
         "model loaded",
         model=config.model,

@@ -8,12 +8,13 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+from attrs import evolve
 
 from xllm.backend import SampleBatch
 from xllm.engine.request import Constraint, Request
 
 _GREEDY_BELOW = 1e-5
-_POSITION_STEP = 0xD1B54A32D192ED03  # odd, and unrelated to the step between tokens
+_POSITION_STEP = 0xD1B54A32D192ED03  # changes both halves of a key
 
 
 class Edits:
@@ -70,7 +71,7 @@ class SamplingState:
 
     def row(self) -> SampleRow:
         """For the next token."""
-        key = (self._key + self._generated * _POSITION_STEP) % 2**64 - 2**63
+        key = (self._key + self._generated * _POSITION_STEP) % 2**64
         edits = self._edits or self._start()
         return SampleRow(-1, *self._settings, key, edits, self._constraint.mask if self._constraint else None)
 
@@ -114,7 +115,7 @@ def sample_batch(rows: list[SampleRow]) -> SampleBatch:
         top_k=np.array(top_k, np.int32),
         top_p=np.array(top_p, np.float32),
         min_p=np.array(min_p, np.float32),
-        key=np.array(key, np.int64),
+        key=np.array(key, np.uint64).view(np.int32).reshape(-1, 2),
         edit_starts=np.cumsum([0, *(len(each.tokens) for each in edits)], dtype=np.int32),
         edit_tokens=np.frombuffer(b"".join([each.tokens for each in edits]), np.int32),
         edit_scales=np.frombuffer(b"".join([each.scales for each in edits]), np.float32),
@@ -122,3 +123,11 @@ def sample_batch(rows: list[SampleRow]) -> SampleBatch:
         mask_rows=np.array([next(places) if mask else -1 for mask in masks], np.int32),
         masks=np.frombuffer(b"".join(given), np.int32).reshape(len(given), -1 if given else 1),
     )
+
+
+def padded(batch: SampleBatch, rows: int) -> SampleBatch:
+    """With more rows, which repeat the last one but for its edits."""
+    more = (0, rows - len(batch.forced))
+    names = "forced", "logprobs", "temperature", "top_k", "top_p", "min_p", "edit_starts", "mask_rows"
+    columns = {name: np.pad(getattr(batch, name), more, "edge") for name in names}
+    return evolve(batch, key=np.pad(batch.key, (more, (0, 0))), **columns)

@@ -5,6 +5,7 @@ the tokens that each sequence has not computed yet.
 """
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 from attrs import Factory, define, frozen
 
@@ -14,8 +15,13 @@ from xllm.params import PRIORITIES
 
 _OFFLINE_SHARE = 16  # beside online work, offline work gets at most this part of the budget
 
-Chunk = tuple[Sequence, int]
-"""A sequence, and how many of its pending tokens a step computes."""
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
 
 
 @frozen(kw_only=True)
@@ -55,7 +61,7 @@ class Scheduler:
         self.lanes[sequence.rank].waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        lane = self.lanes[sequence.rank]
+        lane, sequence.finished = self.lanes[sequence.rank], True
         lane.waiting.pop(sequence, None)
         lane.running.pop(sequence, None)
         self.preempted.discard(sequence)
@@ -66,8 +72,8 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, admitting = self.policy.max_tokens, True
         for rank, lane in self.lanes.items():
-            if rank[0] and chunks and not chunks[0][0].rank[0]:
-                spent = sum(count for sequence, count in chunks if sequence.rank[0])
+            if rank[0] and chunks and not chunks[0].sequence.rank[0]:
+                spent = sum(end - start for sequence, start, end in chunks if sequence.rank[0])
                 budget = min(budget, self.policy.max_tokens // _OFFLINE_SHARE - spent)
             for sequence in list(lane.running):
                 if budget <= 0 or sequence not in lane.running:
@@ -75,14 +81,14 @@ class Scheduler:
                 count = self._chunk_size(sequence, budget)
                 while sequence in lane.running and self._missing_pages(sequence, count) > self.pool.free:
                     self._preempt()
-                if sequence in lane.running:
+                if count and sequence in lane.running:
                     chunks.append(self._take(sequence, count))
                     budget -= count
             while lane.waiting and budget > 0 and admitting:
                 sequence = next(iter(lane.waiting))
                 count = self._chunk_size(sequence, budget)
-                crowded = count > budget and any(size > 1 or other.rank < rank for other, size in chunks)
-                if admitting := not crowded and self._make_room(sequence):
+                crowded = count > budget and any(end - start > 1 or other.rank < rank for other, start, end in chunks)
+                if admitting := count > 0 and not crowded and self._make_room(sequence):
                     lane.running[lane.waiting.popitem(last=False)[0]] = None
                     self.preempted.discard(sequence)
                     chunks.append(self._take(sequence, count))
@@ -140,15 +146,18 @@ class Scheduler:
     def _take(self, sequence: Sequence, count: int) -> Chunk:
         for _ in range(self._missing_pages(sequence, count)):
             sequence.pages.append(self.pool.allocate())
-        if self.policy.prefix_cache:
-            size = self.policy.page_size
-            for index in range(sequence.computed // size, (sequence.computed + count) // size):
-                self.pool.publish(sequence.pages[index], sequence.page_hash(index, size))
-        return sequence, count
+        sequence.computed += count
+        size = self.policy.page_size
+        while self.policy.prefix_cache and (sequence.published + 1) * size <= min(
+            sequence.computed, sequence.committed
+        ):
+            self.pool.publish(sequence.pages[sequence.published], sequence.page_hash(sequence.published, size))
+            sequence.published += 1
+        return Chunk(sequence, sequence.computed - count, sequence.computed)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(reversed(sequence.pages))  # so that a prefix is evicted from its end
         del sequence.pages[:]
-        sequence.computed = 0
+        sequence.computed = sequence.published = 0
         if not sequence.preempted:
             sequence.cached = 0

@@ -15,11 +15,15 @@ class Sequence:
         self.rank = request.params.offline, PRIORITIES[request.params.priority]
         """Lower goes first."""
         self.computed = 0
-        """How many leading tokens have their keys and values in `pages`."""
+        """How many leading tokens have their keys and values in `pages`, once the steps launched so far have run."""
+        self.in_flight: int | None = None
+        """Set while the last token is a placeholder: its place among those that the device is sampling."""
+        self.published = 0
+        """How many leading pages have been offered to the prefix cache."""
         self.pages = array("i")
         self.cached = 0
         """Prompt tokens that the prefix cache supplied, not counting those after a preemption."""
-        self.preempted = False
+        self.preempted = self.finished = False
         self.sampling = SamplingState(request, choice)
         scored = request.params.prompt_logprobs is not None and choice == 0
         self.prompt_scores: list[Score] | None = [] if scored else None
@@ -31,8 +35,14 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def committed(self) -> int:
+        return len(self.tokens) - (self.in_flight is not None)
+
+    @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        """Tokens to compute. One in flight that will be the last needs no computing."""
+        ending = self.in_flight is not None and self.generated >= self.request.max_tokens
+        return len(self.tokens) - self.computed - ending
 
     @property
     def first_needed(self) -> int:

@@ -1,7 +1,6 @@
-"""A step as plain data: all that a runner needs, with no reference to a sequence."""
+"""A step as plain data: all that an executor needs, with no reference to a sequence."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from attrs import frozen
@@ -21,47 +20,69 @@ LOGIT_ROWS = 256
 class Step:
     tokens: NDArray[np.int32]
     layout: BatchLayout
-    samples: list[tuple[NDArray[np.int32], SampleBatch]]
-    """Rows of the batch in rising order, and what to do with their logits."""
+    carried: NDArray[np.int32]
+    """`[2, count]`: rows whose token is still on the device, and its place among those last sampled."""
 
 
-class StepResult(NamedTuple):
+class Sampling(NamedTuple):
+    rows: NDArray[np.int32]
+    """Of the step, in rising order."""
+    batch: SampleBatch
+
+
+class Results(NamedTuple):
     """An entry for each sampled row."""
 
     tokens: list[int]
     scores: list[Score | None]
 
 
-Executor = Callable[[Step], StepResult]
+class Executor(Protocol):
+    """Work runs in the order of these calls, so a page may be given away while a step that reads it is queued."""
+
+    def forward(self, step: Step) -> None: ...
+
+    def sample(self, samplings: list[Sampling]) -> None:
+        """From the latest forward pass."""
+
+    def collect(self) -> Results:
+        """Wait for the latest sampling, and not for a forward pass queued since."""
 
 
-def build_step(chunks: list[Chunk], page_size: int) -> tuple[Step, list[Sequence]]:
-    """The step, and the sequence of each sampled row."""
+def build_step(chunks: list[Chunk], page_size: int) -> Step:
+    query_starts, page_starts, ends, carried = [0], [0], [], []
+    for sequence, start, end in chunks:
+        query_starts.append(query_starts[-1] + end - start)
+        page_starts.append(page_starts[-1] + len(sequence.pages))
+        ends.append(end)
+        if sequence.in_flight is not None and end == len(sequence.tokens):
+            carried.append((query_starts[-1] - 1, sequence.in_flight))
+    tokens = np.frombuffer(bytearray().join([each.tokens[start:end] for each, start, end in chunks]), np.int32)
+    pages = np.frombuffer(bytearray().join([chunk.sequence.pages for chunk in chunks]), np.int32)
+    layout = batch_layout(query_starts, ends, page_starts, pages, page_size)
+    return Step(tokens, layout, np.array(carried, np.int32).reshape(-1, 2).T.copy())
+
+
+def build_sampling(chunks: list[Chunk]) -> tuple[list[Sampling], list[Sequence]]:
+    """Also the sequence of each sampled row. Those that get a new token are given a placeholder for it."""
     rows: list[int] = []
     samples: list[SampleRow] = []
     owners: list[Sequence] = []
-    query_starts, page_starts, ends = [0], [0], []
-    for sequence, count in chunks:
-        end, tokens = sequence.computed + count, sequence.tokens
-        for position in range(sequence.first_needed, end):
+    first_row = 0
+    for sequence, start, end in chunks:
+        tokens = sequence.tokens
+        for position in () if sequence.finished else range(sequence.first_needed, end):
             if position + 1 < len(tokens):
                 samples.append(SampleRow(tokens[position + 1], sequence.request.params.prompt_logprobs or 0))
             else:
                 samples.append(sequence.sampling.row())
-            rows.append(query_starts[-1] + position - sequence.computed)
+                sequence.in_flight = len(rows)
+                tokens.append(0)
+            rows.append(first_row + position - start)
             owners.append(sequence)
-        query_starts.append(query_starts[-1] + count)
-        page_starts.append(page_starts[-1] + len(sequence.pages))
-        ends.append(end)
-
-    batches = [
-        (np.array(rows[i : i + LOGIT_ROWS], np.int32), sample_batch(samples[i : i + LOGIT_ROWS]))
-        for i in range(0, len(rows), LOGIT_ROWS)
-    ]
-    new_tokens = bytearray().join([s.tokens[s.computed : s.computed + count] for s, count in chunks])
-    pages = np.frombuffer(bytearray().join([sequence.pages for sequence, _ in chunks]), np.int32)
-    layout = batch_layout(query_starts, ends, page_starts, pages, page_size)
-    return Step(np.frombuffer(new_tokens, np.int32), layout, batches), owners
+        first_row += end - start
+    parts = (slice(i, i + LOGIT_ROWS) for i in range(0, len(rows), LOGIT_ROWS))
+    return [Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts], owners
 
 
 def batch_layout(

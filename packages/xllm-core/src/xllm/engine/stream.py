@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,11 @@ from torch import Tensor
 from xllm.backend import Stream
 from xllm.engine.stats import DeviceStats
 from xllm.errors import DeviceError, describe
+
+
+class Fetch(NamedTuple):
+    copies: list[Tensor]
+    event: object
 
 
 class CheckedStream:
@@ -36,11 +42,17 @@ class CheckedStream:
 
     def fetch(self, *values: Tensor) -> list[Tensor]:
         """Wait for all work so far, and return these on the host."""
+        return self.finish(self.start_fetch(*values))
+
+    def start_fetch(self, *values: Tensor) -> Fetch:
         copies = [self._stream.download(value) for value in values]
-        status = self._stream.synchronize(self._stream.record(*copies))
+        return Fetch(copies, self._stream.record(*copies))
+
+    def finish(self, fetch: Fetch) -> list[Tensor]:
+        status = self._stream.synchronize(fetch.event)
         self._stats.stream_waits += 1
         self._stats.stream_wait_seconds += status.seconds
         if status.error is not None:
             self._stats.stream_errors += 1
             raise DeviceError(f"the device reported {describe(status.error)}") from status.error
-        return copies
+        return fetch.copies

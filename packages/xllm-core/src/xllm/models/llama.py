@@ -4,24 +4,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xllm.backend import Attention, AttentionSpec, Rope, StepInputs, StepOutputs
+from xllm.backend import Attention, AttentionSpec, RotaryAttend, StepInputs, StepOutputs
 from xllm.models.builder import Builder
 from xllm.models.rope import rope_table
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: Any, build: Builder, layer: int, attention: Attention, rope: Rope) -> None:
+    def __init__(self, config: Any, build: Builder, layer: int, attend: RotaryAttend) -> None:
         super().__init__()
         width, bias = config.hidden_size, config.attention_bias
         q, kv = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-        self.layer, self.attention, self.rope, self.sizes = layer, attention, rope, [q, kv, kv]
+        self.layer, self.attend, self.sizes = layer, attend, [q, kv, kv]
         self.qkv = build.linear(width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=bias)
         self.out = build.linear(q, {"o_proj": width}, bias=bias)
 
     def forward(self, x: Tensor, step: StepInputs) -> tuple[Tensor, Any]:
         q, k, v = self.qkv(x).split_with_sizes(self.sizes, dim=-1)
-        q, k = self.rope(q, k, step.positions)
-        x, cache = self.attention.attend(self.layer, q, k, v, step.caches[self.layer], step.plan)
+        x, cache = self.attend(self.layer, q, k, v, step.positions, step.caches[self.layer], step.plan)
         return self.out(x), cache
 
 
@@ -38,10 +37,10 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Any, build: Builder, layer: int, attention: Attention, rope: Rope) -> None:
+    def __init__(self, config: Any, build: Builder, layer: int, attend: RotaryAttend) -> None:
         super().__init__()
         self.attention_norm = build.norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
-        self.attention = SelfAttention(config, build.within("self_attn"), layer, attention, rope)
+        self.attention = SelfAttention(config, build.within("self_attn"), layer, attend)
         self.mlp_norm = build.norm("post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config, build.within("mlp"))
 
@@ -57,9 +56,10 @@ class Llama(nn.Module):
         super().__init__()
         vocab, width, model = config.vocab_size, config.hidden_size, build.within("model")
         rope = build.backend.rope(rope_table(config, config.head_dim, context))
+        attend = build.backend.rotary_attention(attention, rope)
         self.embedding = model.embedding("embed_tokens", vocab, width)
         self.blocks = nn.ModuleList(
-            Block(config, model.within(f"layers.{i}"), i, attention, rope) for i in range(config.num_hidden_layers)
+            Block(config, model.within(f"layers.{i}"), i, attend) for i in range(config.num_hidden_layers)
         )
         self.norm = model.norm("norm", width, config.rms_norm_eps)
         self.head = self.embedding if config.tie_word_embeddings else build.linear(width, {"lm_head": vocab})

@@ -29,11 +29,11 @@ def _weigh(values: Pointer, count: int, peak: float, temperature: float, weights
 
 
 @function
-def _uniform(key: int, token: int) -> float:
-    z = np.uint64(key) + np.uint64(token + 1) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return (float(np.int64((z ^ z >> np.uint64(31)) >> np.uint64(32))) + 0.5) / 2.0**32
+def _mix(z: int) -> int:
+    z &= 0xFFFFFFFF
+    z = (z ^ z >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    z = (z ^ z >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    return z ^ z >> 16
 
 
 @function
@@ -54,7 +54,7 @@ def _draw(values: Pointer, vocab: int, kept: Pointer, tokens: Pointer, settings:
     choice, earliest = -1, 1e300
     for i in range(count):
         if kept[i] >= bound and weights[i] >= min_p:
-            u = _uniform(key, tokens[i])
+            u = (_mix(_mix(tokens[i] + key[0]) ^ key[1]) + 0.5) / 2.0**32
             if u < earliest * weights[i]:  # the logarithm is larger still, so few tokens need it
                 wait = -math.log1p(-u) / weights[i]
                 if wait < earliest:
@@ -100,7 +100,7 @@ def _sample(arguments: Any, row: int, stop: int, column: int, thread: int) -> No
     if not math.isfinite(log_total):
         token = -1
     elif token < 0:
-        token = _draw(values, vocab, kept, tokens, (temperature[row], top_k[row], top_p[row], min_p[row], key[row]))
+        token = _draw(values, vocab, kept, tokens, (temperature[row], top_k[row], top_p[row], min_p[row], at(key, row)))
     chosen[row], logprobs[row] = token, logits[max(token, 0)] - log_total
 
 

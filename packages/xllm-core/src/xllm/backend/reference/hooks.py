@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from xllm.backend.attention import Attention, AttentionSpec
+from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory
@@ -58,6 +58,10 @@ class ReferenceHooks:
     @fallback
     def xllm_rope(self, target: Target, table: Tensor) -> Rope:
         return ops.Rotary(target, table)
+
+    @fallback
+    def xllm_rotary_attention(self, attention: Attention, rope: Rope) -> RotaryAttend:
+        return ops.RotateThenAttend(attention, rope)
 
     @fallback
     def xllm_gated_activation(self, activation: Activation) -> GatedActivation:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from xllm.backend.attention import Attention
 from xllm.backend.device import Target
-from xllm.backend.ops import Activation
+from xllm.backend.ops import Activation, Rope
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -59,6 +61,18 @@ class Rotary(nn.Module):
             return turned.flatten(1).to(x.dtype)
 
         return rotate(q), rotate(k)
+
+
+class RotateThenAttend(nn.Module):
+    def __init__(self, attention: Attention, rope: Rope) -> None:
+        super().__init__()
+        self.attention, self.rope = attention, rope
+
+    def forward(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cache: Any, plan: Any
+    ) -> tuple[Tensor, Any]:
+        q, k = self.rope(q, k, positions)
+        return self.attention.attend(layer, q, k, v, cache, plan)
 
 
 class Gated(nn.Module):

@@ -40,9 +40,9 @@ def _mask(logits: Tensor, batch: SampleBatch) -> Tensor:
 
 
 def _draw(logits: Tensor, batch: SampleBatch) -> Tensor:
-    temperature, top_k, top_p, min_p, key = (
+    temperature, top_k, top_p, min_p = (
         torch.tensor(column, device=logits.device)[:, None]
-        for column in (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.key)
+        for column in (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
     )
     vocab = logits.shape[1]
     weights = ((logits - logits.amax(-1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)).exp()
@@ -52,17 +52,21 @@ def _draw(logits: Tensor, batch: SampleBatch) -> Tensor:
         mass = (weights.gather(1, order) * (ordered >= kth)).cumsum(-1)
         last = torch.where(top_p < 1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True), vocab - 1)
         weights = weights * (logits >= torch.maximum(kth, ordered.gather(1, last)))
-    waits = -torch.log1p(-_uniform(key, vocab))
+    waits = -torch.log1p(-_uniform(torch.tensor(batch.key, device=logits.device), vocab))
     return (weights * (weights >= min_p) / waits).argmax(-1)
 
 
 def _uniform(key: Tensor, vocab: int) -> Tensor:
-    """SplitMix64 in int64, whose products wrap as unsigned ones do."""
+    bits = _mix(_mix(torch.arange(vocab, dtype=torch.int32, device=key.device) + key[:, :1]) ^ key[:, 1:])
+    return ((_shifted(bits, 16) * 65536.0 + (bits & 0xFFFF) + 0.5) / 2**32).clamp(max=1 - 2**-24)
 
-    def shifted(z: Tensor, bits: int) -> Tensor:
-        return (z >> bits) & ((1 << 64 - bits) - 1)
 
-    z = key + torch.arange(1, vocab + 1, device=key.device) * (0x9E3779B97F4A7C15 - 2**64)
-    z = (z ^ shifted(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    z = (z ^ shifted(z, 27)) * (0x94D049BB133111EB - 2**64)
-    return ((shifted(z ^ shifted(z, 31), 32) + 0.5) / 2**32).clamp(max=1 - 2**-24)
+def _mix(z: Tensor) -> Tensor:
+    """In int32, whose products wrap as unsigned ones do."""
+    z = (z ^ _shifted(z, 16)) * (0x85EBCA6B - 2**32)
+    z = (z ^ _shifted(z, 13)) * (0xC2B2AE35 - 2**32)
+    return z ^ _shifted(z, 16)
+
+
+def _shifted(z: Tensor, bits: int) -> Tensor:
+    return (z >> bits) & ((1 << 32 - bits) - 1)
