@@ -11,11 +11,20 @@ from pathlib import Path
 
 import nox
 
+ACCELERATORS = {
+    "cuda": "Triton's interpreter, and compilation for sm_80 and sm_90",
+    "npu": "a stand-in for torch_npu",
+    "mlu": "a stand-in for torch_mlu and torch_mlu_ops",
+    "tpu": "JAX on the CPU, and lowering for a TPU",
+}
+"""What each is tested with where its hardware is missing."""
+
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests", "devices", "clients", "wheels"]
+nox.options.sessions = ["lint", "types", "tests", "cpu", *ACCELERATORS, "clients", "wheels"]
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
+SIDE_BY_SIDE = "--numprocesses=2", "--dist=worksteal"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -23,8 +32,8 @@ def python(session: nox.Session, *arguments: str | Path, **options: object) -> s
     return str(session.run(sys.executable, *arguments, **options))
 
 
-def pytest(session: nox.Session, *arguments: str, **options: object) -> None:
-    python(session, "-m", "pytest", "--quiet", *arguments, *session.posargs, **options)
+def pytest(session: nox.Session, *arguments: str) -> None:
+    python(session, "-m", "pytest", "--quiet", *arguments, *session.posargs)
 
 
 def available(session: nox.Session) -> set[str]:
@@ -49,14 +58,7 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """The core."""
-    pytest(session, "tests/core")
-
-
-@nox.session
-def devices(session: nox.Session) -> None:
-    """The session of each device that this machine has."""
-    for name in sorted(available(session) & {path.name.removeprefix("xllm-") for path in PACKAGES}):
-        session.notify(name)
+    pytest(session, "tests/core", *SIDE_BY_SIDE)
 
 
 @nox.session
@@ -64,6 +66,17 @@ def cpu(session: nox.Session) -> None:
     """The CPU backend, and a short soak on it."""
     pytest(session, "tests/cpu")
     python(session, "benchmarks/soak.py", "--seconds=20", "--clients=40", "--cases=8", "--cache-bytes=12000000")
+
+
+def accelerator(session: nox.Session) -> None:
+    """An accelerator's backend: on its hardware if this machine has it, and otherwise as far as a CPU can go."""
+    hardware = session.name in available(session)
+    session.log(f"running on {'real hardware' if hardware else f'no hardware, with {ACCELERATORS[session.name]}'}")
+    pytest(session, f"tests/{session.name}", *(() if hardware else SIDE_BY_SIDE))
+
+
+for name in ACCELERATORS:
+    nox.session(name=name)(accelerator)
 
 
 @nox.session
@@ -88,7 +101,7 @@ def wheels(session: nox.Session) -> None:
 
         def answers(device: str) -> None:
             command = [tools / "xllm", "chat", SMALL_MODEL, "--temperature=0", "--max-tokens=12", "--log-level=info"]
-            question, environment = "What is the capital of France?", {**os.environ, "XLLM_DEVICE": ""}
+            question, environment = "What is the capital of France?", {**os.environ, "XLLM_DEVICE": device}
             result = subprocess.run(command, input=question, capture_output=True, text=True, env=environment)
             if "Paris" not in result.stdout or f"device={device}" not in result.stderr:
                 session.error(result.stdout + result.stderr)
@@ -96,7 +109,10 @@ def wheels(session: nox.Session) -> None:
 
         install(f"torch=={version('torch').partition('+')[0]}", *dist.glob("xllm_core-*.whl"))
         answers("reference")
-        install("--find-links", dist, *dist.glob("xllm_cpu-*.whl"))
+        install("--find-links", dist, *(package.name for package in PACKAGES))
+        rows = json.loads(session.run(tools / "xllm", "devices", "--json", "--device=cpu", silent=True, stderr=None))
+        if len(rows) != len(PACKAGES) or not all(row["available"] or row["reason"] for row in rows):
+            session.error(f"each package should add a backend that is available or says why not: {rows}")
         answers("cpu")
         urls = [f"git+{ROOT.as_uri()}#subdirectory=packages/xllm-{name}" for name in ("core", "cpu")]
         install("--force-reinstall", "--no-deps", *urls)

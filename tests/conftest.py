@@ -1,7 +1,9 @@
+import os
 import sys
 
 import pytest
 import structlog
+import torch
 from hypothesis import HealthCheck, settings
 
 from support import checkpoints, plugins, puppet
@@ -11,6 +13,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

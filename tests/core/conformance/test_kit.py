@@ -24,6 +24,10 @@ class Graphs:
 @hookimpl
 def xllm_graphs():
     return Graphs()
+
+@hookimpl
+def xllm_attention(target, spec):
+    return ReferenceHooks().xllm_attention(target, spec)
 """
 FAULTS = {
     "attention: the causal mask is off by one": """

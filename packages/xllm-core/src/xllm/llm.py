@@ -98,6 +98,7 @@ class LLM:
             preemptions=scheduler.preemptions,
             used_pages=scheduler.pool.size - scheduler.pool.free,
             total_pages=scheduler.pool.size,
+            backend=self.backend.counters(),
             device=copy.deepcopy(self._device_stats),
         )
 

@@ -1,4 +1,4 @@
-"""The plugin API: all that a backend package may import. Importing it does not import torch."""
+"""The plugin API: with `xllm.backend.accelerator`, all that a backend may import. It does not import torch."""
 
 from xllm.backend.attention import Attention, AttentionSpec, BatchLayout, RotaryAttend
 from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
@@ -18,6 +18,7 @@ from xllm.backend.ops import (
     Rope,
     RopeSpec,
 )
+from xllm.backend.runtime import Runtime, system_files
 from xllm.backend.sampling import SampleBatch, Sampled, Sampler
 from xllm.backend.streams import HostStream, Stream, SyncStatus
 from xllm.errors import BackendError
@@ -47,6 +48,7 @@ __all__ = [
     "Rope",
     "RopeSpec",
     "RotaryAttend",
+    "Runtime",
     "SampleBatch",
     "Sampled",
     "Sampler",
@@ -59,4 +61,5 @@ __all__ = [
     "hookimpl",
     "host_memory",
     "host_threads",
+    "system_files",
 ]

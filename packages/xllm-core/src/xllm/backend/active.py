@@ -1,5 +1,6 @@
 """One engine's backend: the chosen plugin, with the reference behind it."""
 
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -63,13 +64,20 @@ class Backend:
     def batch_invariant(self) -> bool:
         return self.capabilities.batch_invariant and not self.fallbacks
 
+    @cached_property
     def stream(self) -> Stream:
         return cast(Stream, self._manager.hook.xllm_stream(target=self.target))
 
     def memory_info(self) -> MemoryInfo:
         return cast(MemoryInfo, self._manager.hook.xllm_memory_info(target=self.target))
 
+    def counters(self) -> dict[str, int]:
+        return dict(self._manager.hook.xllm_counters() or {})
+
     def graphs(self) -> Graphs | None:
+        """Ask once the model is built: the reference's attention plans on the host, which no graph would follow."""
+        if "attention" in self.fallbacks:
+            return None
         return cast(Graphs | None, self._manager.hook.xllm_graphs(target=self.target))
 
     def attention(self, spec: AttentionSpec) -> Attention:
@@ -105,12 +113,13 @@ class Backend:
 
     def _op(self, name: str, features: frozenset[str] = frozenset(), **arguments: Any) -> object:
         hook, others = f"xllm_{name}", self._manager.get_plugins() - self._own
-        if features <= self.capabilities.features:
-            op = self._manager.subset_hook_caller(hook, others)(target=self.target, **arguments)
-            if op is not None:
-                return op
-        self.fallbacks.add(name)
-        return self._manager.subset_hook_caller(hook, self._own)(target=self.target, **arguments)
+        with self.stream.scope():
+            if features <= self.capabilities.features:
+                op = self._manager.subset_hook_caller(hook, others)(target=self.target, **arguments)
+                if op is not None:
+                    return op
+            self.fallbacks.add(name)
+            return self._manager.subset_hook_caller(hook, self._own)(target=self.target, **arguments)
 
     def _storage_dtype(self, asked: str, checkpoint_dtype: str) -> str:
         dtypes = self.capabilities.dtypes

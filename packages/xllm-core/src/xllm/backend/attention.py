@@ -32,6 +32,11 @@ class AttentionSpec:
         return len(self.windows)
 
     @property
+    def page_values(self) -> int:
+        """The keys' and values' elements in a page, over all layers, without any padding."""
+        return self.layers * self.page_size * 2 * self.kv_heads * self.head_size
+
+    @property
     def features(self) -> frozenset[str]:
         used = {"sliding_window": any(self.windows), "soft_cap": self.soft_cap}
         return frozenset(name for name, value in used.items() if value)

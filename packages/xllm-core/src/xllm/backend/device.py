@@ -73,7 +73,9 @@ class Target:
 
 @frozen
 class MemoryInfo:
-    """Bytes on one device. What is unknown is `None`, never 0."""
+    """Bytes of device memory. What is unknown is `None`, never 0."""
 
     free: int | None = None
     total: int | None = None
+    devices: int = 1
+    """How many like devices the figures add up. An engine counts on the share of one."""

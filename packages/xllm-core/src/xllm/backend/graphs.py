@@ -54,6 +54,7 @@ class Graphs(Protocol):
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         """A function that does what `step` does, for any inputs of the bucket, and allocates no tensor.
 
-        The core calls it at once with `inputs`, so capturing need not run the step. If this raises,
-        the caches must still be usable: the bucket runs eagerly from then on.
+        `step` is a `torch.nn.Module`, whose buffers are those of the ops that are modules too.
+        The core calls the result at once with `inputs`, so capturing need not run the step.
+        If this raises, the caches must still be usable: the bucket runs eagerly from then on.
         """

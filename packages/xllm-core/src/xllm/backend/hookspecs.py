@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from torch import Tensor
 
     from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
@@ -78,8 +80,13 @@ def xllm_memory_info(target: Target) -> MemoryInfo | None:
 
 
 @hookspec
+def xllm_counters() -> Mapping[str, int] | None:
+    """Return counts of the backend's own, such as compilations. Called whenever statistics are read."""
+
+
+@hookspec
 def xllm_graphs(target: Target) -> Graphs | None:
-    """Return what captures steps as graphs. The reference has none: every step is then eager."""
+    """Return what captures steps as graphs. Without it, or with the reference's attention, steps are eager."""
 
 
 @hookspec

@@ -60,7 +60,7 @@ class Sampled(NamedTuple):
     logprobs: Tensor
     """`[rows]`, of `tokens`."""
     top_tokens: Tensor
-    """`[rows, max(most_logprobs, 0)]`, the likeliest first."""
+    """`[rows, at least most_logprobs]`, the likeliest first."""
     top_logprobs: Tensor
 
 

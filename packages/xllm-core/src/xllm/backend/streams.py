@@ -33,8 +33,12 @@ class Stream(ABC):
         buffer.copy_(values)
 
     def download(self, values: Tensor) -> Tensor:
-        """Queue a copy to the host. It may be read once a later event has been waited for."""
+        """Queue a copy to the host. Once a later event has been waited for, it may go to `read`."""
         return values.cpu()
+
+    def read(self, values: Tensor) -> Tensor:
+        """A finished download as a plain CPU tensor."""
+        return values
 
     @abstractmethod
     def record(self, *values: Tensor) -> object:

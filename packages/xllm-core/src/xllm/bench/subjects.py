@@ -2,7 +2,8 @@
 
 import json
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import httpx
@@ -36,6 +37,7 @@ class Hardware(NamedTuple):
     device: str
     dtype: str
     """Of the arithmetic."""
+    scope: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 class Subject(Protocol):
@@ -65,8 +67,8 @@ class Local:
         return None if memory.free is None or memory.total is None else memory.total - memory.free
 
     def hardware(self) -> Hardware:
-        target = self._llm.backend.target
-        return Hardware(self._llm.model_size, str(target.device), dtype_name(target.activation_dtype))
+        target, scope = self._llm.backend.target, self._llm.backend.stream.scope
+        return Hardware(self._llm.model_size, str(target.device), dtype_name(target.activation_dtype), scope)
 
 
 class Remote:

@@ -40,7 +40,7 @@ def check_attention(trial: Trial) -> None:
 
 def _compare(trial: Trial, spec: AttentionSpec, op: Attention, judge: Attention) -> None:
     page = spec.page_size
-    least = 2 * spec.layers * page * spec.kv_heads * spec.head_size * trial.target.dtype.itemsize
+    least = spec.page_values * trial.target.dtype.itemsize
     require(op.bytes_per_page >= least, f"bytes_per_page is {op.bytes_per_page}, but a page holds {least}")
     # New tokens for each of four sequences: they stop before, at and after the end of a page.
     steps = [(page - 1, 1, 0, _LONG), (1, page + 1, 3, 1), (1, 0, 1, 18), (1, 1, 1, 1)]

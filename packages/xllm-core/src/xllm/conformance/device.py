@@ -20,7 +20,7 @@ def check_stream(trial: Trial) -> None:
     require(all(torch.equal(a + 1, b.int()) for a, b in zip(sent, received, strict=True)), "values changed on the way")
 
     trial.case = "a wait that fails"
-    stream, failure = copy.copy(trial.backend.stream()), RuntimeError("injected")
+    stream, failure = copy.copy(trial.backend.stream), RuntimeError("injected")
 
     def fail(event: object) -> None:
         raise failure

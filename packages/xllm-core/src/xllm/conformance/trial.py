@@ -33,7 +33,7 @@ class Trial:
     def __init__(self, plugin: Plugin, index: int, dtype: str, timed: bool) -> None:
         self.plugin, self.timed = plugin, timed
         self.backend = Backend(plugin, index, dtype, checkpoint_dtype="bfloat16")
-        self.target, self.stream = self.backend.target, CheckedStream(self.backend.stream(), DeviceStats())
+        self.target, self.stream = self.backend.target, CheckedStream(self.backend.stream, DeviceStats())
         self.judge = self._reference(torch_device="cpu", activation_dtype="float32")
         """The reference on the host, with the same storage type but float32 arithmetic."""
         self.case, self.accepted, self.declined = "setting up", 0, list[str]()
@@ -60,8 +60,7 @@ class Trial:
         """The backend's op and the judge's, or `None` if the backend declines."""
         self.case = case
         self.backend.fallbacks.clear()
-        with self.stream.scope():
-            op = factory(self.backend)
+        op = factory(self.backend)
         if self.backend.fallbacks:
             self.declined.append(case)
             return None

@@ -43,10 +43,10 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         tuple[int, ...], (config.max_model_len, config.block_size, config.max_tokens_per_batch)
     )
     backend, stats = Backend(plugin, index, config.dtype, checkpoint.dtype), DeviceStats()
-    stream, memory, dtype = CheckedStream(backend.stream(), stats), backend.memory_info(), backend.target.dtype
+    stream, memory, dtype = CheckedStream(backend.stream, stats), backend.memory_info(), backend.target.dtype
     weights = DummyWeights(dtype) if config.load_format == "dummy" else StoredWeights(checkpoint, dtype)
 
-    with stream.scope(), progress_bar() as bar:
+    with progress_bar() as bar:
         spec = model_class.attention_spec(shape, page_size, context)
         attention = backend.attention(spec)
         pages_beside = partial(count_pages, config, spec, memory, attention.bytes_per_page)
@@ -55,18 +55,20 @@ def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: in
         weights.on_read = lambda loaded: bar.update(task, completed=loaded)
         model = model_class(shape, Builder(backend, weights), attention, context)
         pages = pages_beside(weights.loaded * dtype.itemsize)
-        forward = Forward(
-            model=model,
-            attention=attention,
-            caches=attention.allocate(pages + 1),
-            graphs=backend.graphs(),
-            stream=stream,
-            device=backend.target.device,
-            config=config,
-            page_size=page_size,
-            stats=stats,
-        )
-        runner = Runner(forward, model.head, backend.sampler(shape.vocab_size), stream, able.static_shapes)
+    with stream.scope():
+        caches = attention.allocate(pages + 1)
+    forward = Forward(
+        model=model,
+        attention=attention,
+        caches=caches,
+        graphs=backend.graphs(),
+        stream=stream,
+        device=backend.target.device,
+        config=config,
+        page_size=page_size,
+        stats=stats,
+    )
+    runner = Runner(forward, model.head, backend.sampler(shape.vocab_size), stream, able.static_shapes)
 
     policy = Policy(
         page_size=page_size,

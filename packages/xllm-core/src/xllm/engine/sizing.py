@@ -10,22 +10,23 @@ _CONTEXTS_IF_UNKNOWN = 4
 
 def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, page: int, weights: int) -> int:
     """The pages for sequences, which the scratch page comes on top of. `weights` and `page` are bytes."""
+    free = None if memory.free is None else memory.free // memory.devices
     per_context = -(-spec.max_context // spec.page_size)
     if config.max_cache_size:
         if config.max_cache_size < 2 * page:
             raise ConfigError(f"max_cache_size is {config.max_cache_size} bytes, but the least is {2 * page}")
-        if memory.free is not None and weights + config.max_cache_size > memory.free:
+        if free is not None and weights + config.max_cache_size > free:
             raise ConfigError(
                 f"too little memory: the weights take {size(weights)} and max_cache_size "
-                f"{size(config.max_cache_size)}, but {size(memory.free)} are free"
+                f"{size(config.max_cache_size)}, but {size(free)} are free"
             )
         return config.max_cache_size // page - 1
-    if memory.free is None:
+    if free is None:
         return _CONTEXTS_IF_UNKNOWN * per_context
-    pages = (int(memory.free * config.max_memory_utilization) - weights) // page - 1
+    pages = (int(free * config.max_memory_utilization) - weights) // page - 1
     if pages < 1:
         raise ConfigError(
             f"too little memory: the weights take {size(weights)}, and max_memory_utilization allows "
-            f"{config.max_memory_utilization:g} of the {size(memory.free)} that are free"
+            f"{config.max_memory_utilization:g} of the {size(free)} that are free"
         )
     return min(pages, config.max_seqs_per_batch * per_context, (2**31 - 1) // spec.page_size - 1)  # slots are int32

@@ -28,6 +28,8 @@ class EngineStats:
     used_pages: int
     total_pages: int
     device: DeviceStats
+    backend: dict[str, int]
+    """The backend's own counters."""
 
 
 @frozen

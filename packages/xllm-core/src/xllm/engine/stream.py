@@ -55,4 +55,4 @@ class CheckedStream:
         if status.error is not None:
             self._stats.stream_errors += 1
             raise DeviceError(f"the device reported {describe(status.error)}") from status.error
-        return fetch.copies
+        return list(map(self._stream.read, fetch.copies))

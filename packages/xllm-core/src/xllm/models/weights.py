@@ -35,10 +35,11 @@ class Weights(ABC):
         if len(parts) == 1 and parts[0].dtype == self._dtype:
             return parts[0]
         # One buffer serves again and again: fresh ones would leave holes in the heap, which stay resident.
-        staging = self._staging.setdefault(len(width), torch.empty(0, dtype=self._dtype))
-        for target, part in zip(
-            staging.resize_(sum(rows.values()), *width).split_with_sizes(list(rows.values())), parts, strict=True
-        ):
+        count = sum(part.numel() for part in parts)
+        if len(self._staging.get(len(width), ())) < count:
+            self._staging[len(width)] = torch.empty(count, dtype=self._dtype)
+        staging = self._staging[len(width)][:count].view(-1, *width)
+        for target, part in zip(staging.split_with_sizes(list(rows.values())), parts, strict=True):
             target.copy_(part)
         return staging
 

@@ -7,7 +7,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from xllm.config import dtype_name
-from xllm.engine.stats import EAGER_REASONS
 from xllm.llm import LLM
 from xllm.outputs import Usage
 
@@ -77,7 +76,11 @@ class _EngineCollector(Collector):
             ("stream_errors", "Errors that the device reported", device.stream_errors),
         ]:
             yield CounterMetricFamily(f"xllm_{name}", doc, count)
-        eager = CounterMetricFamily("xllm_eager_steps", "Steps that ran without a graph", labels=["reason"])
-        for reason in EAGER_REASONS:
-            eager.add_metric([reason], device.eager_steps[reason])
-        yield eager
+        for name, doc, label, counts in [
+            ("eager_steps", "Steps that ran without a graph", "reason", device.eager_steps),
+            ("backend_events", "What the backend counts itself", "event", stats.backend),
+        ]:
+            family = CounterMetricFamily(f"xllm_{name}", doc, labels=[label])
+            for value, count in counts.items():
+                family.add_metric([value], count)
+            yield family

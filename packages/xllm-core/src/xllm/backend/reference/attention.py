@@ -28,8 +28,7 @@ class PagedAttention:
 
     def __init__(self, target: Target, spec: AttentionSpec) -> None:
         self.target, self.spec = target, spec
-        slot_bytes = 2 * spec.kv_heads * spec.head_size * target.dtype.itemsize
-        self.bytes_per_page = spec.layers * spec.page_size * slot_bytes
+        self.bytes_per_page = spec.page_values * target.dtype.itemsize
 
     def allocate(self, pages: int) -> list[Tensor]:
         shape = (pages * self.spec.page_size, 2, self.spec.kv_heads, self.spec.head_size)

@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def _keep(weight: Tensor, target: Target) -> Tensor:
-    return nn.Buffer(weight.to(target.device, target.activation_dtype, copy=True))
+    return nn.Buffer(weight.to(target.activation_dtype, copy=True).to(target.device))
 
 
 class Projection(nn.Module):
@@ -43,7 +43,8 @@ class RmsNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
-        normed = functional.rms_norm(total.float(), total.shape[-1:], eps=self.eps)
+        wide = total.float()
+        normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + self.eps)
         return normed.to(x.dtype) * self.weight, total
 
 

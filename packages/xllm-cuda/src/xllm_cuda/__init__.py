@@ -1,0 +1,44 @@
+"""The NVIDIA GPU backend of xllm. This module only detects; `hooks` has the rest."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from xllm.backend import BackendError, Capabilities, Detection, Runtime, hookimpl, system_files
+
+API_VERSION = 1
+
+CAPABILITIES = Capabilities(
+    torch_device="cuda",
+    dtypes=("bfloat16", "float16", "float32"),
+    tokens_per_batch=8192,
+    collective="nccl",
+    features=frozenset({"sliding_window", "soft_cap"}),
+    asynchronous=True,
+)
+_RUNTIME = Runtime(
+    hardware="NVIDIA GPU",
+    distributions=("triton",),
+    fix="pip uninstall -y torch && pip install 'torch==={torch}', which is the CUDA build and brings triton",
+    visibility=("CUDA_VISIBLE_DEVICES",),
+)
+
+
+@hookimpl
+def xllm_detect() -> Detection:
+    found = len(system_files("dev/nvidia[0-9]*") or system_files("usr/lib/wsl/lib/libcuda.so.1"))
+    spec = find_spec("torch")
+    built_for_cuda = spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+    return _RUNTIME.detect(found, 100, CAPABILITIES, None if built_for_cuda else "this torch was built without CUDA")
+
+
+@hookimpl
+def xllm_activate(index: int) -> object:
+    import torch
+
+    _RUNTIME.load("triton")
+    from xllm_cuda.hooks import CudaHooks
+
+    hooks = CudaHooks(torch.cuda, index)
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise BackendError("its kernels need compute capability 8.0 (Ampere) or later; use --device cpu")
+    return hooks

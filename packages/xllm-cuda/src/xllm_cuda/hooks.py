@@ -1,0 +1,75 @@
+"""The GPU's answer to each hook."""
+
+from typing import Any
+
+from torch import Tensor
+
+from xllm.backend import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    GatedActivation,
+    Graphs,
+    GroupedMatmul,
+    GroupedSpec,
+    Norm,
+    NormSpec,
+    Rope,
+    RotaryAttend,
+    Sampler,
+    Target,
+    hookimpl,
+)
+from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Sender
+from xllm_cuda.attention import MAX_GROUP, MAX_HEAD_SIZE, PagedAttention, bucket_of
+from xllm_cuda.kernels.activation import Gated
+from xllm_cuda.kernels.grouped import Experts
+from xllm_cuda.kernels.norm import RmsNorm
+from xllm_cuda.kernels.rope import Rotary
+from xllm_cuda.kernels.sampler import RowSampler
+
+
+class CudaHooks(DeviceHooks):
+    @hookimpl
+    def xllm_graphs(self) -> Graphs:
+        # Other threads may ask the driver for memory figures during a capture.
+        return PooledGraphs(self.api, self.api.CUDAGraph, bucket_of, capture_error_mode="thread_local")
+
+    @hookimpl
+    def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention | None:
+        if spec.head_size > MAX_HEAD_SIZE or spec.head_size % 2 or spec.heads > MAX_GROUP * spec.kv_heads:
+            return None
+        processors = self.api.get_device_properties(target.index).multi_processor_count
+        return PagedAttention(target, spec, Sender(self.stream, target.device), processors)
+
+    @hookimpl
+    def xllm_rope(self, target: Target, table: Tensor) -> Rope:
+        return Rotary(table.to(target.device))
+
+    @hookimpl
+    def xllm_rotary_attention(self, attention: Attention, rope: Rope) -> RotaryAttend | None:
+        if not (isinstance(attention, PagedAttention) and isinstance(rope, Rotary)):
+            return None
+
+        def attend(
+            layer: int, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cache: Any, plan: Any
+        ) -> tuple[Tensor, Any]:
+            return attention.attend(layer, q, k, v, cache, plan, (rope.table, positions))
+
+        return attend
+
+    @hookimpl
+    def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
+        return RmsNorm(weight.to(target.device, copy=True), spec.eps)
+
+    @hookimpl
+    def xllm_gated_activation(self, activation: Activation) -> GatedActivation:
+        return Gated(activation)
+
+    @hookimpl
+    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
+        return Experts(weight.to(target.device, copy=True).contiguous(), spec.activation)
+
+    @hookimpl
+    def xllm_sampler(self, target: Target) -> Sampler:
+        return RowSampler(Sender(self.stream, target.device))

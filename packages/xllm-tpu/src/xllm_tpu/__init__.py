@@ -1,0 +1,40 @@
+"""The Google TPU backend of xllm: the same torch models, through torchax and JAX. This module only detects."""
+
+import os
+
+from xllm.backend import Capabilities, Detection, Runtime, hookimpl, system_files
+
+API_VERSION = 1
+
+CAPABILITIES = Capabilities(
+    torch_device="jax",
+    dtypes=("bfloat16", "float32"),
+    page_sizes=(64, 16, 32, 128, 256),
+    collective="jax",
+    features=frozenset({"sliding_window", "soft_cap"}),
+    static_shapes=True,
+)
+_RUNTIME = Runtime(
+    hardware="TPU",
+    distributions=("jax", "torchax", "libtpu"),
+    fix="pip install 'jax[tpu]>=0.10.2' torchax==0.0.14.dev20261204",
+    visibility=("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"),
+)
+_GOOGLE, _CHIPS = "0x1ae0", ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v4, v5p, v5e, v6e, 7x
+
+
+@hookimpl
+def xllm_detect() -> Detection:
+    google = [path for path in system_files("sys/bus/pci/devices/*/vendor") if path.read_text().strip() == _GOOGLE]
+    return _RUNTIME.detect(
+        sum(path.with_name("device").read_text().strip() in _CHIPS for path in google), 90, CAPABILITIES
+    )
+
+
+@hookimpl
+def xllm_activate(index: int) -> object:
+    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")  # which torchax would turn on
+    _RUNTIME.load("torchax")
+    from xllm_tpu.hooks import TpuHooks
+
+    return TpuHooks(_RUNTIME.load("jax").local_devices(backend="tpu"), index)

@@ -1,0 +1,104 @@
+"""The TPU's answer to each hook. Dense ops stay plain torch, which XLA fuses within a step."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from torch import Tensor
+
+from xllm.backend import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Embedding,
+    GatedActivation,
+    Graphs,
+    GroupedMatmul,
+    GroupedSpec,
+    Linear,
+    MemoryInfo,
+    Norm,
+    NormSpec,
+    Rope,
+    Sampler,
+    Stream,
+    Target,
+    hookimpl,
+)
+from xllm.backend.accelerator import Projection, RmsNorm, Rotary
+from xllm_tpu.attention import PagedAttention
+from xllm_tpu.bridge import JaxStream
+from xllm_tpu.experts import Experts, Gated
+from xllm_tpu.graphs import JitGraphs
+from xllm_tpu.sampler import sample
+
+_counters = Counter(compilations=0)
+
+
+def _count(event: str, duration_secs: float, **details: object) -> None:
+    _counters["compilations"] += event == "/jax/core/compile/backend_compile_duration"
+
+
+jax.monitoring.register_event_duration_secs_listener(_count)
+
+
+class TpuHooks:
+    def __init__(self, devices: list[Any], index: int) -> None:
+        self._devices, self._stream = devices, JaxStream(devices[index])
+
+    @hookimpl
+    def xllm_stream(self) -> Stream:
+        return self._stream
+
+    @hookimpl
+    def xllm_memory_info(self) -> MemoryInfo:
+        """The sum over the local devices. If one of them does not tell, the sum is unknown."""
+        try:
+            stats: list[Any] = [device.memory_stats() or {} for device in self._devices]
+        except Exception:
+            return MemoryInfo()
+        limits, used = ([each.get(key) for each in stats] for key in ("bytes_limit", "bytes_in_use"))
+        if not all(limits):
+            return MemoryInfo()
+        return MemoryInfo(None if None in used else max(sum(limits) - sum(used), 0), sum(limits), len(stats))
+
+    @hookimpl
+    def xllm_counters(self) -> Mapping[str, int]:
+        return _counters
+
+    @hookimpl
+    def xllm_graphs(self) -> Graphs:
+        return JitGraphs()
+
+    @hookimpl
+    def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention:
+        return PagedAttention(spec, target.dtype)
+
+    @hookimpl
+    def xllm_embedding(self, target: Target, weight: Tensor) -> Embedding:
+        return Projection(target, weight, None)
+
+    @hookimpl
+    def xllm_linear(self, target: Target, weight: Tensor, bias: Tensor | None) -> Linear:
+        return Projection(target, weight, bias)
+
+    @hookimpl
+    def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
+        return RmsNorm(target, weight, spec.eps)
+
+    @hookimpl
+    def xllm_rope(self, target: Target, table: Tensor) -> Rope:
+        return Rotary(target, table)
+
+    @hookimpl
+    def xllm_gated_activation(self, activation: Activation) -> GatedActivation:
+        return Gated(activation)
+
+    @hookimpl
+    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
+        return Experts(weight.transpose(1, 2).contiguous().to(target.device), spec.activation)
+
+    @hookimpl
+    def xllm_sampler(self) -> Sampler:
+        return sample

@@ -1,0 +1,63 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, on_hardware
+from xllm import conformance
+
+HARDWARE = on_hardware("cuda")
+
+
+CASES = [
+    (name, dtype)
+    for name in conformance.CHECKS
+    for dtype in ("float16", "float32", "bfloat16")
+    if HARDWARE or dtype == "float16" or (dtype == "float32" and name not in ("model", "graphs", "sampler"))
+]
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_conformance(device, name, dtype):
+    assert_conforms(device, name, dtype)
+
+
+def test_the_validation_script_runs(request):
+    """On the CPU backend and a small model, since its real work takes a GPU."""
+    script = request.config.rootpath / "benchmarks" / "validate.py"
+    output = subprocess.check_output([sys.executable, script, "cpu", "--small"], text=True)
+    for line in ("Mean logprob error", "one stream, eager", "8 requests, xllm", "8 requests, Transformers"):
+        assert line in output
+
+
+def test_a_model_matches_transformers(device, tiny):
+    assert_matches_transformers(device, tiny, "float32")
+
+
+@pytest.mark.real
+@pytest.mark.skipif(not HARDWARE, reason="too slow under the interpreter")
+def test_real_weights(device):
+    assert_real_greedy_text(device, "bfloat16")
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_and_fits_any_ampere(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(architecture)]
+    kernels = list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
+    assert {each["kernel"] for each in kernels} == {
+        "attend",
+        "merge",
+        "_rotate_and_store",
+        "_norm",
+        "_gate",
+        "_multiply",
+        "_sample",
+    }
+    for each in kernels:
+        assert each["cubin"]
+        assert each["shared"] <= (99 if architecture == 80 else 227) * 1024, each
+        assert each["mma"] == (each["kernel"] in ("attend", "_multiply") and each["dtype"] != "*fp32"), each

@@ -1,0 +1,3 @@
+from support.accelerators import device_fixture
+
+device = device_fixture("mlu")

@@ -1,0 +1,27 @@
+import pytest
+
+from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, on_hardware
+from xllm import LLM, conformance
+from xllm.errors import BackendError
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("name", conformance.CHECKS)
+def test_conformance(device, name, dtype):
+    assert_conforms(device, name, dtype, fallen_back=["sampler"])
+
+
+def test_a_model_matches_transformers(device, tiny):
+    assert_matches_transformers(device, tiny, "float32")
+
+
+@pytest.mark.real
+def test_real_weights(device):
+    assert_real_greedy_text(device, "float32")
+
+
+@pytest.mark.skipif(on_hardware("mlu"), reason="needs the stand-in")
+def test_a_card_without_bfloat16_says_so(device, tiny, monkeypatch):
+    monkeypatch.setattr("mlu_standin.Mlu.has_bfloat16", False)
+    with pytest.raises(BackendError, match="--dtype float16"):
+        LLM(tiny, device=device, dtype="bfloat16")

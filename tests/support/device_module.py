@@ -1,0 +1,143 @@
+"""A stand-in for `torch.cuda` and its likes, on the CPU.
+
+Its graphs behave as real ones do: a replay runs the recorded launches on the recorded buffers,
+host arguments are frozen, and a capture may not talk to the host.
+"""
+
+import copy
+import functools
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+_state = threading.local()
+aten = torch.ops.aten
+
+
+def capturing():
+    return getattr(_state, "graph", None)
+
+
+def vendor_op(function):
+    """One launch, however much torch the function uses."""
+
+    @functools.wraps(function)
+    def launch(*args, **kwargs):
+        assert getattr(_state, "stream", None), "launched outside the engine's stream"
+        graph, _state.graph = capturing(), None
+        try:
+            with _disable_current_modes():
+                result = function(*args, **kwargs)
+        finally:
+            _state.graph = graph
+        if graph:
+            graph.add(function, args, kwargs, result)
+        return result
+
+    return launch
+
+
+class _Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (aten._local_scalar_dense.default, aten.lift_fresh.default, aten.nonzero.default):
+            raise RuntimeError(f"{func} is not permitted while the stream is capturing")
+        result = func(*args, **kwargs or {})
+        if not func.is_view and "empty" not in func.__name__:
+            capturing().add(func, args, kwargs or {}, result)
+        return result
+
+
+class Graph:
+    def __init__(self):
+        self.launches = []
+
+    def add(self, function, args, kwargs, result):
+        args, kwargs = pytree.tree_map(lambda x: x if isinstance(x, torch.Tensor) else copy.copy(x), (args, kwargs))
+        self.launches.append(SimpleNamespace(function=function, args=args, kwargs=kwargs, result=result))
+
+    def replay(self):
+        for launch in self.launches:
+            fresh = launch.function(*launch.args, **launch.kwargs)
+            for old, new in zip(pytree.tree_leaves(launch.result), pytree.tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor) and old is not new:
+                    old.copy_(new)
+
+
+class Event:
+    def record(self, stream):
+        self.stream = stream
+
+    def synchronize(self):
+        assert self.stream
+        assert not capturing(), "a wait is not permitted while the stream is capturing"
+
+
+class DeviceModule:
+    Event = Event
+
+    def Stream(self, device):
+        assert device < self.device_count()
+        return object()
+
+    def device_count(self):
+        return 1
+
+    def mem_get_info(self, device):
+        assert device < self.device_count()
+        return 1 << 30, 2 << 30
+
+    def graph_pool_handle(self):
+        return 1, 0
+
+    def current_stream(self):
+        return getattr(_state, "stream", None)
+
+    @contextmanager
+    def device(self, index):
+        assert index < self.device_count()
+        yield
+
+    @contextmanager
+    def stream(self, stream):
+        before, _state.stream = self.current_stream(), stream
+        try:
+            yield
+        finally:
+            _state.stream = before
+
+    @contextmanager
+    def graph(self, graph, pool=None, stream=None, capture_error_mode="global"):
+        assert capture_error_mode in ("global", "thread_local", "relaxed")
+        _state.graph = graph
+        try:
+            with _Recorder():
+                yield
+        finally:
+            _state.graph = None
+
+
+def demand(condition, rule):
+    if not condition:
+        raise RuntimeError(f"the vendor's kernel demands that {rule}")
+
+
+def attend(q, keys, values, scale, before):
+    """Causal and aligned to the last key. `before` is how many earlier keys a query sees, or -1 for all."""
+    keys, values = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (keys, values))
+    age = torch.arange(len(keys) - len(q), len(keys))[:, None] - torch.arange(len(keys))
+    hidden = (age < 0) | ((age > before) if before >= 0 else False)
+    weights = (torch.einsum("qhd,khd->hqk", q.float(), keys) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, values).to(q.dtype)
+
+
+def rms_norm(x, weight, eps):
+    return (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+
+
+def rotate(x, cos, sin):
+    first, second = x.float().chunk(2, dim=-1)
+    return (x.float() * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)

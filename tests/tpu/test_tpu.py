@@ -1,0 +1,132 @@
+import json
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+import torch
+from jax.experimental.pallas.ops.tpu import megablox, ragged_paged_attention
+
+from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, on_hardware
+from support.checkpoints import write_checkpoint
+from xllm import LLM, SamplingParams, cli, conformance
+from xllm.backend import MemoryInfo
+from xllm_tpu import attention, bridge, experts, graphs
+from xllm_tpu.hooks import TpuHooks
+
+without_hardware = pytest.mark.skipif(on_hardware("tpu"), reason="the hardware runs the real thing")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", conformance.CHECKS)
+def test_conformance(device, name, dtype):
+    assert_conforms(device, name, dtype)
+
+
+def test_a_model_matches_transformers(device, tiny):
+    assert_matches_transformers(device, tiny, "float32")
+
+
+@pytest.mark.real
+def test_real_weights(device):
+    assert_real_greedy_text(device, "float32", characters=290)
+
+
+def test_compilations_are_counted_and_stop_once_the_buckets_are_warm(device, tiny):
+    with LLM(tiny, device=device, max_cache_size=2**25, max_tokens_per_batch=32, enable_prefix_cache=False) as llm:
+
+        def compilations(lengths):
+            params = [SamplingParams(max_tokens=n % 7 + 1, top_k=n, repetition_penalty=1.1) for n in lengths]
+            llm.generate([[9] * n for n in lengths], params)
+            return llm.stats().backend["compilations"]
+
+        warm = compilations([40, 9, 3])
+        assert compilations([5, 70, 1, 22, 13, 2]) == compilations([17, 33]) == warm > 0
+        assert (llm.stats().device.graph_captures, llm.stats().device.eager_steps.total()) == (2, 0)
+
+
+def test_a_replay_takes_over_the_cache_instead_of_copying_it(device, tiny, monkeypatch):
+    given, arguments = [], graphs.arguments
+    monkeypatch.setattr(graphs, "arguments", lambda inputs: given.append(inputs.caches[0]) or arguments(inputs))
+    LLM(tiny, device=device, max_cache_size=2**23).close()
+    assert given[-1].is_deleted()
+
+
+@without_hardware
+def test_the_stand_in_agrees_with_the_kernels_own_reference(device):
+    import tpu_standin
+
+    rng = np.random.default_rng(0)
+    q, pages = rng.standard_normal((8, 4, 128), np.float32), rng.standard_normal((7, 16, 4, 128), np.float32)
+    indices = [np.array(each, np.int32) for each in ([40, 3, 0], [[5, 1, 3], [2, 0, 0], [0, 0, 0]], [0, 5, 6, 6], [2])]
+    inputs, options = jax.device_put([q, pages, *indices]), {"sm_scale": 0.1, "sliding_window": 7, "soft_cap": 2.0}
+    expected = ragged_paged_attention.ref_ragged_paged_attention(*inputs, **options)
+    np.testing.assert_allclose(tpu_standin.ragged_paged_attention(*inputs, **options)[:6], expected, atol=1e-5)
+
+
+def for_tpu(function, *arguments):
+    chip = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
+    jax.clear_caches()
+    try:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+            return jax.export.export(function, platforms=["tpu"])(*shapes).mlir_module()
+    finally:
+        jax.clear_caches()
+
+
+@without_hardware
+@pytest.mark.parametrize(("dtype", "kv_heads"), [("bfloat16", 3), ("float32", 6)])
+def test_the_real_step_with_the_real_kernel_lowers_for_a_tpu(device, tmp_path, monkeypatch, dtype, kv_heads):
+    steps, trace = [], graphs.trace
+    monkeypatch.setattr(graphs, "trace", lambda *step: steps.append(step) or trace(*step))
+    model = write_checkpoint(tmp_path, num_key_value_heads=kv_heads)
+    LLM(model, device=device, dtype=dtype, max_cache_size=2**24).close()
+    monkeypatch.setattr(attention, "ragged_paged_attention", ragged_paged_attention.ragged_paged_attention)
+    with bridge.ENV:
+        function, weights = trace(*steps[0])
+        assert "tpu_custom_call" in for_tpu(function, weights, *graphs.arguments(steps[0][1]))
+
+
+@without_hardware
+def test_the_real_grouped_matmul_lowers_for_a_tpu(device, monkeypatch):
+    monkeypatch.setattr(experts, "gmm", megablox.gmm)
+
+    def multiply(weight, x, counts):
+        return experts.Experts(bridge.to_torch(weight), "gelu")(bridge.to_torch(x), bridge.to_torch(counts)).jax()
+
+    with bridge.ENV:
+        shapes = [((4, 200, 300), torch.bfloat16), ((9, 200), torch.bfloat16), ((4,), torch.int32)]
+        arrays = [jax.ShapeDtypeStruct(shape, bridge.jax_dtype(dtype)) for shape, dtype in shapes]
+        assert "tpu_custom_call" in for_tpu(jax.jit(multiply), *arrays)
+
+
+def broken():
+    raise RuntimeError("not addressable")
+
+
+FULL = {"bytes_limit": 1000, "bytes_in_use": 200}
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (lambda: {"bytes_limit": 1000, "bytes_in_use": 300}, MemoryInfo(1500, 2000, 2)),
+        (lambda: {"bytes_limit": 1000, "bytes_in_use": 3000}, MemoryInfo(0, 2000, 2)),
+        (lambda: {"bytes_limit": 1000}, MemoryInfo(None, 2000, 2)),
+        (dict, MemoryInfo()),
+        (lambda: None, MemoryInfo()),
+        (broken, MemoryInfo()),
+    ],
+)
+def test_memory_sums_the_local_devices(second, expected):
+    devices = [SimpleNamespace(memory_stats=lambda: FULL), SimpleNamespace(memory_stats=second)]
+    assert TpuHooks(devices, 0).xllm_memory_info() == expected
+
+
+def test_bench_works(device, tiny, capsys):
+    """Without hardware, also while memory is unknown."""
+    flags = ["--prompt-words=3", "--output-tokens=3", "--clients=1", "--json"]
+    assert cli.run(["bench", str(tiny), f"--device={device}", *flags]) == 0
+    [run] = json.loads(capsys.readouterr().out)["runs"]
+    assert (run["output_tokens"], run["peak_device_memory_bytes"] is not None) == (12, on_hardware("tpu"))
