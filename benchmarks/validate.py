@@ -175,9 +175,8 @@ def main() -> None:
             for graphs in (True, False):
                 release_memory()
                 rate, share = one_stream(folder, device, graphs=graphs)
-                print(
-                    f"{name}, one stream, {'graphs' if graphs else 'eager'}: {rate:.0f} tokens/s, {share:.0%} of copy bandwidth"
-                )
+                mode = "graphs" if graphs else "eager"
+                print(f"{name}, one stream, {mode}: {rate:.0f} tokens/s, {share:.0%} of copy bandwidth")
         release_memory()
         name, (count, lengths) = next(iter(folders)), (8, range(10, 40)) if arguments.small else (256, range(100, 1025))
         for engine, seconds in many_requests(folders[name], device, count, lengths).items():

@@ -60,14 +60,14 @@ def _describe(plugin: Plugin, index: int) -> dict[str, Any]:
 
 
 def _print_table(rows: list[dict[str, Any]], host: dict[str, Any]) -> None:
-    table = Table("backend", "priority", "status", "memory", "serves", box=None, pad_edge=False)
+    table = Table("backend", "priority", "status", "details", box=None, pad_edge=False)
     for row in rows:
-        state = "selected" if row["selected"] else "available"
-        status = f"{state}: {', '.join(row['devices'])}" if row["available"] else f"unavailable: {row['reason']}"
-        free, total = ("unknown" if count is None else size(count) for count in row["memory"].values())
-        memory = f"{free} free of {total}" if row["available"] else ""
-        style = "bold" if row["selected"] else None
-        table.add_row(row["name"], str(row["priority"]), status, memory, ", ".join(row["ops"]), style=style)
+        status, details = "unavailable", row["reason"]
+        if row["available"]:
+            free, total = ("unknown" if count is None else size(count) for count in row["memory"].values())
+            status = "selected" if row["selected"] else "available"
+            details = f"{', '.join(row['devices'])}; {free} free of {total}\nserves {', '.join(row['ops']) or 'no op'}"
+        table.add_row(row["name"], str(row["priority"]), status, details, style="bold" if row["selected"] else None)
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
     abi = "on" if host["cxx11_abi"] else "off"
