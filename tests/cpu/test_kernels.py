@@ -14,7 +14,7 @@ from xllm.backend.discovery import discover, select
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("name", [name for name in conformance.CHECKS if name != "grouped_matmul"])
+@pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(name, dtype):
     result = conformance.check("cpu", name, dtype=dtype)
     assert (result.status, result.detail) == ("passed", "")
@@ -54,7 +54,7 @@ class TestCapture:
     def capture(self, function, x):
         return self.backend.graphs().capture(lambda _: StepOutputs(function(x), []), self.inputs, Bucket(8))
 
-    @pytest.mark.parametrize("between", [torch.neg, lambda x: x.mul_(2), lambda x: x[:, :4].contiguous()])
+    @pytest.mark.parametrize("between", [torch.neg, lambda x: x.mul_(2), lambda x: x.double()])
     def test_a_torch_op_between_kernels_is_refused_not_dropped(self, between):
         linear = self.backend.linear(torch.eye(8))
         with pytest.raises(CaptureError):

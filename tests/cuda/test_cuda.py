@@ -6,7 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, on_hardware
+from support.accelerators import (
+    assert_conforms,
+    assert_matches_transformers,
+    assert_real_greedy_text,
+    models,
+    on_hardware,
+)
 from xllm import conformance
 
 HARDWARE = on_hardware("cuda")
@@ -33,8 +39,9 @@ def test_the_validation_script_runs(request):
         assert line in output
 
 
-def test_a_model_matches_transformers(device, tiny):
-    assert_matches_transformers(device, tiny, "float32")
+@models
+def test_a_model_matches_transformers(device, tmp_path, family):
+    assert_matches_transformers(device, tmp_path, family, "float32")
 
 
 @pytest.mark.real

@@ -1,6 +1,12 @@
 import pytest
 
-from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, on_hardware
+from support.accelerators import (
+    assert_conforms,
+    assert_matches_transformers,
+    assert_real_greedy_text,
+    models,
+    on_hardware,
+)
 from xllm import LLM, conformance
 from xllm.errors import BackendError
 
@@ -11,8 +17,9 @@ def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype, fallen_back=["sampler"])
 
 
-def test_a_model_matches_transformers(device, tiny):
-    assert_matches_transformers(device, tiny, "float32")
+@models
+def test_a_model_matches_transformers(device, tmp_path, family):
+    assert_matches_transformers(device, tmp_path, family, "float32")
 
 
 @pytest.mark.real

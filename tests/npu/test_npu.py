@@ -9,8 +9,7 @@ import zipfile
 import pytest
 import torch
 
-from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text
-from support.checkpoints import write_checkpoint
+from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, models
 from xllm import LLM, SamplingParams, conformance
 
 
@@ -20,8 +19,9 @@ def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype, fallen_back=["sampler"])
 
 
-def test_a_model_matches_transformers(device, tmp_path):
-    assert_matches_transformers(device, write_checkpoint(tmp_path, head_dim=32), "float16")
+@models
+def test_a_model_matches_transformers(device, tmp_path, family):
+    assert_matches_transformers(device, tmp_path, family, "float16")
 
 
 @pytest.mark.real

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from support import plugins
-from support.checkpoints import PROSE, REAL, chosen, logprob_errors
+from support.checkpoints import PROSE, REAL, chosen, logprob_errors, write_checkpoint
+from support.families import FAMILIES
 from xllm import LLM, SamplingParams, conformance
 from xllm.backend.discovery import discover
 
@@ -36,11 +37,16 @@ def device_fixture(name):
 
 
 def assert_conforms(device, name, dtype, fallen_back=()):
+    fallen_back = "router", "head_linear", *fallen_back
     result = conformance.check(device, name, dtype=dtype)
     assert result.status == ("fallen back" if name in fallen_back else "passed"), result.detail
 
 
-def assert_matches_transformers(device, model, dtype):
+models = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+
+
+def assert_matches_transformers(device, folder, family, dtype):
+    model = write_checkpoint(folder, family, **FAMILIES[family], head_dim=32)
     with LLM(model, device=device, dtype=dtype, max_tokens_per_batch=32, max_cache_size=2**23) as llm:
         assert max(logprob_errors(llm, model, PROSE[:120], new_tokens=6)) < TOLERANCE[dtype]
         assert llm.stats().device.graph_replays >= 5

@@ -56,7 +56,7 @@ def make_tokenizer(template=CHAT_TEMPLATE):
 def randomize(model):
     """Large enough that attention, every norm and every bias change the result."""
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    for name, parameter in [*model.named_parameters(), *(each for each in model.named_buffers() if "bias" in each[0])]:
         values = torch.randn(parameter.shape, generator=generator)
         parameter.data = values * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else values * 0.2 + ("norm" in name)
     return model
@@ -75,7 +75,9 @@ def write_checkpoint(
 
 @cache
 def judge(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def judged_logits(model, tokens):

@@ -16,11 +16,11 @@ def xllm_detect():
 """
 
 
-def register(folder, name, module):
+def register(folder, name, module, group="xllm"):
     info = folder / f"xllm_{name}-0.dist-info"
     info.mkdir(parents=True)
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: xllm-{name}\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(f"[xllm]\n{name} = {module}\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {module}\n")
 
 
 def write_plugin(folder, name, source="", *, priority=-5, capabilities="", detect=True):

@@ -7,7 +7,13 @@ import pytest
 import torch
 from jax.experimental.pallas.ops.tpu import megablox, ragged_paged_attention
 
-from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, on_hardware
+from support.accelerators import (
+    assert_conforms,
+    assert_matches_transformers,
+    assert_real_greedy_text,
+    models,
+    on_hardware,
+)
 from support.checkpoints import write_checkpoint
 from xllm import LLM, SamplingParams, cli, conformance
 from xllm.backend import MemoryInfo
@@ -23,8 +29,9 @@ def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype)
 
 
-def test_a_model_matches_transformers(device, tiny):
-    assert_matches_transformers(device, tiny, "float32")
+@models
+def test_a_model_matches_transformers(device, tmp_path, family):
+    assert_matches_transformers(device, tmp_path, family, "float32")
 
 
 @pytest.mark.real

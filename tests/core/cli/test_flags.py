@@ -17,7 +17,7 @@ from xllm.cli.flags import engine_settings
         ),
         ("--enable_graph M", {"enable_graph": True}),
         ("--noenable_graph M --no-enable-chunked-prefill", {"enable_graph": False, "enable_chunked_prefill": False}),
-        ("M --devices=npu:1 --backend=llm", {"device": "npu:1"}),
+        ("M --devices=npu:1 --backend=llm", {"device": "npu:1", "backend": "llm"}),
         ("M --device_id=2", {"device": "auto:2"}),
         ("M --max_tokens_per_chunk_for_prefill -1", {"max_tokens_per_chunk_for_prefill": -1}),
         ("M --tool_call_parser=llama3_json", {"tool_call_parser": "llama3_json"}),
@@ -32,7 +32,7 @@ def test_flags_are_spelled_with_dashes_or_as_in_gflags(words, settings):
     [
         ("serve --port=0", "name one model"),
         ("--model=/no/such/folder --port=0", "neither a folder"),
-        ("serve M --port=0 --backend cuda", "--device cuda"),
+        ("serve M --port=0 --backend cuda", "--device"),
         ("serve M --port=0 --device=nonesuch", "no backend named"),
         ("serve M --port=99999", "port must be"),
         ("serve M --api-key=", "api_key must be"),

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from xllm import conformance
+
 
 @pytest.fixture
 def shell(tmp_path):
@@ -35,7 +37,7 @@ def test_from_nothing_to_a_first_op(shell, tmp_path, request):
     generate, code, check = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     assert re.search(r"acme +-1 +available", shell(generate))
     assert sum(len(path.read_text().splitlines()) for path in tmp_path.glob("xllm-acme/src/**/*.py")) < 60
-    assert "12 passed" in shell("cd xllm-acme && nox -s acme")
+    assert f"{len(conformance.CHECKS)} passed" in shell("cd xllm-acme && nox -s acme")
     (tmp_path / code.split()[1]).write_text(code)
     table = shell(check)
     assert re.search(r"norm +passed", table)

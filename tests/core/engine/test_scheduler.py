@@ -45,7 +45,7 @@ class Device:
             context = [self.slots[pages[p // PAGE] * PAGE + p % PAGE] for p in range(length)]
             contexts += [context[:end] for end in range(length - count + 1, length + 1)]
 
-    def sample(self, samplings):
+    def sample(self, samplings, pooled_rows):
         self.calls.append("sample")
         self.results = Results([], [])
         for rows, batch in samplings:

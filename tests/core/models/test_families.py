@@ -1,26 +1,57 @@
 """Each architecture against Transformers in fp32, on random weights of awkward sizes."""
 
+import json
+
 import pytest
 
 from support.checkpoints import PROSE, logprob_errors, write_checkpoint
-from xllm import LLM
-
-LONG = {"factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
-FAMILIES = {
-    "llama": {},
-    "llama with biases, tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    "llama with gelu": {"hidden_act": "gelu", "num_key_value_heads": 6},
-    "llama with linear RoPE": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-    "llama with YaRN": {"rope_parameters": {"rope_type": "yarn", **LONG}},
-    "llama with llama3 RoPE": {
-        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **LONG}
-    },
-}
+from support.families import FAMILIES
+from support.plugins import register
+from xllm import LLM, SamplingParams
+from xllm.errors import CheckpointError
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+def write(folder, family, **changes):
+    return write_checkpoint(folder, family.split()[0], **FAMILIES[family] | changes)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_match(tmp_path, family, device):
-    write_checkpoint(tmp_path, family.split()[0], **FAMILIES[family])
-    with LLM(tmp_path, device=device, max_tokens_per_batch=100) as llm:
+def test_logprobs_match_and_the_cpu_gives_the_same_bits_in_a_crowd(tmp_path, family):
+    write(tmp_path, family)
+    for device in ("reference", "cpu"):
+        llm = LLM(tmp_path, device=device, max_tokens_per_batch=100, max_cache_size=2**22)
         assert max(logprob_errors(llm, tmp_path, PROSE[:700])) < 1e-4
+    prompts, params = [PROSE[:700], PROSE[:300], "a", PROSE[900:950]], SamplingParams(seed=0, max_tokens=9, logprobs=1)
+    alone = LLM(tmp_path, device="cpu", enable_graph=False, enable_prefix_cache=False, max_seqs_per_batch=1)
+    assert [o.outputs for o in llm.generate(prompts, params)] == [o.outputs for o in alone.generate(prompts, params)]
+    assert (llm.backend.batch_invariant, llm.stats().device.eager_steps.total()) == (True, 0)
+
+
+def test_longrope_takes_its_long_factors_when_the_context_is_raised(tmp_path):
+    write(tmp_path, "phi3 with LongRoPE", original_max_position_embeddings=128)
+    assert LLM(tmp_path, device="reference").config.max_model_len == 128
+    assert max(logprob_errors(LLM(tmp_path, device="reference", max_model_len=1000), tmp_path, PROSE[:700])) < 1e-4
+
+
+def test_latent_attention_caches_one_vector_for_all_heads(tmp_path):
+    llm = LLM(write(tmp_path, "deepseek_v3"), device="reference", max_cache_size=2**20)
+    assert llm.stats().total_pages + 1 == 2**20 // (2 * 16 * 2 * (22 + 10) * 4)
+
+
+def test_the_example_in_the_docs_adds_a_model(tmp_path, monkeypatch, request):
+    page = (request.config.rootpath / "docs" / "models.md").read_text()
+    model = write_checkpoint(tmp_path / "model", "helium", head_dim=18, hidden_size=108)
+    with pytest.raises(CheckpointError, match=r"'helium'.*qwen3_moe"):
+        LLM(model, device="reference")
+    register(tmp_path, "helium", "my_models", group="xllm.models")
+    (tmp_path / "my_models.py").write_text(page.split("```python\n# my_models.py")[1].split("```")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    assert max(logprob_errors(LLM(model, device="reference"), model, PROSE[:300])) < 1e-4
+
+
+def test_what_is_no_language_model_is_named(tiny, tmp_path):
+    (tmp_path / "model_index.json").write_text(json.dumps({"_diffusers_version": "0.30"}))
+    with pytest.raises(CheckpointError, match="diffusion"):
+        LLM(tmp_path)
+    with pytest.raises(CheckpointError, match="without vision"):
+        LLM(tiny, backend="vlm")

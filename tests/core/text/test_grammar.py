@@ -25,7 +25,7 @@ def choices(llm, options=None, **params):
 @pytest.mark.parametrize(
     ("params", "pattern"),
     [
-        ({"regex": r"\d{3}-[a-f]{2}"}, r"\d{3}-[a-f]{2}"),
+        ({"regex": r"\d{3}-[a-f]{2}"}, r"[0-9]{3}-[a-f]{2}"),
         ({"choice": ["yes", 'n"o', "🙂"]}, 'yes|n"o|🙂'),
         ({"grammar": 'root ::= "(" [0-9] ")"'}, r"\(\d\)"),
         ({"grammar": 'start: ("a" | "b") "!"'}, "[ab]!"),

@@ -9,6 +9,11 @@ from xllm.errors import ConfigError
 
 _DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
+_KIND = Check(
+    "the model's kind (llm, vlm or embedding; hardware is chosen with --device)",
+    lambda kind: kind in ("llm", "vlm", "embedding"),
+)
+
 
 def setting(default: object, check: Check, doc: str, **options: Any) -> Any:
     def validate(config: object, attribute: "Attribute[Any]", value: object) -> None:
@@ -23,6 +28,10 @@ def dtype_name(dtype: object) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
+def _unset_if_empty(value: object) -> object:
+    return None if value == "" else value
+
+
 def _unset_if_negative(value: object) -> object:
     return None if isinstance(value, int) and value < 0 else value
 
@@ -31,6 +40,9 @@ def _unset_if_negative(value: object) -> object:
 class EngineConfig:
     model: str
     """A name on the Hugging Face hub, or a folder."""
+    backend: str | None = setting(
+        None, _KIND, "the model's kind: llm, vlm or embedding (default: from the checkpoint)", converter=_unset_if_empty
+    )
     device: str | None = setting(None, TEXT, "NAME[:INDEX] of a backend (default: XLLM_DEVICE, or the best there is)")
     dtype: str = setting(
         "auto",
@@ -72,8 +84,12 @@ class EngineConfig:
         "auto", TEXT, "how the model writes tool calls: auto, hermes, llama3, mistral, deepseek or granite"
     )
     reasoning_parser: str = setting("auto", TEXT, "how the model marks its reasoning: auto, think or none")
+    limit_image_per_prompt: int = setting(8, integer(0), "most images in a conversation")
+    allowed_image_hosts: str = setting("", TEXT, "hosts to fetch image URLs from, with commas between them")
 
-    def resolved(self, *, context: int, page_sizes: tuple[int, ...], tokens_per_batch: int) -> "EngineConfig":
+    def resolved(
+        self, *, context: int, usual_context: int, page_sizes: tuple[int, ...], tokens_per_batch: int
+    ) -> "EngineConfig":
         """With what was left open taken from the model and the backend."""
         if (self.max_model_len or 0) > context:
             raise ConfigError(f"max_model_len is {self.max_model_len}, but the model's context is {context} tokens")
@@ -82,7 +98,7 @@ class EngineConfig:
         budget = self.max_tokens_per_batch or tokens_per_batch
         return evolve(
             self,
-            max_model_len=self.max_model_len or context,
+            max_model_len=self.max_model_len or usual_context,
             block_size=self.block_size or page_sizes[0],
             max_tokens_per_batch=budget,
             max_tokens_per_chunk_for_prefill=self.max_tokens_per_chunk_for_prefill or budget,

@@ -4,6 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Generator
 from queue import SimpleQueue
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xllm.engine.loop import EngineLoop
 from xllm.engine.request import Request, Score, TokenEvent
 from xllm.errors import GenerationError
@@ -21,13 +24,14 @@ class Generation:
         self.output = RequestOutput(request.id, prompt, request.prompt, choices)
         self._texts: dict[int, ReplyText] = {}
         self._early: list[TokenEvent] = []
+        self.pooled: NDArray[np.float64] | None = None
 
     def feed(self, event: TokenEvent) -> list[Delta]:
         """No delta comes out before the prompt's logprobs, if they were asked for, are in `output`."""
         if event.error:
             raise GenerationError(event.error)
         if event.choice == 0:
-            self.output.num_cached_tokens = event.cached_tokens
+            self.output.num_cached_tokens, self.pooled = event.cached_tokens, event.pooled
         if event.prompt_scores is not None:
             self.output.prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
         self._early.append(event)

@@ -9,12 +9,17 @@ from attrs import evolve
 
 from xllm.config import EngineConfig
 from xllm.engine.admission import Admission
+from xllm.engine.request import Request
 from xllm.errors import TOO_LONG, RequestError
 from xllm.generation import Generation
+from xllm.models.checkpoint import Checkpoint
+from xllm.models.vision import Vision
 from xllm.params import SamplingParams
+from xllm.sight import Seen, Sight
 from xllm.text import reasoning
 from xllm.text.conversation import ChatOptions, render
 from xllm.text.grammar import Grammar, GrammarCompiler, Thought, requested_grammar, tool_grammar
+from xllm.text.images import Source
 from xllm.text.reply import Markup
 from xllm.text.tokenizer import Message, Tokenizer
 from xllm.text.tool_formats import BARE, HERMES, tool_format
@@ -27,8 +32,17 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 class Intake:
     """Its work may be slow, and is safe on any thread."""
 
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, admission: Admission) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        admission: Admission,
+        vision: Vision | None,
+    ) -> None:
         self.tokenizer, self.admission = tokenizer, admission
+        self.pooling, self.width = checkpoint.pooling, checkpoint.text_config.hidden_size
+        self._sight = Sight(vision, config) if vision else None
         self._tool_format = tool_format(config.tool_call_parser, tokenizer.chat_template)
         self._reasons = reasoning.marks_reasoning(config.reasoning_parser, tokenizer.chat_template)
 
@@ -37,6 +51,18 @@ class Intake:
         return GrammarCompiler(self.tokenizer, self.admission.vocab_size, self.admission.eos_tokens)
 
     def completion(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True) -> Generation:
+        text, tokens = self._read(prompt, add_special_tokens)
+        return Generation(
+            self._admit("prompt", tokens, params, requested_grammar(params)), self.tokenizer, text, Markup()
+        )
+
+    def embedding(self, prompt: Prompt, params: SamplingParams) -> Generation:
+        assert self.pooling
+        text, tokens = self._read(prompt, add_special_tokens=True)
+        request = evolve(self.admission.admit(tokens, params), pooling=self.pooling.mode)
+        return Generation(request, self.tokenizer, text, Markup())
+
+    def _read(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
         given: Any = prompt
         if isinstance(prompt, Mapping):
             if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
@@ -49,7 +75,7 @@ class Intake:
                 given, tokens = None, list(map(operator.index, given))
             except TypeError:
                 raise RequestError("prompt", "must be a string or a list of token ids") from None
-        return self._admit("prompt", given, tokens, params, Markup(), requested_grammar(params))
+        return given, tokens
 
     def chat(
         self,
@@ -59,7 +85,7 @@ class Intake:
         *,
         add_special_tokens: bool = False,
     ) -> Generation:
-        prompt, functions = self.render(messages, options), options.functions()
+        (prompt, seen), functions = self.render(messages, options), options.functions()
         markup, grammar, thought = Markup(), requested_grammar(params), None
         if functions:
             if grammar and params.json_schema is None:
@@ -72,10 +98,17 @@ class Intake:
         if self._reasons:
             markup, thought = self._with_reasoning(markup, prompt, constrained=grammar is not None)
         tokens = self._encode(prompt, "messages", add_special_tokens)
-        return self._admit("messages", prompt, tokens, params, markup, grammar, thought)
+        request = self._admit("messages", tokens, params, grammar, thought)
+        if self._sight and seen:
+            request = self._sight.attach(request, seen)
+        return Generation(request, self.tokenizer, prompt, markup)
 
-    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
-        return render(self.tokenizer, messages, options.functions(), self._tool_format, options.chat_template_kwargs)
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> tuple[str, list[Seen]]:
+        """A conversation's prompt, and its images, which are not encoded yet."""
+        sources: list[tuple[str, Source]] = []
+        shaping = options.functions(), self._tool_format, options.chat_template_kwargs
+        prompt = render(self.tokenizer, messages, *shaping, sources if self._sight else None)
+        return self._sight.look(prompt, sources) if self._sight and sources else (prompt, [])
 
     def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
         """Text that cannot possibly fit is refused without being tokenized."""
@@ -99,19 +132,17 @@ class Intake:
     def _admit(
         self,
         field: str,
-        prompt: str | None,
         tokens: list[int],
         params: SamplingParams,
-        markup: Markup,
         grammar: Grammar | None,
         thought: Thought | None = None,
-    ) -> Generation:
+    ) -> Request:
+        if self.pooling:
+            raise RequestError("model", "is an embedding model; to generate with it, load it with --backend llm")
         if grammar and (params.min_tokens or params.ignore_eos):
             conflict = "min_tokens" if params.min_tokens else "ignore_eos"
             raise RequestError(
                 conflict, f"cannot be combined with {grammar.field}, which decides where the output ends"
             )
         request = self.admission.admit(tokens, params, field)
-        if grammar:
-            request = evolve(request, constraint=self.grammars.compile(grammar, thought))
-        return Generation(request, self.tokenizer, prompt, markup)
+        return evolve(request, constraint=self.grammars.compile(grammar, thought)) if grammar else request

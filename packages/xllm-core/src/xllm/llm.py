@@ -19,10 +19,10 @@ from xllm.engine.stats import EngineStats
 from xllm.errors import RequestError
 from xllm.generation import Batch, Generation
 from xllm.intake import Intake, Prompt
-from xllm.models import architecture
 from xllm.models.checkpoint import Checkpoint
 from xllm.outputs import Delta, RequestOutput
 from xllm.params import SamplingParams
+from xllm.retrieval import Embedding, Reranking
 from xllm.text.conversation import ChatOptions
 from xllm.text.tokenizer import Message, Tokenizer
 
@@ -40,13 +40,12 @@ class LLM:
             settings.setdefault("device", settings.pop("devices"))
         config = EngineConfig(model=os.fspath(model), **settings)
         plugin, index = select(discover(), config.device)
-        checkpoint = Checkpoint(config.model)
-        architecture(checkpoint)
-        self.name = checkpoint.location.name
+        checkpoint = Checkpoint(config.model, config.backend)
+        self.name, self.kind = checkpoint.location.name, checkpoint.kind
         self.tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config, optional=config.load_format == "dummy")
         loaded = load(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
         self.config, self.backend, self.model_size = loaded.config, loaded.backend, loaded.model_size
-        self.intake = Intake(config, self.tokenizer, loaded.admission)
+        self.intake = Intake(config, checkpoint, self.tokenizer, loaded.admission, loaded.vision)
         self._device_stats, self._loop = loaded.stats, EngineLoop(loaded.engine)
         self._close = weakref.finalize(self, self._loop.close)
 
@@ -54,10 +53,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Complete one prompt or many, with one set of parameters or one for each. `use_tqdm` shows progress."""
-        many: Any = prompts
-        if isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral)):
-            many = [prompts]
-        return self._run([self.intake.completion(*pair) for pair in _paired(many, sampling_params)], use_tqdm)
+        return self._run([self.intake.completion(*pair) for pair in _paired(_many(prompts), sampling_params)], use_tqdm)
 
     def chat(
         self,
@@ -71,6 +67,22 @@ class LLM:
         many: Any = messages if isinstance(next(iter(messages), None), list | tuple) else [messages]
         shared = ChatOptions(**options)
         return self._run([self.intake.chat(*pair, shared) for pair in _paired(many, sampling_params)], use_tqdm)
+
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], *, dimensions: int | None = None, use_tqdm: bool = True
+    ) -> list[list[float]]:
+        """A vector for each prompt, pooled as the checkpoint declares. `dimensions` keeps only the first so many."""
+        work = Embedding(self.intake, _many(prompts), dimensions)
+        self._run(work.generations, use_tqdm)
+        return work.vectors()
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, instruction: str | None = None, use_tqdm: bool = True
+    ) -> list[float]:
+        """For each document, how well it answers the query. Higher is better."""
+        work = Reranking(self.intake, query, documents, instruction)
+        self._run(work.generations, use_tqdm)
+        return work.scores()
 
     def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[Delta, None, None]:
         """A completion as it is made. Closing the generator aborts it."""
@@ -127,6 +139,11 @@ class LLM:
                     rate = tokens / (time.perf_counter() - started)
                     bar.update(task, advance=1, description=f"Generating, {rate:.0f} tokens/s")
         return [generation.output for generation in generations]
+
+
+def _many(prompts: Any) -> Sequence[Prompt]:
+    single = isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral))
+    return [prompts] if single else list(prompts)
 
 
 def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:

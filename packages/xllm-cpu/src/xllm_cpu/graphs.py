@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from xllm.backend import BatchLayout, Bucket, CaptureError, StepFunction, StepInputs, StepOutputs
+from xllm_cpu.kernels.elementwise import scale_add
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import reserve
-from xllm_cpu.pool import LIVE_ROWS, ROWS
+from xllm_cpu.pool import ROWS
 
-_BLOCK_ROWS = 2048  # blocks are reserved for at least this many rows, so that buckets share them
+_aten = torch.ops.aten
+_BLOCK_ROWS, _HEADROOM = 2048, 8  # blocks are reserved larger than needed, so that buckets share them
 
 
 class TapeGraphs:
@@ -31,12 +34,12 @@ class TapeGraphs:
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         launches = self._launcher.recording = []
         try:
-            with _Capturing(self._blocks):
+            with _Capturing(self._launcher, self._blocks):
                 hidden = step(inputs).hidden
         finally:
             self._launcher.recording = None
         tape = np.array(launches, np.int64)
-        tape[tape[:, ROWS] == bucket.tokens, ROWS] = LIVE_ROWS
+        tape[:, ROWS] //= -bucket.tokens  # every launch of a step has a whole number of rows for each token
         owners = step, inputs, self._blocks
 
         def replay(inputs: StepInputs, _owners: object = owners) -> StepOutputs:  # the tape holds bare addresses
@@ -47,11 +50,12 @@ class TapeGraphs:
 
 
 class _Capturing(TorchDispatchMode):
-    """Serves allocations from blocks that all graphs share, and refuses torch ops, which no tape would hold."""
+    """Serves allocations from blocks that all graphs share, turns a few torch ops into launches, and
+    refuses the others, which no tape would hold."""
 
-    def __init__(self, blocks: dict[int, list[Tensor]]) -> None:
+    def __init__(self, launch: Launcher, blocks: dict[int, list[Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._blocks = blocks
+        self._launch, self._blocks = launch, blocks
         self._taken: set[int] = set()
 
     @classmethod
@@ -60,21 +64,39 @@ class _Capturing(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten.empty.memory_format:
+        if func is _aten.empty.memory_format:
             return self._allocate(args[0], kwargs.get("dtype") or torch.float32)
-        if func.is_view:  # `reshape` and `to` count as views, and yet may copy
+        if func.is_view or func is _aten._unsafe_view.default:  # `reshape` and `to` count as views, and yet may copy
             result = func(*args, **kwargs)
             view = result if isinstance(result, Tensor) else result[0]
             if view.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
                 return result
+        elif (result := self._as_launches(func, *args, **kwargs)) is not None:
+            return result
         raise CaptureError(f"{func} is not a kernel of the CPU backend")
+
+    def _as_launches(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+        if kwargs.keys() - {"memory_format"} or not all(x.dtype == torch.float32 and x.ndim in (2, 3) for x in tensors):
+            return None
+        if func is _aten.cat.default and args[1:] == (-1,):
+            widths = [x.shape[-1] for x in tensors]
+            out = self._allocate([*tensors[0].shape[:-1], sum(widths)], torch.float32)
+            for part, x in zip(out.split_with_sizes(widths, dim=-1), tensors, strict=True):
+                scale_add(self._launch, part, x)
+            return out
+        if func is _aten.clone.default or (func is _aten.mul.Tensor and len(tensors) == 1):
+            return scale_add(self._launch, self._allocate(args[0].shape, torch.float32), *args)
+        if func is _aten.add.Tensor and len(tensors) == 2 and args[0].shape == args[1].shape:
+            return scale_add(self._launch, self._allocate(args[0].shape, torch.float32), args[0], y=args[1])
+        return None
 
     def _allocate(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         row_size = math.prod(shape[1:]) * dtype.itemsize
         size, blocks = shape[0] * row_size, self._blocks[row_size]
         block = next((each for each in blocks if len(each) >= size and id(each) not in self._taken), None)
         if block is None:
-            blocks.append(block := reserve(max(size, _BLOCK_ROWS * row_size)))
+            blocks.append(block := reserve(max(_HEADROOM * size, _BLOCK_ROWS * row_size)))
         lease = block.numpy()[:size]  # lives as long as any view of the result
         self._taken.add(id(block))
         weakref.finalize(lease, self._taken.discard, id(block))

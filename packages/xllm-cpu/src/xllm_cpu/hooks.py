@@ -9,12 +9,16 @@ from xllm.backend import (
     Embedding,
     GatedActivation,
     Graphs,
+    GroupedMatmul,
+    GroupedSpec,
     HostStream,
     Linear,
     MemoryInfo,
     Norm,
     NormSpec,
     Rope,
+    Router,
+    RouterSpec,
     Sampler,
     Stream,
     Target,
@@ -25,9 +29,10 @@ from xllm.backend import (
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
-from xllm_cpu.kernels.linear import Projection
+from xllm_cpu.kernels.linear import Experts, Projection
 from xllm_cpu.kernels.norm import RmsNorm
 from xllm_cpu.kernels.rope import Rotary
+from xllm_cpu.kernels.routing import Routes
 from xllm_cpu.kernels.sampler import RowSampler
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
@@ -55,11 +60,23 @@ class CpuHooks:
 
     @hookimpl
     def xllm_embedding(self, weight: Tensor) -> Embedding:
-        return Projection(self._launch, self._store, weight, None)
+        return Projection(self._launch, self._store, weight)
 
     @hookimpl
     def xllm_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return Projection(self._launch, self._store, weight, bias)
+
+    @hookimpl
+    def xllm_head_linear(self, weight: Tensor) -> Linear:
+        return Projection(self._launch, self._store, weight)
+
+    @hookimpl
+    def xllm_grouped_matmul(self, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
+        return Experts(self._launch, self._store, weight, spec.activation and Gated(self._launch, spec.activation))
+
+    @hookimpl
+    def xllm_router(self, spec: RouterSpec, bias: Tensor) -> Router:
+        return Routes(self._launch, spec, bias)
 
     @hookimpl
     def xllm_norm(self, spec: NormSpec, weight: Tensor) -> Norm:

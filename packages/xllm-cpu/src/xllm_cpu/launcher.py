@@ -18,6 +18,9 @@ from xllm_cpu.jit.compiler import native
 from xllm_cpu.jit.language import PointerType
 from xllm_cpu.pool import LAUNCH_WORDS, Pool
 
+ALL_ROWS = 1 << 40
+"""As `rows_per_task`."""
+
 Kernel = Callable[[Any, int, int, int, int], None]
 Argument = Tensor | NDArray[Any] | int | float
 

@@ -1,7 +1,8 @@
 """The threads, which run a tape of kernel launches in one native call.
 
-A tape is an int64 array with a row per launch: the header below, then the kernel's arguments. A
-launch is a grid of tasks. Each thread starts on its own stretch of the grid, which keeps its reads
+A tape is an int64 array with a row per launch: the header below, then the kernel's arguments.
+Negative `ROWS` are that many for each live row of the run. A launch is a grid of tasks.
+Each thread starts on its own stretch of the grid, which keeps its reads
 sequential, and then takes what others have left. Threads wait for tasks to be done, never for each
 other, so one that the system has put aside delays no more than the task that it holds.
 """
@@ -18,8 +19,6 @@ from xllm_cpu.jit.compiler import function, native
 
 KERNEL, ROWS, ROWS_PER_TASK, COLUMNS, ARGUMENTS = range(5)
 LAUNCH_WORDS = 64
-LIVE_ROWS = -1
-"""As `ROWS`: however many the tape is run with."""
 
 _JOB, _INSIDE, _THREADS, _TAPE, _LAUNCHES, _LIVE, _COUNTERS = range(7)
 _PAUSES = 64  # before a waiting thread starts to give way
@@ -41,7 +40,7 @@ def _work(control: int, thread: int) -> None:
     for index in range(launches):
         launch = read(control, _TAPE) + 8 * LAUNCH_WORDS * index
         rows, height = read(launch, ROWS), read(launch, ROWS_PER_TASK)
-        rows = read(control, _LIVE) if rows == LIVE_ROWS else rows
+        rows = -rows * read(control, _LIVE) if rows < 0 else rows
         blocks = (rows + height - 1) // height
         tasks, done = blocks * read(launch, COLUMNS), threads * launches + index
         for turn in range(threads):

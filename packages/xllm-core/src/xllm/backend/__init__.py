@@ -2,7 +2,7 @@
 
 from xllm.backend.attention import Attention, AttentionSpec, BatchLayout, RotaryAttend
 from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
-from xllm.backend.graphs import Bucket, CaptureError, Graphs, StepFunction, StepInputs, StepOutputs
+from xllm.backend.graphs import Bucket, CaptureError, Graphs, ImageRows, StepFunction, StepInputs, StepOutputs
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory, host_threads
 from xllm.backend.ops import (
@@ -17,6 +17,8 @@ from xllm.backend.ops import (
     NormSpec,
     Rope,
     RopeSpec,
+    Router,
+    RouterSpec,
 )
 from xllm.backend.runtime import Runtime, system_files
 from xllm.backend.sampling import SampleBatch, Sampled, Sampler
@@ -40,6 +42,7 @@ __all__ = [
     "GroupedMatmul",
     "GroupedSpec",
     "HostStream",
+    "ImageRows",
     "Linear",
     "LinearSpec",
     "MemoryInfo",
@@ -48,6 +51,8 @@ __all__ = [
     "Rope",
     "RopeSpec",
     "RotaryAttend",
+    "Router",
+    "RouterSpec",
     "Runtime",
     "SampleBatch",
     "Sampled",

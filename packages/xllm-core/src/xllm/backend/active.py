@@ -23,6 +23,8 @@ from xllm.backend.ops import (
     NormSpec,
     Rope,
     RopeSpec,
+    Router,
+    RouterSpec,
 )
 from xllm.backend.sampling import Sampler
 from xllm.backend.streams import Stream
@@ -95,6 +97,12 @@ class Backend:
         experts, outputs, inputs = weight.shape
         spec = GroupedSpec(experts=experts, inputs=inputs, outputs=outputs, activation=activation)
         return cast(GroupedMatmul, self._op("grouped_matmul", spec=spec, weight=weight))
+
+    def router(self, spec: RouterSpec, bias: Tensor) -> Router:
+        return cast(Router, self._op("router", spec=spec, bias=bias))
+
+    def head_linear(self, weight: Tensor) -> Linear:
+        return cast(Linear, self._op("head_linear", weight=weight))
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return cast(Norm, self._op("norm", spec=NormSpec(width=len(weight), eps=eps), weight=weight))

@@ -27,6 +27,14 @@ class Bucket:
     """Whatever else tells the backend's graphs apart, such as a bound on the context."""
 
 
+class ImageRows(NamedTuple):
+    rows: Tensor
+    features: Tensor
+    """`[rows, 1 + layers, width]`: their embeddings, then what is added after each of the first layers."""
+    angles: Tensor | None
+    """RoPE's cosines and sines for every row of the step, where images give positions several axes."""
+
+
 class StepInputs(NamedTuple):
     tokens: Tensor
     """int32. For one bucket this is always the same buffer, and so is `positions`."""
@@ -36,6 +44,8 @@ class StepInputs(NamedTuple):
     caches: list[Any]
     live: int
     """How many leading rows are not padding. The output of the others is never read."""
+    images: ImageRows | None = None
+    """A step with images always runs eagerly."""
 
 
 class StepOutputs(NamedTuple):

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
         NormSpec,
         Rope,
         RopeSpec,
+        Router,
+        RouterSpec,
     )
     from xllm.backend.sampling import Sampler
     from xllm.backend.streams import Stream
@@ -113,8 +115,18 @@ def xllm_grouped_matmul(target: Target, spec: GroupedSpec, weight: Tensor) -> Gr
 
 
 @hookspec
+def xllm_router(target: Target, spec: RouterSpec, bias: Tensor) -> Router | None:
+    """Return what sends rows to their experts and back. `bias` is float32, with a value for each expert."""
+
+
+@hookspec
+def xllm_head_linear(target: Target, weight: Tensor) -> Linear | None:
+    """Return a projection of `[rows, heads, inputs]` with a `[heads, outputs, inputs]` weight: one for each head."""
+
+
+@hookspec
 def xllm_norm(target: Target, spec: NormSpec, weight: Tensor) -> Norm | None:
-    """Return an RMSNorm fused with the residual sum."""
+    """Return an RMSNorm fused with the residual sum. Its weight comes in the activation type."""
 
 
 @hookspec

@@ -1,12 +1,13 @@
 """The ops that models are written in.
 
 Activations are `[rows, width]`, with contiguous rows that may be strided. Callers use an op's
-return value and assume that its inputs were overwritten.
+return value. A norm may overwrite its residual and RoPE its inputs; other ops leave theirs alone.
+Between ops, models use views, `reshape`, `cat`, `+`, and `*` by a number.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from attrs import frozen
 
@@ -30,6 +31,22 @@ class GroupedSpec:
     outputs: int
     """Of the product. With an activation, the op's result is half as wide."""
     activation: Activation | None
+
+
+@frozen(kw_only=True)
+class RouterSpec:
+    """Each row goes to the `chosen` experts whose score plus bias is highest, and is weighted by their scores."""
+
+    experts: int
+    chosen: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    """Whether the chosen scores are made to add up to 1, before `scale` multiplies them."""
+    scale: float = 1.0
+    groups: int = 1
+    """Experts come from the best `chosen_groups` of these, each judged by the sum of its best `group_judges`."""
+    chosen_groups: int = 1
+    group_judges: int = 1
 
 
 @frozen(kw_only=True)
@@ -62,6 +79,14 @@ class GroupedMatmul(Protocol):
         Then the gated activation, if there is one. `counts` is int32, stays on the device, may hold
         zeros, and adds up to the rows.
         """
+
+
+class Router(Protocol):
+    def dispatch(self, x: Tensor, logits: Tensor, /) -> tuple[Tensor, Tensor, Any]:
+        """A copy of each row for each of its experts, sorted by expert; the counts; and what `combine` needs."""
+
+    def combine(self, y: Tensor, routes: Any, /) -> Tensor:
+        """For each original row, the weighted sum of its experts' results."""
 
 
 class Norm(Protocol):

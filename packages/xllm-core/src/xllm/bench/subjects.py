@@ -10,10 +10,12 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from xllm.bench.workload import Prompt
 from xllm.config import dtype_name
 from xllm.engine.stats import ModelSize
 from xllm.errors import XllmError, describe
 from xllm.params import SamplingParams
+from xllm.text.conversation import ChatOptions
 
 if TYPE_CHECKING:
     from xllm.llm import LLM
@@ -43,7 +45,7 @@ class Hardware(NamedTuple):
 class Subject(Protocol):
     name: str
 
-    def complete(self, prompt: str, tokens: int) -> Timing: ...
+    def complete(self, prompt: Prompt, tokens: int) -> Timing: ...
 
     def memory_used(self) -> int | None:
         """Bytes of the device that are in use, by anyone."""
@@ -55,9 +57,12 @@ class Local:
     def __init__(self, llm: "LLM") -> None:
         self._llm, self.name = llm, llm.name
 
-    def complete(self, prompt: str, tokens: int) -> Timing:
+    def complete(self, prompt: Prompt, tokens: int) -> Timing:
         started, params = time.perf_counter(), SamplingParams(max_tokens=tokens, temperature=1, ignore_eos=True)
-        generation = self._llm.intake.completion(prompt, params)
+        intake = self._llm.intake
+        generation = (
+            intake.completion(prompt, params) if isinstance(prompt, str) else intake.chat(prompt, params, ChatOptions())
+        )
         arrivals = [time.perf_counter() for _ in self._llm.batch([generation])]
         usage = generation.output.usage
         return Timing(started, arrivals, usage.num_prompt_tokens, usage.num_cached_tokens, usage.num_generated_tokens)
@@ -84,12 +89,13 @@ class Remote:
             raise XllmError(f"cannot list the models at {url}: {describe(error)}") from error
         self._is_xllm = "xllm_model_body_parameters" in self._metrics()
 
-    def complete(self, prompt: str, tokens: int) -> Timing:
-        body = {"model": self.name, "prompt": prompt, "max_tokens": tokens, "temperature": 1, "ignore_eos": True}
+    def complete(self, prompt: Prompt, tokens: int) -> Timing:
+        path, field = ("/v1/completions", "prompt") if isinstance(prompt, str) else ("/v1/chat/completions", "messages")
+        body = {"model": self.name, field: prompt, "max_tokens": tokens, "temperature": 1, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         started, arrivals, usage = time.perf_counter(), [], dict[str, Any]()
         try:
-            with self._client.stream("POST", "/v1/completions", json=body) as response:
+            with self._client.stream("POST", path, json=body) as response:
                 if response.is_error:
                     raise XllmError(f"the server answered {response.status_code}: {response.read()[:300]!r}")
                 for line in response.iter_lines():

@@ -47,7 +47,9 @@ def add_settings(parser: Parser, settings: type, title: str) -> None:
         if "help" not in field.metadata:
             continue
         flag, kind = f"--{field.name.replace('_', '-')}", (*typing.get_args(field.type), field.type)[0]
-        doc = field.metadata["help"] + ("" if field.default is None else f" (default: {str(field.default).lower()})")
+        doc = field.metadata["help"] + (
+            "" if field.default in (None, "") else f" (default: {str(field.default).lower()})"
+        )
         if kind is bool:
             parser.switches.add(flag)
         group.add_argument(flag, type=_boolean if kind is bool else kind, metavar=kind.__name__.upper(), help=doc)
@@ -61,7 +63,7 @@ def given(arguments: argparse.Namespace, settings: type) -> dict[str, Any]:
 def add_model(parser: Parser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
-    parser.add_argument("--backend", metavar="KIND", help="the model's kind, which can only be llm")
+    parser.add_argument("--task", choices=["generate", "embed"], help="embed is --backend embedding")
     parser.add_argument("--devices", dest="device", help=argparse.SUPPRESS)
     parser.add_argument("--device-id", type=int, default=-1, metavar="INDEX", help="the index part of --device")
     add_settings(parser, EngineConfig, "engine")
@@ -72,9 +74,9 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     names = {arguments.model, arguments.model_flag} - {None}
     if len(names) != 1:
         raise ConfigError("name one model: a name on the Hugging Face hub, or a folder")
-    if arguments.backend not in (None, "", "llm"):
-        raise ConfigError(f"--backend is the model's kind, llm; to choose hardware, use --device {arguments.backend}")
     settings = {"model": names.pop(), **given(arguments, EngineConfig)}
+    if arguments.task == "embed":
+        settings["backend"] = "embedding"
     if arguments.device_id >= 0:
         backend = (arguments.device or os.environ.get("XLLM_DEVICE") or "auto").partition(":")[0]
         settings["device"] = f"{backend}:{arguments.device_id}"

@@ -24,6 +24,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "embedding": ops.check_embedding,
     "linear": ops.check_linear,
     "grouped_matmul": ops.check_grouped_matmul,
+    "head_linear": ops.check_head_linear,
+    "router": ops.check_router,
     "norm": ops.check_norm,
     "rope": ops.check_rope,
     "gated_activation": ops.check_gated_activation,

@@ -8,7 +8,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from xllm.backend import Activation
+from xllm.backend import Activation, Router, RouterSpec
 from xllm.conformance.trial import Trial
 
 _ROWS = (1, 2, 3, 7, 33, 101)
@@ -51,9 +51,44 @@ def check_grouped_matmul(trial: Trial) -> None:
     trial.race(methodcaller("grouped_matmul", trial.weight(16, 1024, 1024), "silu"), trial.random(64, 1024), evenly)
 
 
+def check_head_linear(trial: Trial) -> None:
+    for heads, outputs, inputs in [(3, 21, 37), (2, 128, 64)]:
+        if ops := trial.make(
+            f"{inputs} to {outputs}", methodcaller("head_linear", trial.weight(heads, outputs, inputs))
+        ):
+            for rows in (1, 7):
+                trial.agree(*ops, trial.random(rows, heads, inputs))
+    trial.race(methodcaller("head_linear", trial.weight(16, 512, 128)), trial.random(16, 16, 128))
+
+
+def check_router(trial: Trial) -> None:
+    cases = {
+        "softmax": RouterSpec(experts=7, chosen=3),
+        "groups, scaled": RouterSpec(experts=12, chosen=3, normalize=False, scale=2.5, groups=4, chosen_groups=2),
+        "sigmoid": RouterSpec(experts=12, chosen=4, scoring="sigmoid", groups=3, chosen_groups=2, group_judges=2),
+    }
+    for case, spec in cases.items():
+        if ops := trial.make(case, methodcaller("router", spec, trial.random(spec.experts, scale=0.1))):
+            for rows in (1, 33):
+                trial.agree(*map(_through_experts, ops), trial.random(rows, 37), trial.random(rows, spec.experts))
+
+
+def _through_experts(router: Router) -> Callable[[Tensor, Tensor], Tensor]:
+    """Expert `i` multiplies by `i + 1`."""
+
+    def route(x: Tensor, logits: Tensor) -> Tensor:
+        rows, counts, routes = router.dispatch(x, logits)
+        factors = (torch.arange(len(rows), device=x.device)[:, None] >= counts.cumsum(0)).sum(1, keepdim=True) + 1
+        return router.combine(rows * factors.to(rows.dtype), routes)
+
+    return route
+
+
 def check_norm(trial: Trial) -> None:
     for width in (1, 37, 960):
-        if ops := trial.make(f"width {width}", methodcaller("norm", trial.random(width).to(trial.target.dtype), 1e-5)):
+        if ops := trial.make(
+            f"width {width}", methodcaller("norm", trial.random(width).to(trial.target.activation_dtype), 1e-5)
+        ):
             for rows, scale in zip(
                 _ROWS, (1, 1e-3, 300, 1, 1, 1), strict=True
             ):  # eps matters; float16 squares overflow

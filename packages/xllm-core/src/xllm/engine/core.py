@@ -1,12 +1,18 @@
 """One step after another: schedule, execute, and turn the results into events."""
 
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
 from xllm.engine.request import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import Sequence
-from xllm.engine.step import Executor, build_sampling, build_step
+from xllm.engine.step import Executor, Readout, build_readout, build_step
 from xllm.errors import GenerationError
 
-_NOT_FINITE = "the model's logits are not finite, or every token is ruled out; float16 may have overflowed"
+_NOT_FINITE = "the model's output is not finite, or every token is ruled out; float16 may have overflowed"
 
 
 class Engine:
@@ -14,7 +20,7 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, executor: Executor, *, overlap: bool = False) -> None:
         self.scheduler, self._executor, self._overlap = scheduler, executor, overlap
-        self._owners: list[Sequence] | None = None  # of the rows that are being sampled
+        self._readout: Readout | None = None  # of the step in flight
         self.requests: dict[str, dict[int, Sequence]] = {}
         """The unfinished choices of each unfinished request."""
 
@@ -41,15 +47,16 @@ class Engine:
             self._executor.forward(build_step(chunks, self.scheduler.policy.page_size))
         events = self._retire()
         if chunks:
-            samplings, self._owners = build_sampling(chunks)
-            self._executor.sample(samplings)
+            self._readout = build_readout(chunks)
+            self._executor.sample(self._readout.samplings, self._readout.pooled_rows)
         return events if self._overlap else self._retire()
 
     def _retire(self) -> list[TokenEvent]:
-        if self._owners is None:
+        if self._readout is None:
             return []
-        owners, self._owners, events = self._owners, None, []
-        for sequence, token, score in zip(owners, *self._executor.collect(), strict=True):
+        readout, self._readout, (tokens, scores, hidden) = self._readout, None, self._executor.collect()
+        events = [] if hidden is None else list(self._pool(readout.pooled_for, hidden))
+        for sequence, token, score in zip(readout.sampled_for, tokens, scores, strict=True):
             request, scored = sequence.request, sequence.prompt_scores
             if sequence.finished:
                 continue
@@ -64,6 +71,18 @@ class Engine:
                 self.abort(request.id)
                 events.append(TokenEvent(request.id, sequence.choice, error=str(error)))
         return events
+
+    def _pool(self, sequences: list[tuple[Sequence, int]], hidden: NDArray[np.float32]) -> Iterator[TokenEvent]:
+        rows = iter(hidden.astype(np.float64))
+        for sequence, count in sequences:
+            sequence.pooled_sum = sum(islice(rows, count), sequence.pooled_sum)  # in order, so chunks change no bit
+            sequence.pooled_rows += count
+            request = sequence.request
+            if not sequence.finished and (request.pooling == "last" or sequence.pooled_rows == len(request.prompt)):
+                self.abort(request.id)
+                pooled = sequence.pooled_sum / sequence.pooled_rows
+                error = None if np.isfinite(pooled).all() else _NOT_FINITE
+                yield TokenEvent(request.id, 0, None, None, "stop", sequence.cached, pooled=pooled, error=error)
 
     def _commit(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
         request = sequence.request

@@ -1,13 +1,15 @@
 """The forward pass of a step: as a graph where that is possible, and otherwise eagerly."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from attrs import define, evolve, field
+from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm.backend import Attention, Bucket, Graphs, StepFunction, StepInputs, StepOutputs
+from xllm.backend import Attention, Bucket, Graphs, ImageRows, StepFunction, StepInputs, StepOutputs
 from xllm.config import EngineConfig
 from xllm.console import log
 from xllm.engine.stats import DeviceStats
@@ -30,6 +32,9 @@ class Forward:
     graphs: Graphs | None
     stream: CheckedStream
     device: torch.device
+    activation_dtype: torch.dtype
+    angles: Callable[[NDArray[np.int32]], Tensor]
+    """RoPE's cosines and sines on the host, for positions in three axes."""
     config: EngineConfig
     page_size: int
     stats: DeviceStats
@@ -54,6 +59,8 @@ class Forward:
             return "disabled"
         if self.graphs is None:
             return "unsupported"
+        if step.images:
+            return "images"
         if len(step.tokens) > self.config.max_tokens_for_graph_mode > 0:
             return "too_many_tokens"
         bucket = self.graphs.bucket(step.layout)
@@ -84,13 +91,25 @@ class Forward:
         """Padding rows are written anew on every step, so none keeps the slot of an earlier one."""
         live, rows, layout = len(step.tokens), buffers.shape[1], step.layout
         values = np.zeros((2, rows), np.int32)
-        values[:, :live] = step.tokens, layout.positions
+        values[:, :live] = step.tokens, step.positions[0]
         if rows > live:
             scratch = np.arange(rows - live, dtype=np.int32) % self.page_size
-            layout = evolve(layout, positions=values[1], slots=np.concatenate([layout.slots, scratch]))
+            layout = evolve(
+                layout,
+                positions=np.pad(layout.positions, (0, rows - live)),
+                slots=np.concatenate([layout.slots, scratch]),
+            )
         tokens, positions = self.stream.upload(buffers, values).unbind()
         if step.carried.size:
             rows_carried, places = self.stream.place(torch.from_numpy(step.carried).long(), self.device)
             sampled = torch.cat(self._sampled) if len(self._sampled) > 1 else self._sampled[0]
             tokens.index_copy_(0, rows_carried, sampled.index_select(0, places).clamp_(min=0).int())
-        return StepInputs(tokens, positions, self.attention.plan(layout, bucket), self.caches, live)
+        return StepInputs(tokens, positions, self.attention.plan(layout, bucket), self.caches, live, self._images(step))
+
+    def _images(self, step: Step) -> ImageRows | None:
+        if step.images is None:
+            return None
+        rows, features = map(torch.from_numpy, step.images)
+        features = features.to(self.activation_dtype)
+        angles = self.stream.place(self.angles(step.positions), self.device) if len(step.positions) > 1 else None
+        return ImageRows(self.stream.place(rows, self.device), self.stream.place(features, self.device), angles)

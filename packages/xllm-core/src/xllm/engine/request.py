@@ -1,8 +1,10 @@
 """What goes into the engine and what comes out."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 from attrs import define, frozen
+from numpy.typing import NDArray
 
 from xllm.outputs import FinishReason
 from xllm.params import SamplingParams
@@ -21,6 +23,18 @@ class Constraint(Protocol):
         """Raises `GenerationError` if the grammar cannot go on."""
 
 
+class EncodedImage(NamedTuple):
+    digest: bytes
+    rows: NDArray[np.intp]
+    """Where its tokens stand in the prompt."""
+    features: NDArray[np.float32]
+    """As `ImageRows.features`."""
+
+    def within(self, start: int, end: int) -> slice:
+        """Those of its tokens that stand in this part of the prompt."""
+        return slice(*np.searchsorted(self.rows, (start, end)).tolist())
+
+
 @frozen(kw_only=True, eq=False)
 class Request:
     """Made by `Admission`, so it is valid and nothing in it is left to a default."""
@@ -32,6 +46,11 @@ class Request:
     max_tokens: int
     stop_tokens: frozenset[int]
     constraint: Constraint | None = None
+    images: tuple[EncodedImage, ...] = ()
+    positions: NDArray[np.int32] | None = None
+    """`[3, prompt]`, where RoPE does not simply count tokens. The output counts on from the highest."""
+    pooling: Literal["last", "mean"] | None = None
+    """Return the prompt's hidden states, pooled so, instead of tokens."""
 
 
 class Score(NamedTuple):
@@ -51,5 +70,6 @@ class TokenEvent:
     cached_tokens: int = 0
     prompt_scores: list[Score] | None = None
     """On a choice's first event, from the second prompt token on."""
+    pooled: NDArray[np.float64] | None = None
     error: str | None = None
     """Ends the whole request."""

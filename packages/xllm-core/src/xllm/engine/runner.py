@@ -25,40 +25,40 @@ class Runner:
     static_shapes: bool
     _hidden: Tensor = field(init=False)
     _tokens: list[Tensor] = field(init=False, factory=list)
-    _pending: tuple[list[Sampling], Fetch] = field(init=False)
+    _pending: tuple[list[Sampling], int, Fetch] = field(init=False)
 
     def forward(self, step: Step) -> None:
         with self.stream.scope():
             self._hidden = self.model(step, self._tokens)
 
-    def sample(self, samplings: list[Sampling]) -> None:
+    def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
         with self.stream.scope():
-            sampled = [self._sample(*sampling) for sampling in samplings]
-            self._tokens = [each.tokens for each in sampled]
-            wanted = [
-                each if batch.most_logprobs >= 0 else each[:1]
-                for each, (_, batch) in zip(sampled, samplings, strict=True)
-            ]
-            self._pending = samplings, self.stream.start_fetch(*(tensor for each in wanted for tensor in each))
+            wanted = [self._rows(np.array(pooled_rows, np.int32)).clone()] if pooled_rows else []  # outlives a replay
+            self._tokens = []
+            for rows, batch in samplings:
+                logits = self.head(self._rows(rows))
+                sampled = self.sampler(logits, batch if len(logits) == len(rows) else padded(batch, len(logits)))
+                self._tokens.append(sampled.tokens)
+                wanted += sampled if batch.most_logprobs >= 0 else sampled[:1]
+            self._pending = samplings, len(pooled_rows), self.stream.start_fetch(*wanted)
 
     def collect(self) -> Results:
-        (samplings, fetch), results = self._pending, Results([], [])
+        samplings, pooled, fetch = self._pending
         fetched = iter(self.stream.finish(fetch))
+        results = Results([], [], next(fetched)[:pooled].float().numpy() if pooled else None)
         for rows, batch in samplings:
             tokens = next(fetched).tolist()[: len(rows)]
             results.tokens.extend(tokens)
             results.scores.extend([None] * len(rows) if batch.most_logprobs < 0 else _scores(batch, tokens, fetched))
         return results
 
-    def _sample(self, rows: NDArray[np.int32], batch: SampleBatch) -> Sampled:
+    def _rows(self, rows: NDArray[np.int32]) -> Tensor:
         first, last, count = int(rows[0]), int(rows[-1]), len(rows)
         if self.static_shapes:
-            count = max(1 << (count - 1).bit_length(), 8)
-            rows, batch = np.resize(rows, count), padded(batch, count)
+            rows = np.resize(rows, max(1 << (count - 1).bit_length(), 8))
         elif last - first + 1 == count:
-            return self.sampler(self.head(self._hidden[first : last + 1]), batch)
-        indices = self.stream.place(torch.from_numpy(rows), self.model.device)
-        return self.sampler(self.head(self._hidden.index_select(0, indices)), batch)
+            return self._hidden[first : last + 1]
+        return self._hidden.index_select(0, self.stream.place(torch.from_numpy(rows), self.model.device))
 
 
 def _scores(batch: SampleBatch, tokens: list[int], fetched: Iterator[Tensor]) -> list[Score | None]:

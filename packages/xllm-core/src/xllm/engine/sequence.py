@@ -3,6 +3,9 @@
 import hashlib
 from array import array
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xllm.engine.request import Request, Score
 from xllm.engine.sampling import SamplingState
 from xllm.params import PRIORITIES
@@ -28,6 +31,7 @@ class Sequence:
         scored = request.params.prompt_logprobs is not None and choice == 0
         self.prompt_scores: list[Score] | None = [] if scored else None
         """Collected until the first event carries them off."""
+        self.pooled_rows, self.pooled_sum = 0, np.zeros(())
         self._hashes: list[bytes] = []
 
     @property
@@ -46,13 +50,27 @@ class Sequence:
 
     @property
     def first_needed(self) -> int:
-        """The first position whose logits are still needed, which therefore cannot come from the cache."""
+        """The first position whose hidden state is still needed, which therefore cannot come from the cache."""
+        if self.request.pooling == "mean":
+            return self.pooled_rows
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
 
     def page_hash(self, index: int, page_size: int) -> bytes:
-        """Stands for all tokens up to the end of that page, which must be full."""
+        """Stands for all tokens and images up to the end of that page, which must be full."""
         hashes = self._hashes
         for page in range(len(hashes), index + 1):
-            tokens = self.tokens[page * page_size : (page + 1) * page_size]
-            hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens.tobytes()).digest())
+            start, end = page * page_size, (page + 1) * page_size
+            images = b"".join(
+                image.digest for image in self.request.images if image.rows[0] < end and start <= image.rows[-1]
+            )
+            hashes.append(
+                hashlib.sha256((hashes[-1] if hashes else b"") + self.tokens[start:end].tobytes() + images).digest()
+            )
         return hashes[index]
+
+    def positions(self, start: int, end: int) -> NDArray[np.int32]:
+        """`[3, tokens]`, for a request that has positions of its own."""
+        given = self.request.positions
+        assert given is not None
+        later = np.arange(max(start, given.shape[1]), end, dtype=np.int32) + (given[:, -1].max() + 1 - given.shape[1])
+        return np.concatenate([given[:, start:end], np.tile(later, (3, 1))], axis=1)

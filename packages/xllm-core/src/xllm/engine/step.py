@@ -16,12 +16,20 @@ LOGIT_ROWS = 256
 """The most rows of logits that exist at one time."""
 
 
+class StepImages(NamedTuple):
+    rows: NDArray[np.intp]
+    features: NDArray[np.float32]
+
+
 @frozen(eq=False)
 class Step:
     tokens: NDArray[np.int32]
     layout: BatchLayout
     carried: NDArray[np.int32]
     """`[2, count]`: rows whose token is still on the device, and its place among those last sampled."""
+    positions: NDArray[np.int32]
+    """For RoPE: `[1, rows]`, or `[3, rows]` if a sequence has positions of its own."""
+    images: StepImages | None
 
 
 class Sampling(NamedTuple):
@@ -35,6 +43,8 @@ class Results(NamedTuple):
 
     tokens: list[int]
     scores: list[Score | None]
+    hidden: NDArray[np.float32] | None = None
+    """Of the rows that are pooled."""
 
 
 class Executor(Protocol):
@@ -42,7 +52,7 @@ class Executor(Protocol):
 
     def forward(self, step: Step) -> None: ...
 
-    def sample(self, samplings: list[Sampling]) -> None:
+    def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
         """From the latest forward pass."""
 
     def collect(self) -> Results:
@@ -60,18 +70,49 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
     tokens = np.frombuffer(bytearray().join([each.tokens[start:end] for each, start, end in chunks]), np.int32)
     pages = np.frombuffer(bytearray().join([chunk.sequence.pages for chunk in chunks]), np.int32)
     layout = batch_layout(query_starts, ends, page_starts, pages, page_size)
-    return Step(tokens, layout, np.array(carried, np.int32).reshape(-1, 2).T.copy())
+    visual = [
+        (first_row, chunk)
+        for first_row, chunk in zip(query_starts, chunks, strict=False)
+        if chunk.sequence.request.images
+    ]
+    return Step(tokens, layout, np.array(carried, np.int32).reshape(-1, 2).T.copy(), *_visuals(visual, layout))
 
 
-def build_sampling(chunks: list[Chunk]) -> tuple[list[Sampling], list[Sequence]]:
-    """Also the sequence of each sampled row. Those that get a new token are given a placeholder for it."""
+def _visuals(chunks: list[tuple[int, Chunk]], layout: BatchLayout) -> tuple[NDArray[np.int32], StepImages | None]:
+    positions, rows, features = layout.positions[None], [], []
+    for first_row, (sequence, start, end) in chunks:
+        if sequence.request.positions is not None:
+            positions = positions if len(positions) == 3 else positions.repeat(3, axis=0)
+            positions[:, first_row : first_row + end - start] = sequence.positions(start, end)
+        for image in sequence.request.images:
+            if len(own := image.rows[part := image.within(start, end)]):
+                rows.append(own + (first_row - start))
+                features.append(image.features[part])
+    return positions, StepImages(np.concatenate(rows), np.concatenate(features)) if rows else None
+
+
+class Readout(NamedTuple):
+    """What is read from a step, and for whom."""
+
+    samplings: list[Sampling]
+    sampled_for: list[Sequence]
+    pooled_rows: list[int]
+    pooled_for: list[tuple[Sequence, int]]
+    """With how many of the rows are each one's."""
+
+
+def build_readout(chunks: list[Chunk]) -> Readout:
+    """Sequences that get a new token are given a placeholder for it."""
     rows: list[int] = []
     samples: list[SampleRow] = []
-    owners: list[Sequence] = []
-    first_row = 0
+    readout, first_row = Readout([], [], [], []), 0
     for sequence, start, end in chunks:
-        tokens = sequence.tokens
-        for position in () if sequence.finished else range(sequence.first_needed, end):
+        tokens, needed = sequence.tokens, range(end if sequence.finished else sequence.first_needed, end)
+        if sequence.request.pooling and needed:
+            readout.pooled_rows.extend(first_row + position - start for position in needed)
+            readout.pooled_for.append((sequence, len(needed)))
+            needed = range(0)
+        for position in needed:
             if position + 1 < len(tokens):
                 samples.append(SampleRow(tokens[position + 1], sequence.request.params.prompt_logprobs or 0))
             else:
@@ -79,10 +120,11 @@ def build_sampling(chunks: list[Chunk]) -> tuple[list[Sampling], list[Sequence]]
                 sequence.in_flight = len(rows)
                 tokens.append(0)
             rows.append(first_row + position - start)
-            owners.append(sequence)
+            readout.sampled_for.append(sequence)
         first_row += end - start
     parts = (slice(i, i + LOGIT_ROWS) for i in range(0, len(rows), LOGIT_ROWS))
-    return [Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts], owners
+    readout.samplings.extend(Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts)
+    return readout
 
 
 def batch_layout(

@@ -1,15 +1,11 @@
-"""From a checkpoint to a model. Architectures are written once, over the backend's ops."""
+"""From a checkpoint to a model. Architectures are written once, over the backend's ops.
 
-from xllm.errors import CheckpointError
-from xllm.models.checkpoint import Checkpoint
-from xllm.models.llama import Llama
+These names are what a package that adds a model imports.
+"""
 
-ARCHITECTURES = {"llama": Llama}
+from xllm.models.architecture import Architecture, hookimpl
+from xllm.models.builder import Builder
+from xllm.models.design import Design
+from xllm.models.families.llama import llama
 
-
-def architecture(checkpoint: Checkpoint) -> type[Llama]:
-    if checkpoint.model_type not in ARCHITECTURES:
-        raise CheckpointError(
-            f"{checkpoint.name} has model_type {checkpoint.model_type!r}; xllm runs: {', '.join(ARCHITECTURES)}"
-        )
-    return ARCHITECTURES[checkpoint.model_type]
+__all__ = ["Architecture", "Builder", "Design", "hookimpl", "llama"]

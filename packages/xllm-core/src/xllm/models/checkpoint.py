@@ -1,38 +1,42 @@
 """A checkpoint's configuration."""
 
-import json
+import copy
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
 from xllm.config import dtype_name
 from xllm.errors import CheckpointError, RequestError, describe
-from xllm.models.locate import Location
+from xllm.models import registry
+from xllm.models.locate import Location, read_json
+from xllm.models.pooling import Pooling, declared_pooling
 from xllm.params import NEUTRAL, SamplingParams
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"cannot read {path}: {describe(error)}") from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} does not hold a JSON object")
-    return content
 
 
 class Checkpoint:
     """Opening one fetches no weights, so that a model which cannot run is refused before they download."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kind: str | None = None) -> None:
         self.name, self.location = name, Location(name)
         self.folder = self.location.folder
+        if (self.folder / "model_index.json").exists():
+            raise CheckpointError(
+                f"{name} is a diffusion pipeline; xllm runs language, vision-language and embedding models"
+            )
         if not (self.folder / "config.json").exists():
             raise CheckpointError(f"{name} has no config.json, so it is not a Transformers checkpoint")
         self._settings = read_json(self.folder / "config.json")
-        self.model_type = str(self._settings.get("model_type"))
+        self.architecture, declared = (
+            registry.find(name, str(self._settings.get("model_type"))),
+            declared_pooling(self.location),
+        )
+        self.kind = kind or ("embedding" if declared else "vlm" if self.architecture.vision else "llm")
+        self.pooling = (declared or Pooling()) if self.kind == "embedding" else None
+        if self.kind == "vlm" and not self.architecture.vision:
+            raise CheckpointError(f"{name} is of type {self.architecture.model_type}, which xllm runs without vision")
+        if self._settings.get("is_causal") is False:
+            raise CheckpointError(f"{name} attends in both directions; xllm runs causal decoders only")
         if scheme := self._settings.get("quantization_config"):
             method = scheme.get("quant_method", "an unnamed scheme")
             raise CheckpointError(f"{name} is quantized with {method}; xllm reads unquantized weights only")
@@ -43,13 +47,21 @@ class Checkpoint:
     def config(self) -> Any:
         """Transformers' config, which fills in defaults and brings older spellings up to date."""
         try:
-            return AutoConfig.for_model(**self._settings)
+            return AutoConfig.for_model(**copy.deepcopy(self._settings))
         except Exception as error:
             raise CheckpointError(f"the config.json of {self.name} is invalid: {describe(error)}") from error
 
     @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def tied(self) -> bool:
+        return any(getattr(config, "tie_word_embeddings", False) for config in (self.config, self.text_config))
+
+    @property
     def dtype(self) -> str:
-        return dtype_name(self.config.dtype)
+        return dtype_name(self.config.dtype or self.text_config.dtype)
 
     @property
     def eos_tokens(self) -> frozenset[int]:

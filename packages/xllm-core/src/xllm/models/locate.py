@@ -1,6 +1,7 @@
 """Where a model's files are: a folder, or a snapshot from the Hugging Face hub."""
 
 import glob
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,16 @@ from huggingface_hub.utils.tqdm import tqdm
 from xllm.errors import CheckpointError, describe
 
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt"]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {path}: {describe(error)}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object")
+    return content
 
 
 class Location:
@@ -33,6 +44,8 @@ class Location:
             self._download(missing, self.folder.name, progress=sys.stderr.isatty())
 
     def _download(self, files: list[str], commit: str | None, *, progress: bool) -> Path:
+        """Patterns match in subfolders too, so those are left out unless a name is in one."""
+        nested = None if any("/" in name for name in files) else ["*/*"]
         model = self._model.rstrip("/")
         try:
             return Path(
@@ -40,7 +53,7 @@ class Location:
                     model,
                     revision=commit,
                     allow_patterns=files,
-                    ignore_patterns=["*/*"],
+                    ignore_patterns=nested,
                     tqdm_class=None if progress else _NoBar,
                 )
             )

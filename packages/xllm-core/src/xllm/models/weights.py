@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from xllm.errors import CheckpointError, describe
-from xllm.models.checkpoint import Checkpoint, read_json
+from xllm.models.locate import Location, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
@@ -27,11 +27,13 @@ class Weights(ABC):
         self.loaded = 0
         self.on_read: Callable[[int], None] = lambda loaded: None
 
-    def read(self, rows: dict[str, int], *width: int) -> Tensor:
+    def read(self, rows: dict[str, int], *width: int, dtype: torch.dtype | None = None) -> Tensor:
         """The named tensors one below the other. The result is valid until the next read of that many dimensions."""
         parts = [self._tensor(name, count, *width) for name, count in rows.items()]
         self.loaded += sum(part.numel() for part in parts)
         self.on_read(self.loaded)
+        if dtype:
+            return torch.cat(parts).to(dtype)
         if len(parts) == 1 and parts[0].dtype == self._dtype:
             return parts[0]
         # One buffer serves again and again: fresh ones would leave holes in the heap, which stay resident.
@@ -42,6 +44,9 @@ class Weights(ABC):
         for target, part in zip(staging.split_with_sizes(list(rows.values())), parts, strict=True):
             target.copy_(part)
         return staging
+
+    def __contains__(self, name: str) -> bool:
+        return False
 
     @abstractmethod
     def _tensor(self, name: str, *shape: int) -> Tensor: ...
@@ -64,15 +69,18 @@ class DummyWeights(Weights):
 
 
 class StoredWeights(Weights):
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    def __init__(self, location: Location, dtype: torch.dtype) -> None:
         super().__init__(dtype)
-        self._name = checkpoint.name
+        self._name = location.name
         self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for path in _files(checkpoint):
+        for path in _files(location):
             with _open(path) as file:
                 names = file.keys()
                 self._tensors |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in names}
         self.stored = sum(math.prod(shape) for _, shape in self._tensors.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
     def _tensor(self, name: str, *shape: int) -> Tensor:
         """The file is mapped anew for each tensor, so that its pages leave memory with that tensor."""
@@ -88,15 +96,15 @@ class StoredWeights(Weights):
         return tensor
 
 
-def _files(checkpoint: Checkpoint) -> list[Path]:
-    folder, names = checkpoint.folder, [_SINGLE]
+def _files(location: Location) -> list[Path]:
+    folder, names = location.folder, [_SINGLE]
     if (folder / _INDEX).exists() and not (folder / _SINGLE).exists():
         names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
-    checkpoint.location.fetch(names)
+    location.fetch(names)
     for name in names:
         if not (folder / name).exists():
             hint = "; xllm reads weights in safetensors form only" if name == _SINGLE else f", which {_INDEX} lists"
-            raise CheckpointError(f"{checkpoint.name} lacks {name}{hint}")
+            raise CheckpointError(f"{location.name} lacks {name}{hint}")
     return [folder / name for name in names]
 
 

@@ -12,7 +12,7 @@ from xllm.outputs import Logprobs
 from xllm.server.blocks import Block, BlocksReply, Transcript
 from xllm.server.errors import Json
 from xllm.server.openai import ResponseFormat, effort_variables
-from xllm.server.protocol import MAX_MESSAGES, Body, Fields, Served
+from xllm.server.protocol import MAX_MESSAGES, Fields, SamplingBody, Served
 from xllm.text.conversation import ChatOptions, text_of
 
 
@@ -50,7 +50,7 @@ class CountBody(Fields):
         served.check_name(self.model)
         return {
             "input_tokens": len(
-                served.intake.tokenizer.encode(served.intake.render(*self.conversation()), "messages", False)
+                served.intake.tokenizer.encode(served.intake.render(*self.conversation())[0], "messages", False)
             )
         }
 
@@ -74,7 +74,7 @@ class CountBody(Fields):
         )
 
 
-class MessagesBody(Body, CountBody):
+class MessagesBody(SamplingBody, CountBody):
     max_tokens: int
     stop_sequences: list[str] = []
 
@@ -96,6 +96,8 @@ def _add(transcript: Transcript, role: str, block: Json, field: str) -> None:
         case "tool_result":
             text = text_of(block.get("content"), field)
             transcript.result(block.get("tool_use_id"), f"Error: {text}" if block.get("is_error") else text)
+        case "image" if isinstance(source := block.get("source"), dict):
+            transcript.show(role, source.get("url") or f"data:;base64,{source.get('data')}")
         case "thinking":
             transcript.reason(text_of(block.get("thinking"), field))
         case "redacted_thinking":  # only its maker can read it

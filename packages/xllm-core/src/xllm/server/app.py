@@ -19,6 +19,7 @@ from xllm.server.exchange import Exchange, Service
 from xllm.server.guard import Guard
 from xllm.server.protocol import Body
 from xllm.server.responses import ResponsesBody
+from xllm.server.retrieval import EmbeddingsBody, RerankBody
 from xllm.server.tokens import DetokenizeBody, TokenizeBody
 
 PROTOCOLS: dict[str, type[Body]] = {
@@ -26,6 +27,8 @@ PROTOCOLS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/v1/embeddings": EmbeddingsBody,
+    "/v1/rerank": RerankBody,
 }
 
 

@@ -74,11 +74,15 @@ class Transcript:
     """Gathers blocks into chat messages, in which an assistant's reasoning, text and calls are one."""
 
     def __init__(self, system: str | None) -> None:
-        self.messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        self.messages: list[Json] = []
+        if system:
+            self.say("system", system)
 
     def say(self, role: str, text: str) -> None:
-        message = self._current(role)
-        message["content"] = f"{message['content']}\n{text}" if message["content"] else text
+        self._current(role)["content"].append({"type": "text", "text": text})
+
+    def show(self, role: str, url: object) -> None:
+        self._current(role)["content"].append({"type": "image_url", "image_url": url})
 
     def reason(self, text: str) -> None:
         self._current("assistant")["reasoning_content"] = text
@@ -92,5 +96,5 @@ class Transcript:
 
     def _current(self, role: str) -> Json:
         if not self.messages or self.messages[-1]["role"] != role:
-            self.messages.append({"role": role, "content": ""})
+            self.messages.append({"role": role, "content": []})
         return self.messages[-1]

@@ -19,10 +19,15 @@ MAX_SEQUENCES = 4096
 """Prompts times choices in one request."""
 
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
+Prompts = str | Tokens | Annotated[list[str | Tokens], Field(fail_fast=True)]
+
+
+def listed(given: Any) -> list[str | list[int]]:
+    return [given] if not given or isinstance(given, str) or isinstance(given[0], int) else given
 
 
 class CompletionBody(ChoicesBody):
-    prompt: str | Tokens | Annotated[list[str | Tokens], Field(fail_fast=True)] = ""
+    prompt: Prompts = ""
     token_ids: Tokens = []
     """Takes the place of `prompt`."""
     echo: bool = False
@@ -31,8 +36,7 @@ class CompletionBody(ChoicesBody):
     add_special_tokens: bool = True
 
     def reply(self, served: Served, request_id: str) -> "CompletionReply":
-        given = self.token_ids or self.prompt
-        prompts: Any = [given] if not given or isinstance(given, str) or isinstance(given[0], int) else given
+        prompts = listed(self.token_ids or self.prompt)
         max_tokens = 16 if self.max_tokens is None else self.max_tokens
         params = self.choice_params(max_tokens, self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
         if len(prompts) * params.n > MAX_SEQUENCES:

@@ -11,7 +11,7 @@ from xllm.generation import Generation
 from xllm.outputs import Logprob, Logprobs
 from xllm.params import SamplingParams
 from xllm.server.errors import Json, to_json
-from xllm.server.protocol import Body, Fields, Reply
+from xllm.server.protocol import Fields, Reply, SamplingBody
 from xllm.text.tokenizer import Tokenizer
 
 
@@ -54,7 +54,7 @@ class CacheHints(Fields):
     safety_identifier: str | None = None
 
 
-class ChoicesBody(Body):
+class ChoicesBody(SamplingBody):
     """The fields of both kinds of completion."""
 
     max_tokens: int | None = None

@@ -19,7 +19,8 @@ LINGER_SECONDS = 5
 
 def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
     """Serve until a signal, or until the engine fails, in which case the reason is returned."""
-    llm.intake.grammars  # noqa: B018  # built now, since that would stall every stream
+    if llm.kind != "embedding":
+        llm.intake.grammars  # noqa: B018  # built now, since that would stall every stream
     server = _Server(Service(llm, config))
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)

@@ -81,7 +81,7 @@ class Reply(ABC):
 
 
 class Body(Fields, ABC):
-    """A request to generate. These fields mean the same in every protocol."""
+    """A request to the engine. These fields mean the same in every protocol."""
 
     spellings: ClassVar[Mapping[str, str]] = {}
     """The protocol's name for each field that `SamplingParams` or `Intake` names otherwise."""
@@ -90,16 +90,6 @@ class Body(Fields, ABC):
     stream: bool = False
     request_id: RequestId | None = None
     x_request_id: RequestId | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop_token_ids: list[int] = []
-    skip_special_tokens: bool = True
     priority: str = "DEFAULT"
     offline: bool = False
     # Accepted because they ask nothing of the output.
@@ -108,7 +98,6 @@ class Body(Fields, ABC):
     service_tier: str | None = None
     service_request_id: str | None = None
     x_request_time: str | int | None = None
-    beam_width: Literal[0, 1] = 0
 
     def start(self, served: Served, request_id: str) -> Reply:
         """Validate and tokenize, which may be slow. Nothing runs yet."""
@@ -124,8 +113,24 @@ class Body(Fields, ABC):
     def spelling(self, field: str) -> str:
         return self.spellings.get(field, field)
 
+
+class SamplingBody(Body):
+    """A request to generate."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: list[int] = []
+    skip_special_tokens: bool = True
+    beam_width: Literal[0, 1] = 0
+
     def params(self, **others: Any) -> SamplingParams:
         return SamplingParams(**{name: getattr(self, name) for name in _SAMPLING}, **others)
 
 
-_SAMPLING = [name for name in Body.model_fields if hasattr(SamplingParams, name)]
+_SAMPLING = [name for name in SamplingBody.model_fields if hasattr(SamplingParams, name)]

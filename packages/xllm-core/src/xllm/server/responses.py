@@ -12,7 +12,7 @@ from xllm.outputs import Logprobs
 from xllm.server.blocks import Block, BlocksReply, Transcript
 from xllm.server.errors import ApiError, Json
 from xllm.server.openai import CacheHints, ResponseFormat, StreamOptions, effort_variables, token_logprobs
-from xllm.server.protocol import MAX_MESSAGES, Body, Fields, Served
+from xllm.server.protocol import MAX_MESSAGES, Fields, SamplingBody, Served
 from xllm.text.conversation import ChatOptions, text_of
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "text")
@@ -30,7 +30,7 @@ class Reasoning(Fields):
     """The reasoning itself is returned, in place of a summary."""
 
 
-class ResponsesBody(Body, CacheHints):
+class ResponsesBody(SamplingBody, CacheHints):
     input: str | Annotated[list[Json], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -77,7 +77,12 @@ class ResponsesBody(Body, CacheHints):
 def _add(transcript: Transcript, item: Json, field: str) -> None:
     match item.get("type") or "message":
         case "message" if item.get("role", "user") in ("user", "assistant", "system", "developer"):
-            transcript.say(item.get("role", "user"), text_of(item.get("content"), f"{field}.content", _TEXT_PARTS))
+            role, content = item.get("role", "user"), item.get("content")
+            for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+                if isinstance(part, dict) and part.get("type") == "input_image":
+                    transcript.show(role, part.get("image_url"))
+                else:
+                    transcript.say(role, text_of([part], f"{field}.content", _TEXT_PARTS))
         case "message":
             raise RequestError(f"{field}.role", "must be user, assistant, system or developer")
         case "function_call":

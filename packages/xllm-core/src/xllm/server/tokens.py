@@ -21,7 +21,9 @@ class TokenizeBody(Conversation):
         if (self.prompt is None) == (not self.messages):
             raise RequestError("prompt", "give either prompt or messages")
         if self.prompt is None:
-            tokens = intake.tokenizer.encode(intake.render(*self.conversation()), "messages", self.add_special_tokens)
+            tokens = intake.tokenizer.encode(
+                intake.render(*self.conversation())[0], "messages", self.add_special_tokens
+            )
         else:
             special = self.add_special_tokens or "add_special_tokens" not in self.model_fields_set
             tokens = intake.tokenizer.encode(self.prompt, "prompt", special)

@@ -9,10 +9,12 @@ from typing import Any
 from attrs import Factory, frozen
 
 from xllm.errors import RequestError
+from xllm.text.images import Source
 from xllm.text.tokenizer import Message, Tokenizer
 from xllm.text.tool_formats import HERMES, ToolFormat
 
 MAX_TOOLS = 512
+_IMAGE = "\udfff"  # no valid text holds it
 
 
 @frozen(kw_only=True)
@@ -54,16 +56,22 @@ def render(
     functions: list[Mapping[str, Any]],
     form: ToolFormat | None,
     variables: Mapping[str, Any] | None,
+    images: list[tuple[str, Source]] | None = None,
 ) -> str:
-    """The prompt. `form` is the model's own; what its template cannot say about tools is said in plain messages."""
+    """The prompt. `form` is the model's own; what its template cannot say about tools is said in plain messages.
+
+    For a model that takes images, `images` is a list, to which each is added with its field.
+    """
     if not messages:
         raise RequestError("messages", "is empty")
-    plain = [_plain(message, f"messages[{i}]", form) for i, message in enumerate(messages)]
+    plain = [_plain(message, f"messages[{i}]", form, images) for i, message in enumerate(messages)]
     if form is None or "tool_calls" not in tokenizer.chat_template:
         plain = _spell_out_calls(plain, form or HERMES)
     tools = [{"type": "function", "function": function} for function in functions]
     if tools and (form is None or not re.search(r"\btools\b", tokenizer.chat_template)):
         plain, tools = _describe_tools(plain, functions, form or HERMES), []
+    if images is not None:
+        plain = [{**message, "content": _parts(message["content"])} for message in plain]
     return tokenizer.render_chat(plain, tools or None, variables or {})
 
 
@@ -85,17 +93,53 @@ def text_of(content: object, field: str, kinds: Sequence[str] = ("text",)) -> st
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind not in kinds or not isinstance(part.get("text"), str):
-            raise RequestError(field, f"this model takes only parts with text, not this one of type {kind!r}")
+            raise RequestError(field, f"a part of type {kind!r} is not supported here, or lacks its text")
     return "\n".join(part["text"] for part in content)
 
 
-def _plain(message: Message, field: str, form: ToolFormat | None) -> dict[str, Any]:
+def _content(content: object, field: str, images: list[tuple[str, Source]] | None) -> str:
+    """As one string, with a mark for each image."""
+    if images is None or not isinstance(content, list) or not any(map(_is_image, content)):
+        return _unmarked(text_of(content, field), field)
+    text = ""
+    for i, part in enumerate(content):
+        if not _is_image(part):
+            text += _unmarked(text_of([part], field), field)
+            continue
+        source = part.get(part["type"]) or part.get("url")
+        source = source.get("url") if isinstance(source, Mapping) else source
+        if not isinstance(source, Source):
+            raise RequestError(f"{field}[{i}]", "must hold the URL of an image")
+        images.append((f"{field}[{i}]", source))
+        text += _IMAGE
+    return text
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image_url", "image")
+
+
+def _unmarked(text: str, field: str) -> str:
+    if _IMAGE in text:
+        raise RequestError(field, "is not valid Unicode: it has a lone surrogate")
+    return text
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = re.split(f"({_IMAGE})", content)
+    parts = [{"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece} for piece in pieces if piece]
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _plain(
+    message: Message, field: str, form: ToolFormat | None, images: list[tuple[str, Source]] | None
+) -> dict[str, Any]:
     """Its content one string, no nulls, and no role that only OpenAI has."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(field, "must be a mapping with a role and a content")
     plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     plain["role"] = {"developer": "system", "function": "tool"}.get(message["role"], message["role"])
-    plain["content"] = text_of(message.get("content"), f"{field}.content")
+    plain["content"] = _content(message.get("content"), f"{field}.content", images)
     for i, call in enumerate(message.get("tool_calls") or ()):
         function = _function(call, f"{field}.tool_calls[{i}]")
         arguments = function.get("arguments") or "{}"

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 
 from xllm.errors import GenerationError, RequestError, describe
 from xllm.params import GRAMMARS, SamplingParams
@@ -41,7 +41,9 @@ def requested_grammar(params: SamplingParams) -> Grammar | None:
             return Grammar(field, f"start: {_json_rule(params.json_schema)}")
         if params.choice is not None:
             return Grammar(field, "start: " + " | ".join(json.dumps(text) for text in params.choice))
-        return Grammar(field, grammar_from("regex" if field == "regex" else "grammar", getattr(params, field)))
+        if params.regex is not None:
+            return Grammar(field, f"start: /{regex_to_lark(params.regex, 'd')}/")  # with \d as 0 to 9 only
+        return Grammar(field, grammar_from("grammar", str(params.grammar)))
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(field, f"does not compile: {describe(error)}") from error
 

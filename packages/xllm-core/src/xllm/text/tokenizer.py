@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -39,7 +40,10 @@ class Tokenizer:
                     Path(clean, path.name).write_text(path.read_text("utf-8-sig"), "utf-8")
                 for path in folder.glob("*.model"):
                     shutil.copy(path, clean)
-                return cls(AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False))
+                pretrained = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
+            if (processors := folder / "chat_template.json").exists():  # the one that knows images
+                pretrained.chat_template = json.loads(processors.read_bytes())["chat_template"]
+            return cls(pretrained)
         except Exception as error:
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {describe(error)}") from error
 

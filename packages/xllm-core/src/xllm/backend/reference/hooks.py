@@ -16,9 +16,12 @@ from xllm.backend.ops import (
     Norm,
     NormSpec,
     Rope,
+    Router,
+    RouterSpec,
 )
 from xllm.backend.reference import ops
 from xllm.backend.reference.attention import PagedAttention
+from xllm.backend.reference.routing import Routes
 from xllm.backend.reference.sampler import sample
 from xllm.backend.sampling import Sampler
 from xllm.backend.streams import HostStream, Stream
@@ -50,6 +53,14 @@ class ReferenceHooks:
     @fallback
     def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
         return ops.Experts(target, weight, spec.activation)
+
+    @fallback
+    def xllm_router(self, target: Target, spec: RouterSpec, bias: Tensor) -> Router:
+        return Routes(target, spec, bias)
+
+    @fallback
+    def xllm_head_linear(self, target: Target, weight: Tensor) -> Linear:
+        return ops.HeadProjection(target, weight)
 
     @fallback
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:

@@ -54,14 +54,15 @@ class Rotary(nn.Module):
         self.table = nn.Buffer(table.to(target.device))
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = self.table[positions, None].chunk(2, dim=-1)
+        angles = self.table[positions]
+        return rotate(q, angles), rotate(k, angles)
 
-        def rotate(x: Tensor) -> Tensor:
-            first, second = x.reshape(len(x), -1, self.table.shape[1]).chunk(2, dim=-1)
-            turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-            return turned.flatten(1).to(x.dtype)
 
-        return rotate(q), rotate(k)
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """`angles` has a row of the table for each row of `x`."""
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    first, second = x.reshape(len(x), -1, angles.shape[1]).chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(1).to(x.dtype)
 
 
 class RotateThenAttend(nn.Module):
@@ -97,3 +98,12 @@ class Experts(nn.Module):
         groups = zip(x.split_with_sizes(counts.tolist()), self.weight, strict=True)
         result: Tensor = self.activation(torch.cat([functional.linear(rows, weight) for rows, weight in groups]))
         return result
+
+
+class HeadProjection(nn.Module):
+    def __init__(self, target: Target, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = _keep(weight, target)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.einsum("rhi,hoi->rho", x, self.weight)

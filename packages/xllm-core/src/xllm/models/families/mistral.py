@@ -1,0 +1,22 @@
+"""Mixtral."""
+
+from typing import Any
+
+from attrs import evolve
+from torch import nn
+
+from xllm.backend import RouterSpec
+from xllm.models.builder import Builder
+from xllm.models.design import Design
+from xllm.models.experts import Mixture
+from xllm.models.families.llama import llama
+
+
+def mixtral(config: Any) -> Design:
+    def mlp(design: Design, build: Builder, layer: int) -> nn.Module:
+        spec = RouterSpec(experts=config.num_local_experts, chosen=config.num_experts_per_tok)
+        return Mixture(
+            design, build.within("block_sparse_moe"), spec, config.intermediate_size, matrices=("w1", "w3", "w2")
+        )
+
+    return evolve(llama(config), mlp=mlp)

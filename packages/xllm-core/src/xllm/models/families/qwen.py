@@ -1,0 +1,33 @@
+"""Qwen2, Qwen3 and Qwen3-MoE."""
+
+from typing import Any
+
+from attrs import evolve
+from torch import nn
+
+from xllm.backend import RouterSpec
+from xllm.models.builder import Builder
+from xllm.models.design import Design
+from xllm.models.experts import Mixture
+from xllm.models.families.llama import llama
+from xllm.models.layers import dense_mlp
+
+
+def qwen2(config: Any) -> Design:
+    return evolve(llama(config), qkv_bias=True, out_bias=False)
+
+
+def qwen3(config: Any) -> Design:
+    return evolve(llama(config), qk_norm=True)
+
+
+def qwen3_moe(config: Any) -> Design:
+    def mlp(design: Design, build: Builder, layer: int) -> nn.Module:
+        if layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
+            return dense_mlp(design, build, layer)
+        spec = RouterSpec(
+            experts=config.num_experts, chosen=config.num_experts_per_tok, normalize=config.norm_topk_prob
+        )
+        return Mixture(design, build.within("mlp"), spec, config.moe_intermediate_size)
+
+    return evolve(qwen3(config), mlp=mlp)

@@ -1,0 +1,82 @@
+"""Embedding and reranking, as requests to the engine and as results."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from attrs import evolve
+
+from xllm.checks import integer
+from xllm.errors import RequestError
+from xllm.generation import Generation
+from xllm.intake import Intake, Prompt
+from xllm.params import SamplingParams
+
+MAX_INPUTS = 2048
+
+# The prompt that Qwen3-Reranker was trained on.
+_JUDGE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: {instruction}\n'
+    "<Query>: {query}\n<Document>: {document}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+
+
+class Embedding:
+    def __init__(
+        self, intake: Intake, prompts: Sequence[Prompt], dimensions: int | None = None, **ranking: Any
+    ) -> None:
+        if intake.pooling is None:
+            raise RequestError(
+                "model", "declares no pooling; to embed with its last token, load it with --backend embedding"
+            )
+        if problem := integer(1, intake.width).or_none().problem(dimensions):
+            raise RequestError("dimensions", problem)
+        self._dimensions, self._normalize = dimensions, intake.pooling.normalize
+        self.generations = [intake.embedding(prompt, SamplingParams(max_tokens=0, **ranking)) for prompt in prompts]
+
+    def vectors(self) -> list[list[float]]:
+        """Once the generations have run."""
+        vectors = [np.asarray(generation.pooled)[: self._dimensions] for generation in self.generations]
+        return [
+            (v / max(np.linalg.norm(v), 1e-12) if self._normalize else v).astype(np.float32).tolist() for v in vectors
+        ]
+
+
+class Reranking:
+    """An embedding model compares directions. Any other is asked whether each document answers the query."""
+
+    def __init__(
+        self, intake: Intake, query: str, documents: Sequence[str], instruction: str | None, **ranking: Any
+    ) -> None:
+        if not query:
+            raise RequestError("query", "is empty")
+        if isinstance(documents, str):
+            raise RequestError("documents", "must be a list of strings")
+        self._embedding = None
+        if intake.pooling:
+            asked = f"Instruct: {instruction}\nQuery:{query}" if instruction else query
+            self._embedding = Embedding(intake, [asked, *documents], **ranking)
+            self.generations: list[Generation] = self._embedding.generations
+            return
+        answers = [intake.tokenizer.token_id(word) for word in ("yes", "no")]
+        if None in answers or intake.tokenizer.token_id("<|im_start|>") is None:
+            raise RequestError("model", "is neither an embedding model nor a reranker in the style of Qwen3")
+        # Each answer is forced once, for its logprob. The two requests share the prompt's pages.
+        params = SamplingParams(max_tokens=1, temperature=0, repetition_penalty=1, logprobs=0, **ranking)
+        prompts = (_JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=d) for d in documents)
+        self.generations = [
+            intake.completion(prompt, evolve(params, logit_bias={answer: 100}), add_special_tokens=False)
+            for prompt in prompts
+            for answer in filter(None, answers)
+        ]
+
+    def scores(self) -> list[float]:
+        """Once the generations have run: the cosine, or the probability of "yes" against "no"."""
+        if self._embedding:
+            query, *documents = (v / max(np.linalg.norm(v), 1e-12) for v in np.array(self._embedding.vectors()))
+            return [float(query @ document) for document in documents]
+        logprobs = [generation.output.outputs[0].cumulative_logprob or 0.0 for generation in self.generations]
+        return [1 / (1 + math.exp(min(no - yes, 700))) for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)]

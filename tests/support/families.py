@@ -1,0 +1,71 @@
+"""A small config of awkward sizes for each architecture and each of its variants."""
+
+LONG = {"factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
+WINDOW = {"sliding_window": 37}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 1.7}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.1] * 10,
+    "long_factor": [1 + i / 3 for i in range(10)],
+}
+DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 22,
+    "qk_rope_head_dim": 10,
+    "qk_nope_head_dim": 14,
+    "v_head_dim": 19,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 21,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+    "n_group": 4,
+    "topk_group": 2,
+    "head_dim": 10,
+}
+YARN = {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 0.9, **LONG}
+
+FAMILIES = {
+    "llama": {},
+    "llama with biases, tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama with gelu": {"hidden_act": "gelu", "num_key_value_heads": 6},
+    "llama with linear RoPE": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "llama with YaRN": {"rope_parameters": {"rope_type": "yarn", **LONG}},
+    "llama with llama3 RoPE": {
+        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **LONG}
+    },
+    "mistral": WINDOW,
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
+    "qwen3": {"tie_word_embeddings": True},
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "query_pre_attn_scalar": 30,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
+        },
+        **WINDOW,
+    },
+    "phi3": {"partial_rotary_factor": 0.6, **WINDOW},
+    "phi3 with LongRoPE": {"hidden_size": 120, "rope_parameters": LONGROPE, "original_max_position_embeddings": 512},
+    "granite": GRANITE,
+    "glm4": {},
+    "granitemoe": GRANITE | EXPERTS,
+    "mixtral": EXPERTS | WINDOW,
+    "mixtral with gelu": EXPERTS | {"hidden_act": "gelu"},
+    "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 33, "mlp_only_layers": [0]},
+    "qwen3_moe with gelu_tanh": {
+        "num_experts": 3,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 33,
+        "norm_topk_prob": True,
+        "hidden_act": "gelu_pytorch_tanh",
+    },
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None},
+    "deepseek_v2 with groups and YaRN": DEEPSEEK
+    | {"q_lora_rank": 26, "topk_method": "group_limited_greedy", "rope_parameters": YARN},
+    "deepseek_v3": DEEPSEEK | {"q_lora_rank": 26, "rope_parameters": YARN, "attention_bias": True},
+}
