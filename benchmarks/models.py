@@ -63,9 +63,8 @@ def vision() -> None:
         )
         model.generate(**inputs, do_sample=False, max_new_tokens=count, min_new_tokens=count)
 
-    print(
-        f"Transformers, either question: starts after {seconds(lambda: answer(1)):.2f} s, ends after {seconds(lambda: answer(TOKENS)):.2f} s"
-    )
+    first, whole = seconds(lambda: answer(1)), seconds(lambda: answer(TOKENS))
+    print(f"Transformers, either question: starts after {first:.2f} s, ends after {whole:.2f} s")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import openai
 import pytest
@@ -12,30 +13,28 @@ from support.servers import as_process
 pytestmark = pytest.mark.real
 
 
-def answer(model, log, content):
+def answer(model, log, content, **options):
     with as_process(log, model) as (_, http):
-        client, messages = (
-            openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none"),
-            [{"role": "user", "content": content}],
-        )
-        return (
-            client.chat.completions.create(model=model, messages=messages, temperature=0, max_tokens=20)
-            .choices[0]
-            .message.content
-        )
+        completions = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none").chat.completions
+        request = {
+            "model": model,
+            "messages": [{"role": "user", "content": content}],
+            "temperature": 0,
+            "max_tokens": 40,
+        }
+        return completions.create(**request, **options).choices[0].message
 
 
-def test_a_mixture_of_experts(tmp_path):
-    assert "Paris" in answer(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", tmp_path / "log", "What is the capital of France?"
-    )
+def test_a_mixture_of_experts_calls_a_tool_of_its_own_accord(tmp_path):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    weather = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
+    model, tools = "ibm-granite/granite-3.1-1b-a400m-instruct", [{"type": "function", "function": weather}]
+    [call] = answer(model, tmp_path / "log", "What is the weather in Paris?", tools=tools).tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"})
 
 
 def test_an_image(tmp_path):
     Image.new("RGB", (400, 100), "red").save(file := io.BytesIO(), "PNG")
-    image = {
-        "type": "image_url",
-        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
-    }
-    question = {"type": "text", "text": "What colour is this?"}
-    assert "red" in answer("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "log", [image, question]).lower()
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What colour is this?"}]
+    assert "red" in answer("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "log", content).content.lower()

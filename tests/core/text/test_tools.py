@@ -12,7 +12,7 @@ from xllm.text.tool_parser import ToolParser
 ONE, TWO = '{"q": "a } \\" \\\\", "n": {"x": [1]}}', "{}"
 CALLS = [("find", ONE), ("now", TWO)]
 FIND, NOW = (f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in CALLS)
-BEGIN, (END, CALL, CALL_END, SEP) = FORMATS["deepseek"].opener, FORMATS["deepseek"].markers
+[BEGIN], (END, CALL, CALL_END, SEP) = FORMATS["deepseek"].openers, FORMATS["deepseek"].markers
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,7 @@ BEGIN, (END, CALL, CALL_END, SEP) = FORMATS["deepseek"].opener, FORMATS["deepsee
         ("deepseek", f"Ok{BEGIN}{CALL}function{SEP}find\n```json\n{ONE}\n```{CALL_END}{END}", "Ok", CALLS[:1]),
         ("deepseek", f"{BEGIN}{CALL}find{SEP}{ONE}{CALL_END}{CALL}now{SEP}{TWO}{CALL_END}{END}", "", CALLS),
         ("granite", f"<|tool_call|>[{FIND}, {NOW}]", "", CALLS),
+        ("granite", '<tool_call>[{"arguments": {}, "name": "now"}]', "", CALLS[1:]),
     ],
 )
 def test_calls_are_found_however_the_text_is_cut(form, reply, text, calls):
@@ -56,7 +57,7 @@ def test_arguments_stream_and_a_second_call_can_be_ruled_out():
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_is_picked_from_the_template_and_reads_what_it_writes(name):
     form = FORMATS[name]
-    assert tool_format("auto", form.opener or "<|start_header_id|>ipython") is form
+    assert tool_format("auto", "".join(form.openers[:1]) or "<|start_header_id|>ipython") is form
     _, [call] = ToolParser(form, {"find"}, several=True).push(form.call.format(name="find", arguments=ONE), last=True)
     assert (call.name, call.arguments) == CALLS[0]
 

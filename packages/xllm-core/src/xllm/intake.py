@@ -94,7 +94,7 @@ class Intake:
                 grammar = tool_grammar(functions, options.several_calls, None if options.forced else params.json_schema)
             form = BARE if grammar else self._tool_format or HERMES
             parser = partial(ToolParser, form, {function["name"] for function in functions}, options.several_calls)
-            markup = Markup(tools=parser, markers=(form.opener, *form.markers))
+            markup = Markup(tools=parser, markers=form.openers + form.markers)
         if self._reasons:
             markup, thought = self._with_reasoning(markup, prompt, constrained=grammar is not None)
         tokens = self._encode(prompt, "messages", add_special_tokens)

@@ -15,8 +15,8 @@ _JSON_CALL = '{{"name": "{name}", "arguments": {arguments}}}'
 
 @frozen(kw_only=True)
 class ToolFormat:
-    opener: str
-    """What announces calls. Without one, they can only stand at the start of a reply."""
+    openers: tuple[str, ...] = ()
+    """What announces calls; templates show the first. Without any, they can only stand at the start of a reply."""
     markers: tuple[str, ...] = ()
     """The other strings that frame calls."""
     head: re.Pattern[str] = re.compile(_JSON_HEAD)
@@ -36,26 +36,28 @@ _CALLS, _CALLS_END, _CALL, _CALL_END, _SEP = map(
     _deepseek, ["calls begin", "calls end", "call begin", "call end", "sep"]
 )
 
-HERMES = ToolFormat(opener="<tool_call>", markers=("</tool_call>",), call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>")
-BARE = ToolFormat(opener="", markers=("<|python_tag|>",), call=_JSON_CALL)
+HERMES = ToolFormat(
+    openers=("<tool_call>",), markers=("</tool_call>",), call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>"
+)
+BARE = ToolFormat(markers=("<|python_tag|>",), call=_JSON_CALL)
 """Llama 3's, and what a grammar makes any model write."""
 FORMATS = {
     "hermes": HERMES,
     "llama3": BARE,
     "mistral": ToolFormat(
-        opener="[TOOL_CALLS]",
+        openers=("[TOOL_CALLS]",),
         markers=("[ARGS]", "[CALL_ID]"),
         head=re.compile(_JSON_HEAD + r"|\[TOOL_CALLS\]\s*([\w.-]{1,128})(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{)"),
         call=f"[TOOL_CALLS][{_JSON_CALL}]",
     ),
     "deepseek": ToolFormat(
-        opener=_CALLS,
+        openers=(_CALLS,),
         markers=(_CALLS_END, _CALL, _CALL_END, _SEP),
         head=re.compile(rf"{_CALL}(?:function{_SEP}([\w.-]+)\s*```json|([\w.-]+){_SEP})\s*(?=\{{)"),
         call=f"{_CALLS}{_CALL}function{_SEP}{{name}}\n```json\n{{arguments}}\n```{_CALL_END}{_CALLS_END}",
         text_arguments=True,
     ),
-    "granite": ToolFormat(opener="<|tool_call|>", call=f"<|tool_call|>[{_JSON_CALL}]"),
+    "granite": ToolFormat(openers=("<|tool_call|>", "<tool_call>"), call=f"<|tool_call|>[{_JSON_CALL}]"),
 }
 _ALIASES = {
     **dict.fromkeys(["qwen2", "qwen25", "qwen3"], "hermes"),
@@ -72,4 +74,4 @@ def tool_format(name: str, template: str) -> ToolFormat | None:
         return FORMATS[_ALIASES.get(name, name)]
     if "<|start_header_id|>" in template and "ipython" in template:
         return BARE
-    return next((each for each in FORMATS.values() if each.opener and each.opener in template), None)
+    return next((each for each in FORMATS.values() if each.openers and each.openers[0] in template), None)

@@ -23,7 +23,7 @@ class ToolParser:
 
     def __init__(self, form: ToolFormat, names: Collection[str], several: bool) -> None:
         self._form, self._names, self._several = form, names, several
-        self._state = self._in_text if form.opener else self._at_start
+        self._state = self._in_text if form.openers else self._at_start
         self._buffer, self._searched, self._count = "", 0, 0
         self._depth, self._quoted, self._escaped = 0, False, False
         self._text, self._calls = "", list[ToolCall]()
@@ -63,12 +63,12 @@ class ToolParser:
         return False
 
     def _in_text(self) -> bool:
-        found = self._buffer.find(self._form.opener)
-        end = found if found >= 0 else open_start(self._buffer, self._form.opener)
+        found = [self._buffer.find(opener) for opener in self._form.openers if opener in self._buffer]
+        end = min(found or (open_start(self._buffer, opener) for opener in self._form.openers))
         self._text += self._take(len(self._buffer[:end].rstrip()))
-        if found >= 0:
+        if found:
             self._state = self._between_calls
-        return found >= 0
+        return bool(found)
 
     def _between_calls(self) -> bool:
         head = self._form.head.search(self._buffer, self._searched)
@@ -127,7 +127,7 @@ class ToolParser:
         return taken
 
     def _without_markers(self, text: str) -> str:
-        for marker in (self._form.opener, *self._form.markers):
+        for marker in (*self._form.openers, *self._form.markers):
             text = text.replace(marker, "")
         return text
 
