@@ -64,7 +64,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def cpu(session: nox.Session) -> None:
     """The CPU backend, and a short soak on it."""
-    pytest(session, "tests/cpu")
+    pytest(session, "tests/cpu", *SIDE_BY_SIDE)
     python(session, "benchmarks/soak.py", "--seconds=20", "--clients=40", "--cases=8", "--cache-bytes=12000000")
 
 

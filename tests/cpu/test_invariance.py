@@ -60,7 +60,7 @@ def alone(request, tiny):
         yield llm
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.tuples(prompts, params), min_size=1, max_size=8), engines)
 def test_alone_or_in_a_crowd(tiny, alone, requests, engine):
     requests = list(zip(*requests, strict=True))

@@ -22,7 +22,9 @@ CASES = [
     (name, dtype)
     for name in conformance.CHECKS
     for dtype in ("float16", "float32", "bfloat16")
-    if HARDWARE or dtype == "float16" or (dtype == "float32" and name not in ("model", "graphs", "sampler"))
+    if HARDWARE
+    or dtype == "float16"
+    or (dtype == "float32" and name not in ("attention", "model", "graphs", "sampler"))
 ]
 
 

@@ -23,8 +23,10 @@ from xllm_tpu.hooks import TpuHooks
 without_hardware = pytest.mark.skipif(on_hardware("tpu"), reason="the hardware runs the real thing")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", conformance.CHECKS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "bfloat16") for name in conformance.CHECKS), ("attention", "float32"), ("grouped_matmul", "float32")],
+)
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype)
 

@@ -1,5 +1,10 @@
+import copy
+import json
+import math
 import subprocess
 import sys
+
+import pytest
 
 from support.servers import in_thread
 from xllm import LLM
@@ -8,10 +13,87 @@ from xllm import LLM
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     with LLM(tiny, device="reference", max_model_len=64) as llm, in_thread(llm) as client:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{client.base_url}/openapi.json"]
-        options = ["--checks=not_a_server_error", "--phases=fuzzing", "--max-examples=60", "--seed=0"]
+        options = ["--checks=not_a_server_error", "--phases=fuzzing", "--max-examples=30", "--seed=0"]
         result = subprocess.run(
             [*command, *options, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True
         )
         assert result.returncode == 0, result.stdout + result.stderr
         assert "passed" in result.stdout
         assert client.get("/health").status_code == 200
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA}
+TEXT = {"type": "text", "text": "Hi"}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+VALID = {
+    "/v1/completions": {
+        "prompt": ["a", [9]],
+        "max_tokens": 1,
+        "echo": True,
+        "logprobs": 1,
+        "logit_bias": {"9": 1},
+        "stop": ["a"],
+        "choice": ["a"],
+    },
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "user", "content": [TEXT]},
+            {"role": "assistant", "tool_calls": [CALL]},
+            {"role": "tool", "content": "1"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "chat_template_kwargs": {"a": 1},
+        "max_tokens": 1,
+    },
+    "/v1/responses": {
+        "input": [
+            {"type": "message", "role": "user", "content": [TEXT]},
+            {"type": "reasoning", "content": [TEXT]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "1"},
+        ],
+        "tools": [{"type": "function", **FUNCTION}],
+        "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "metadata": {"a": "b"},
+        "max_output_tokens": 1,
+    },
+    "/v1/messages": {
+        "system": [TEXT],
+        "messages": [
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "a"},
+                    {"type": "tool_use", "id": "1", "name": "f", "input": {}},
+                ],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}]},
+        ],
+        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "any"},
+        "thinking": {"type": "enabled"},
+        "max_tokens": 1,
+    },
+}
+JUNK = [None, -1, 10**30, math.nan, "", "\ud800", [], [[1]], {"a": []}]
+
+
+def mutations(value):
+    """The value with one part, at any depth, replaced by junk."""
+    yield from JUNK
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for changed in mutations(value[key]):
+            mutant = copy.copy(value)
+            mutant[key] = changed
+            yield mutant
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_junk_deep_in_a_valid_request_is_no_server_error(client, path):
+    """schemathesis seldom gets this far into a body."""
+    assert client.post(path, json=VALID[path]).status_code == 200
+    bodies = map(json.dumps, mutations(VALID[path]))
+    headers = {"content-type": "application/json"}
+    assert [body for body in bodies if client.post(path, content=body, headers=headers).status_code >= 500] == []

@@ -14,8 +14,7 @@ def configure_logging(level: str = "info", *, json: bool = False) -> None:
     stamps: list[Any] = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso" if json else "%X")]
     render: list[Any] = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     if not json:
-        plain = structlog.dev.plain_traceback  # the rich one prints local variables, and so prompts
-        render = [structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), exception_formatter=plain, sort_keys=False)]
+        render = [_readable()]
     structlog.configure(
         processors=[*stamps, *render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
@@ -28,6 +27,11 @@ def configure_logging(level: str = "info", *, json: bool = False) -> None:
     logging.captureWarnings(True)
 
 
+def _readable() -> Any:
+    plain = structlog.dev.plain_traceback  # the rich one prints local variables, and so prompts
+    return structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), exception_formatter=plain, sort_keys=False)
+
+
 class _Logger:
     """structlog's logger if the program has configured it, and otherwise one that leaves standard output alone."""
 
@@ -35,7 +39,8 @@ class _Logger:
         if structlog.is_configured():
             return getattr(structlog.get_logger(), method)
         quiet = structlog.make_filtering_bound_logger(logging.WARNING)
-        return getattr(structlog.wrap_logger(structlog.PrintLogger(sys.stderr), wrapper_class=quiet), method)
+        steps = [structlog.processors.add_log_level, _readable()]
+        return getattr(structlog.wrap_logger(structlog.PrintLogger(sys.stderr), steps, quiet), method)
 
 
 log = _Logger()

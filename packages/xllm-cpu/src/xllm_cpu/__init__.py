@@ -3,7 +3,7 @@
 import platform
 
 from xllm.backend import Capabilities, Detection, hookimpl
-from xllm_cpu.machine import CPU_NAME, WIDTH
+from xllm_cpu.machine import CONVERTS_FLOAT16, CPU_NAME, WIDTH
 
 API_VERSION = 1
 
@@ -13,6 +13,7 @@ def xllm_detect() -> Detection:
     if platform.system() == "Windows":
         return Detection(priority=10, reason="its threads and memory need a POSIX system; use WSL")
     capabilities = Capabilities(
+        dtypes=("float32", "bfloat16", "float16") if CONVERTS_FLOAT16 else ("float32", "bfloat16"),
         activation_dtype="float32",
         page_sizes=tuple(size for size in (16, 32, 64, 128, 256) if size >= WIDTH),
         tokens_per_batch=512,

@@ -6,6 +6,7 @@ from llvmlite import binding
 
 CPU_NAME: str = binding.get_host_cpu_name()
 FEATURES: str = binding.get_host_cpu_features().flatten()
+CONVERTS_FLOAT16 = "-f16c" not in FEATURES
 
 # For each instruction set: the floats in a kernel's vector, which spans two or four registers, and
 # how many such vectors of sums fit in registers beside a tile's operands.

@@ -108,7 +108,8 @@ def _display(reply: CompletionOutput) -> Iterator[Callable[[], None]]:
 
     def tail() -> RenderableType:
         """The last screenful: lines that have scrolled away cannot be drawn again."""
-        return SegmentLines(console.render_lines(render(), pad=False)[2 - console.height :], new_lines=True)
+        narrower = console.options.update_width(console.width - 3)  # the terminal's echo of Ctrl-C must not wrap
+        return SegmentLines(console.render_lines(render(), narrower, pad=False)[2 - console.height :], new_lines=True)
 
     def write() -> None:
         nonlocal written

@@ -10,7 +10,7 @@ from xllm.errors import RequestError
 from xllm.generation import Generation
 from xllm.outputs import Logprobs
 from xllm.server.blocks import Block, BlocksReply, Transcript
-from xllm.server.errors import ApiError, Json
+from xllm.server.errors import ApiError, Json, to_json
 from xllm.server.openai import CacheHints, ResponseFormat, StreamOptions, effort_variables, token_logprobs
 from xllm.server.protocol import MAX_MESSAGES, Fields, SamplingBody, Served
 from xllm.text.conversation import ChatOptions, text_of
@@ -57,6 +57,11 @@ class ResponsesBody(SamplingBody, CacheHints):
     def reply(self, served: Served, request_id: str) -> "ResponsesReply":
         if self.previous_response_id:
             raise RequestError("previous_response_id", "no response is stored; send the conversation in input")
+        for name in _ECHOED:
+            try:
+                to_json(getattr(self, name))
+            except ValueError:
+                raise RequestError(name, "holds a number that is not finite") from None
         transcript = Transcript(self.instructions)
         for i, item in enumerate([{"content": self.input}] if isinstance(self.input, str) else self.input):
             _add(transcript, item, f"input[{i}]")
