@@ -128,12 +128,14 @@ class PagedAttention:
             launch.threads, self._span * self._group * (_SCORES + 2 * padded), dtype=torch.float32
         )
         self._buffers: dict[Bucket, Plan] = {}
-        strip_bytes = spec.kv_heads * self._head_stride * dtype.itemsize
-        self.bytes_per_page = spec.layers * spec.page_size // WIDTH * strip_bytes
+        # An odd number of heads from strip to strip spreads a layer's strips over the sets of the CPU's caches.
+        self._strip_stride = (spec.layers * spec.kv_heads | 1) * self._head_stride
+        self.bytes_per_page = spec.page_size // WIDTH * self._strip_stride * dtype.itemsize
 
     def allocate(self, pages: int) -> list[Tensor]:
-        size, strip = pages * self.bytes_per_page // self._spec.layers, self._spec.kv_heads * self._head_stride
-        return [reserve(size).view(self._dtype).view(-1, strip) for _ in range(self._spec.layers)]
+        """A strip's layers lie together, so that what is resident is what is in use, to one huge page."""
+        strips = reserve(pages * self.bytes_per_page).view(self._dtype).view(-1, self._strip_stride)
+        return [strips[:, layer * self._spec.kv_heads * self._head_stride :] for layer in range(self._spec.layers)]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         if bucket is None:
