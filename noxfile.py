@@ -81,7 +81,7 @@ for name in ACCELERATORS:
 
 @nox.session
 def clients(session: nox.Session) -> None:
-    """The openai and anthropic packages and lm-eval, against a server with a real model."""
+    """The openai and anthropic packages and lm-eval, against servers with real models."""
     pytest(session, "tests/clients")
 
 
