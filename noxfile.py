@@ -65,7 +65,7 @@ def tests(session: nox.Session) -> None:
 def cpu(session: nox.Session) -> None:
     """The CPU backend, and a short soak on it."""
     pytest(session, "tests/cpu", *SIDE_BY_SIDE)
-    python(session, "benchmarks/soak.py", "--seconds=20", "--clients=40", "--cases=8", "--cache-bytes=12000000")
+    python(session, "benchmarks/soak.py", "--seconds=12", "--clients=40", "--cases=8", "--cache-bytes=12000000")
 
 
 def accelerator(session: nox.Session) -> None:

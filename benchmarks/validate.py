@@ -178,7 +178,7 @@ def main() -> None:
                 mode = "graphs" if graphs else "eager"
                 print(f"{name}, one stream, {mode}: {rate:.0f} tokens/s, {share:.0%} of copy bandwidth")
         release_memory()
-        name, (count, lengths) = next(iter(folders)), (8, range(10, 40)) if arguments.small else (256, range(100, 1025))
+        name, (count, lengths) = next(iter(folders)), (8, range(4, 12)) if arguments.small else (256, range(100, 1025))
         for engine, seconds in many_requests(folders[name], device, count, lengths).items():
             print(f"{name}, {count} requests, {engine}: {seconds:.2f} s")
 

@@ -118,6 +118,9 @@ def test_logits_that_are_not_finite_fail_their_own_request_only(order, tiny):
         with pytest.raises(GenerationError, match="not finite"):
             llm.generate("a", GREEDY)
         assert llm.generate("a", GREEDY)[0].finished
+        with pytest.raises(GenerationError, match="ruled out") as failure:
+            llm.generate(["a", "b"], [SamplingParams(min_tokens=1, stop_token_ids=range(VOCAB)), GREEDY])
+        assert [output.finished for output in failure.value.outputs] == [False, True]
         assert not llm.stats().used_pages
 
 

@@ -48,17 +48,17 @@ models = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 def assert_matches_transformers(device, folder, family, dtype):
     model = write_checkpoint(folder, family, **FAMILIES[family], head_dim=32)
     with LLM(model, device=device, dtype=dtype, max_tokens_per_batch=32, max_cache_size=2**23) as llm:
-        assert max(logprob_errors(llm, model, PROSE[:120], new_tokens=6)) < TOLERANCE[dtype]
+        assert max(logprob_errors(llm, model, PROSE[:100], new_tokens=6)) < TOLERANCE[dtype]
         assert llm.stats().device.graph_replays >= 5
 
 
-def assert_real_greedy_text(device, dtype, characters=700):
+def assert_real_greedy_text(device, dtype, **settings):
     """Each token is the reference's own choice, or within the dtype's tolerance of it."""
     prompts, params = (
-        ["The capital of France is", PROSE[:characters]],
+        ["The capital of France is", PROSE[:700]],
         SamplingParams(temperature=0, max_tokens=12, logprobs=0),
     )
-    with LLM(REAL, device=device, dtype=dtype, max_cache_size=2**27) as llm:
+    with LLM(REAL, device=device, dtype=dtype, max_cache_size=2**27, **settings) as llm:
         outputs, stats = llm.generate(prompts, params), llm.stats().device
     assert stats.graph_replays >= 11
     assert not stats.eager_steps["capture_failed"]

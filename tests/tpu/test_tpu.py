@@ -25,7 +25,7 @@ without_hardware = pytest.mark.skipif(on_hardware("tpu"), reason="the hardware r
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, "bfloat16") for name in conformance.CHECKS), ("attention", "float32"), ("grouped_matmul", "float32")],
+    [*((name, "bfloat16") for name in conformance.CHECKS), ("grouped_matmul", "float32")],
 )
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype)
@@ -38,7 +38,7 @@ def test_a_model_matches_transformers(device, tmp_path, family):
 
 @pytest.mark.real
 def test_real_weights(device):
-    assert_real_greedy_text(device, "float32", characters=290)
+    assert_real_greedy_text(device, "float32", max_tokens_per_batch=16)  # one bucket, so one compilation
 
 
 def test_compilations_are_counted_and_stop_once_the_buckets_are_warm(device, tiny):

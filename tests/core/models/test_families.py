@@ -3,9 +3,10 @@
 import json
 
 import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from support.checkpoints import PROSE, logprob_errors, write_checkpoint
-from support.families import FAMILIES
+from support.checkpoints import AWKWARD, PROSE, judge, logprob_errors, make_tokenizer, randomize, write_checkpoint
+from support.families import FAMILIES, LONGROPE, YARN
 from support.plugins import register
 from xllm import LLM, SamplingParams
 from xllm.errors import CheckpointError
@@ -55,3 +56,48 @@ def test_what_is_no_language_model_is_named(tiny, tmp_path):
         LLM(tmp_path)
     with pytest.raises(CheckpointError, match="without vision"):
         LLM(tiny, backend="vlm")
+
+
+def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=AWKWARD | FAMILIES["gemma3_text"], vision_config=tower)
+    randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    assert max(logprob_errors(LLM(tmp_path, device="reference"), tmp_path, PROSE[:300])) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        (
+            "gemma3_text",
+            {
+                "rope_theta": 1e5,
+                "rope_local_base_freq": 100.0,
+                "sliding_window_pattern": 2,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            },
+        ),
+        (
+            "phi3 with LongRoPE",
+            {
+                "rope_theta": 1e4,
+                "rope_scaling": {"type": "longrope", **{k: v for k, v in LONGROPE.items() if "factor" in k}},
+            },
+        ),
+        (
+            "deepseek_v3",
+            {"rope_theta": 1e4, "rope_scaling": {"type": "yarn", **{k: v for k, v in YARN.items() if "rope" not in k}}},
+        ),
+    ],
+)
+def test_configs_as_older_checkpoints_spell_them(tmp_path, family, older):
+    path = write(tmp_path, family) / "config.json"
+    judge(str(tmp_path))  # reads today's spelling
+    config = {
+        key: value
+        for key, value in json.loads(path.read_text()).items()
+        if key not in ("rope_parameters", "layer_types")
+    }
+    path.write_text(json.dumps(config | older))
+    assert max(logprob_errors(LLM(tmp_path, device="reference"), tmp_path, PROSE[:300])) < 1e-4

@@ -1,5 +1,7 @@
 import base64
 import io
+import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,7 +17,7 @@ from support.checkpoints import chosen
 from support.servers import in_thread
 from support.vision import VISION_FAMILIES, write_vision_checkpoint
 from xllm import LLM, RequestError, SamplingParams
-from xllm.errors import BackendError
+from xllm.errors import BackendError, CheckpointError
 from xllm.models.families.idefics import Idefics3Vision
 
 PARAMS = SamplingParams(seed=0, max_tokens=8, logprobs=0, ignore_eos=True)
@@ -205,3 +207,20 @@ def test_a_backend_that_cannot_run_images_says_so_at_load(checkpoints, install):
     install("acme", capabilities="static_shapes=True")
     with pytest.raises(BackendError, match="--backend llm"):
         LLM(checkpoints["idefics3"], device="acme")
+
+
+def test_qwen25s_flat_config_as_it_is_published(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["qwen2_5_vl"], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    text = config.pop("text_config")
+    rope = text.pop("rope_parameters")
+    older = {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
+    }
+    (folder / "config.json").write_text(json.dumps(text | config | older))
+    first, second = (LLM(each).chat(ask(picture(1)), PARAMS)[0].outputs for each in (folder, checkpoints["qwen2_5_vl"]))
+    assert first == second
+    (folder / "preprocessor_config.json").unlink()
+    with pytest.raises(CheckpointError, match="preprocessor_config"):
+        LLM(folder)

@@ -1,5 +1,8 @@
 """The errors that xllm raises on purpose. Each message is one line that names the cause."""
 
+from collections.abc import Sequence
+from typing import Any
+
 TOO_LONG = "context_length_exceeded"
 """The `code` of a request that does not fit."""
 
@@ -26,6 +29,9 @@ class DeviceError(XllmError):
 
 class GenerationError(XllmError):
     """An admitted request could not be finished."""
+
+    outputs: Sequence[Any] = ()
+    """From `generate` and `chat`: the output of every prompt. Those that failed are not `finished`."""
 
 
 class RequestError(XllmError, ValueError):

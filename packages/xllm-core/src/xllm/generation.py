@@ -72,13 +72,22 @@ class Batch:
         self._unfinished = {generation.request.id: place for place, generation in enumerate(generations)}
 
     def __iter__(self) -> Generator[tuple[int, Delta], None, None]:
+        """If one generation fails, the others still run, and the error is raised at the end."""
         events: SimpleQueue[TokenEvent] = SimpleQueue()
+        failure = None
         try:
             self._loop.submit([generation.request for generation in self.generations], events.put)
             while self._unfinished:
-                yield from self._feed(events.get())
+                try:
+                    yield from self._feed(event := events.get())
+                except GenerationError as error:
+                    failure = failure or error
+                    del self._unfinished[event.request_id]
         finally:
             self._abort()
+        if failure:
+            failure.outputs = [generation.output for generation in self.generations]
+            raise failure
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Delta], None]:
         events: asyncio.Queue[TokenEvent] = asyncio.Queue()

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from xllm.backend.discovery import Plugin, discover, select
-from xllm.cli.flags import Parser
+from xllm.cli.flags import Parser, loading
 from xllm.console import size
 from xllm.errors import BackendError, describe
 
@@ -19,6 +19,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print a list of objects")
 
 
+@loading()
 def run(arguments: argparse.Namespace) -> int:
     import torch
 

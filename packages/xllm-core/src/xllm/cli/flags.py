@@ -5,6 +5,8 @@ import gc
 import os
 import re
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
@@ -84,16 +86,23 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def load_model(arguments: argparse.Namespace) -> "LLM":
-    settings = engine_settings(arguments)
-    gc.disable()  # what loads now stays, so no collection should walk it, now or while streams wait
+@contextmanager
+def loading() -> Iterator[None]:
+    """What loads now stays, so the garbage collector should not walk it, now or later while streams wait."""
+    gc.disable()
     try:
-        from xllm.llm import LLM
-
-        return LLM(**settings)
+        yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def load_model(arguments: argparse.Namespace) -> "LLM":
+    settings = engine_settings(arguments)
+    with loading():
+        from xllm.llm import LLM
+
+        return LLM(**settings)
 
 
 def _boolean(word: str) -> bool:

@@ -19,7 +19,7 @@ from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.sizing import count_pages
 from xllm.engine.stats import DeviceStats, ModelSize
 from xllm.engine.stream import CheckedStream
-from xllm.errors import BackendError
+from xllm.errors import BackendError, CheckpointError, describe
 from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.decoder import Decoder
@@ -109,7 +109,10 @@ def _build(config: EngineConfig, checkpoint: Checkpoint, backend: Backend, conte
         own_head = not (checkpoint.tied or checkpoint.pooling)
         decoder = Decoder(design, build, attention, context, own_head=own_head)
         in_decoder, sees = weights.loaded, checkpoint.kind == "vlm" and architecture.vision
-        vision = sees(checkpoint.config, checkpoint.folder, build) if sees else None
+        try:
+            vision = sees(checkpoint.config, checkpoint.folder, build) if sees else None
+        except (OSError, ValueError, KeyError) as error:
+            raise CheckpointError(f"cannot load the vision part of {checkpoint.name}: {describe(error)}") from error
     table = text.vocab_size * text.hidden_size
     body = in_decoder - table * (1 + own_head) - decoder.idle_parameters
     total = in_decoder * dtype.itemsize + (weights.loaded - in_decoder) * backend.target.activation_dtype.itemsize
