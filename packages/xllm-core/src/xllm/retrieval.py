@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from attrs import evolve
+from numpy.typing import NDArray
 
 from xllm.checks import integer
 from xllm.errors import RequestError
@@ -24,6 +25,10 @@ _JUDGE = (
 _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
 
+def _unit(vector: NDArray[np.float64]) -> NDArray[np.float64]:
+    return vector / max(float(np.linalg.norm(vector)), 1e-12)
+
+
 class Embedding:
     def __init__(
         self, intake: Intake, prompts: Sequence[Prompt], dimensions: int | None = None, **ranking: Any
@@ -40,9 +45,7 @@ class Embedding:
     def vectors(self) -> list[list[float]]:
         """Once the generations have run."""
         vectors = [np.asarray(generation.pooled)[: self._dimensions] for generation in self.generations]
-        return [
-            (v / max(np.linalg.norm(v), 1e-12) if self._normalize else v).astype(np.float32).tolist() for v in vectors
-        ]
+        return [(_unit(v) if self._normalize else v).astype(np.float32).tolist() for v in vectors]
 
 
 class Reranking:
@@ -76,7 +79,7 @@ class Reranking:
     def scores(self) -> list[float]:
         """Once the generations have run: the cosine, or the probability of "yes" against "no"."""
         if self._embedding:
-            query, *documents = (v / max(np.linalg.norm(v), 1e-12) for v in np.array(self._embedding.vectors()))
+            query, *documents = map(_unit, np.array(self._embedding.vectors()))
             return [float(query @ document) for document in documents]
         logprobs = [generation.output.outputs[0].cumulative_logprob or 0.0 for generation in self.generations]
         return [1 / (1 + math.exp(min(no - yes, 700))) for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)]

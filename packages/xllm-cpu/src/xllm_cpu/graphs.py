@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from xllm.backend import BatchLayout, Bucket, CaptureError, StepFunction, StepInputs, StepOutputs
+from xllm.backend.accelerator import power_above
 from xllm_cpu.kernels.elementwise import scale_add
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import reserve
@@ -29,7 +30,7 @@ class TapeGraphs:
         self._blocks: dict[int, list[Tensor]] = defaultdict(list)
 
     def bucket(self, layout: BatchLayout) -> Bucket:
-        return Bucket(1 << (layout.tokens - 1).bit_length())
+        return Bucket(power_above(layout.tokens))
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         launches = self._launcher.recording = []

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import Linear, SampleBatch, Sampled, Sampler
+from xllm.backend.accelerator import power_above
 from xllm.engine.forward import Forward
 from xllm.engine.request import Score
 from xllm.engine.sampling import padded
@@ -55,7 +56,7 @@ class Runner:
     def _rows(self, rows: NDArray[np.int32]) -> Tensor:
         first, last, count = int(rows[0]), int(rows[-1]), len(rows)
         if self.static_shapes:
-            rows = np.resize(rows, max(1 << (count - 1).bit_length(), 8))
+            rows = np.resize(rows, power_above(count, least=8))
         elif last - first + 1 == count:
             return self._hidden[first : last + 1]
         return self._hidden.index_select(0, self.stream.place(torch.from_numpy(rows), self.model.device))
