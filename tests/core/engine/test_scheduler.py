@@ -67,6 +67,7 @@ class Rig:
             max_sequences=max_sequences,
             max_chunk=max_chunk,
             prefix_cache=prefix_cache,
+            max_prompt_beside_streams=64,
         )
         self.device, self.scheduler = Device(), Scheduler(PagePool(pages), self.policy)
         self.engine, self.events = Engine(self.scheduler, self.device, overlap=overlap), defaultdict(list)

@@ -13,7 +13,8 @@ from typing import Any
 from xllm.backend.discovery import discover, select
 from xllm.config import EngineConfig
 from xllm.console import progress_bar
-from xllm.engine.load import load
+from xllm.engine.device import load_device, start_backend
+from xllm.engine.load import load_engine
 from xllm.engine.loop import EngineLoop
 from xllm.engine.stats import EngineStats
 from xllm.errors import RequestError
@@ -43,10 +44,11 @@ class LLM:
         checkpoint = Checkpoint(config.model, config.backend)
         self.name, self.kind = checkpoint.location.name, checkpoint.kind
         self.tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config, optional=config.load_format == "dummy")
-        loaded = load(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
-        self.config, self.backend, self.model_size = loaded.config, loaded.backend, loaded.model_size
-        self.intake = Intake(config, checkpoint, self.tokenizer, loaded.admission, loaded.vision)
-        self._device_stats, self._loop = loaded.stats, EngineLoop(loaded.engine)
+        device = load_device(config, checkpoint, start_backend(config, checkpoint, plugin, index))
+        engine, admission = load_engine(device, device.runners, checkpoint, self.tokenizer.eos_tokens)
+        self.config, self.backend, self.model_size = device.config, device.backend, device.models.main.size
+        self.intake = Intake(config, checkpoint, self.tokenizer, admission, device.models.main.vision)
+        self._device_stats, self._loop = device.stats, EngineLoop(engine)
         self._close = weakref.finalize(self, self._loop.close)
 
     def generate(

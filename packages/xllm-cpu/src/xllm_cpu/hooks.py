@@ -16,6 +16,7 @@ from xllm.backend import (
     MemoryInfo,
     Norm,
     NormSpec,
+    Quantized,
     Rope,
     Router,
     RouterSpec,
@@ -31,6 +32,7 @@ from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
 from xllm_cpu.kernels.linear import Experts, Projection
 from xllm_cpu.kernels.norm import RmsNorm
+from xllm_cpu.kernels.packing import packs
 from xllm_cpu.kernels.rope import Rotary
 from xllm_cpu.kernels.routing import Routes
 from xllm_cpu.kernels.sampler import RowSampler
@@ -59,20 +61,22 @@ class CpuHooks:
         return PagedAttention(self._launch, spec, target.dtype)
 
     @hookimpl
-    def xllm_embedding(self, weight: Tensor) -> Embedding:
-        return Projection(self._launch, self._store, weight)
+    def xllm_embedding(self, weight: Tensor | Quantized) -> Embedding | None:
+        in_order = isinstance(weight, Tensor) or weight.order is None
+        return self.xllm_linear(weight, None) if in_order else None
 
     @hookimpl
-    def xllm_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return Projection(self._launch, self._store, weight, bias)
+    def xllm_linear(self, weight: Tensor | Quantized, bias: Tensor | None) -> Projection | None:
+        return Projection(self._launch, self._store, weight, bias) if packs(weight) else None
 
     @hookimpl
     def xllm_head_linear(self, weight: Tensor) -> Linear:
         return Projection(self._launch, self._store, weight)
 
     @hookimpl
-    def xllm_grouped_matmul(self, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
-        return Experts(self._launch, self._store, weight, spec.activation and Gated(self._launch, spec.activation))
+    def xllm_grouped_matmul(self, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul | None:
+        activation = spec.activation and Gated(self._launch, spec.activation)
+        return Experts(self._launch, self._store, weight, activation) if packs(weight) else None
 
     @hookimpl
     def xllm_router(self, spec: RouterSpec, bias: Tensor) -> Router:

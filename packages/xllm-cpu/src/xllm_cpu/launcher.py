@@ -7,7 +7,7 @@ was launched with, and its task is rows `start:stop` in one column of the grid.
 import struct
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -21,8 +21,16 @@ from xllm_cpu.pool import LAUNCH_WORDS, Pool
 ALL_ROWS = 1 << 40
 """As `rows_per_task`."""
 
+
+class Tagged(NamedTuple):
+    """A tensor with the name of its elements' kind, which torch need not have a type for."""
+
+    tensor: Tensor
+    element: str
+
+
 Kernel = Callable[[Any, int, int, int, int], None]
-Argument = Tensor | NDArray[Any] | int | float
+Argument = Tensor | Tagged | NDArray[Any] | int | float
 
 
 class Launcher:
@@ -54,6 +62,8 @@ def _encode(argument: Argument) -> tuple[Any, tuple[int, ...]]:
         if strides[-1] != 1 and argument.shape[-1] > 1:
             raise ValueError("a kernel needs contiguous rows")
         return argument.dtype, (argument.data_ptr(), strides[0])
+    if isinstance(argument, Tagged):
+        return argument.element, _encode(argument.tensor)[1]
     if isinstance(argument, np.ndarray):
         return argument.dtype, (argument.ctypes.data, argument.strides[0] // argument.itemsize)
     if isinstance(argument, float):

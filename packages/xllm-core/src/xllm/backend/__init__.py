@@ -1,6 +1,7 @@
 """The plugin API: with `xllm.backend.accelerator`, all that a backend may import. It does not import torch."""
 
 from xllm.backend.attention import Attention, AttentionSpec, BatchLayout, RotaryAttend
+from xllm.backend.collectives import Collectives
 from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
 from xllm.backend.graphs import Bucket, CaptureError, Graphs, ImageRows, StepFunction, StepInputs, StepOutputs
 from xllm.backend.hookspecs import hookimpl
@@ -20,6 +21,7 @@ from xllm.backend.ops import (
     Router,
     RouterSpec,
 )
+from xllm.backend.quantized import Code, Quantized
 from xllm.backend.runtime import Runtime, system_files
 from xllm.backend.sampling import SampleBatch, Sampled, Sampler
 from xllm.backend.streams import HostStream, Stream, SyncStatus
@@ -35,6 +37,8 @@ __all__ = [
     "Bucket",
     "Capabilities",
     "CaptureError",
+    "Code",
+    "Collectives",
     "Detection",
     "Embedding",
     "GatedActivation",
@@ -48,6 +52,7 @@ __all__ = [
     "MemoryInfo",
     "Norm",
     "NormSpec",
+    "Quantized",
     "Rope",
     "RopeSpec",
     "RotaryAttend",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from xllm.backend import reference
 from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
+from xllm.backend.collectives import Collectives
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.discovery import Plugin, plugin_manager
 from xllm.backend.graphs import Graphs
@@ -26,6 +27,7 @@ from xllm.backend.ops import (
     Router,
     RouterSpec,
 )
+from xllm.backend.quantized import Quantized
 from xllm.backend.sampling import Sampler
 from xllm.backend.streams import Stream
 from xllm.errors import BackendError, ConfigError, describe
@@ -34,7 +36,9 @@ from xllm.errors import BackendError, ConfigError, describe
 class Backend:
     """Makes ops through the hooks, and remembers which of them fell back."""
 
-    def __init__(self, plugin: Plugin, index: int = 0, dtype: str = "auto", checkpoint_dtype: str = "") -> None:
+    def __init__(
+        self, plugin: Plugin, index: int = 0, dtype: str = "auto", checkpoint_dtype: str = "", devices: int = 1
+    ) -> None:
         self.name, self.capabilities = plugin.name, plugin.detection.capabilities
         self.fallbacks: set[str] = set()
         dtype = self._storage_dtype(dtype, checkpoint_dtype)
@@ -54,6 +58,7 @@ class Backend:
             device=torch.device(kind) if kind == "cpu" else torch.device(kind, index),
             dtype=getattr(torch, dtype),
             activation_dtype=getattr(torch, self.capabilities.activation_dtype or dtype),
+            devices=devices,
         )
 
     @property
@@ -85,21 +90,23 @@ class Backend:
     def attention(self, spec: AttentionSpec) -> Attention:
         return cast(Attention, self._op("attention", spec.features, spec=spec))
 
-    def embedding(self, weight: Tensor) -> Embedding:
+    def embedding(self, weight: Tensor | Quantized) -> Embedding:
         spec = LinearSpec(inputs=weight.shape[1], outputs=weight.shape[0])
-        return cast(Embedding, self._op("embedding", spec=spec, weight=weight))
+        return cast(Embedding, self._op("embedding", _needs(weight), spec=spec, weight=weight))
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def linear(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Linear:
         spec = LinearSpec(inputs=weight.shape[1], outputs=weight.shape[0])
-        return cast(Linear, self._op("linear", spec=spec, weight=weight, bias=bias))
+        return cast(Linear, self._op("linear", _needs(weight), spec=spec, weight=weight, bias=bias))
 
-    def grouped_matmul(self, weight: Tensor, activation: Activation | None = None) -> GroupedMatmul:
+    def grouped_matmul(
+        self, weight: Tensor | Quantized, activation: Activation | None = None, partial: bool = False
+    ) -> GroupedMatmul:
         experts, outputs, inputs = weight.shape
-        spec = GroupedSpec(experts=experts, inputs=inputs, outputs=outputs, activation=activation)
-        return cast(GroupedMatmul, self._op("grouped_matmul", spec=spec, weight=weight))
+        spec = GroupedSpec(experts=experts, inputs=inputs, outputs=outputs, activation=activation, partial=partial)
+        return cast(GroupedMatmul, self._op("grouped_matmul", _needs(weight, partial), spec=spec, weight=weight))
 
     def router(self, spec: RouterSpec, bias: Tensor) -> Router:
-        return cast(Router, self._op("router", spec=spec, bias=bias))
+        return cast(Router, self._op("router", _needs(bias, spec.held is not None), spec=spec, bias=bias))
 
     def head_linear(self, weight: Tensor) -> Linear:
         return cast(Linear, self._op("head_linear", weight=weight))
@@ -119,6 +126,10 @@ class Backend:
     def sampler(self, vocab_size: int) -> Sampler:
         return cast(Sampler, self._op("sampler", vocab_size=vocab_size))
 
+    def collectives(self, group: object) -> Collectives:
+        """Here the reference is no stopgap: it calls the backend's own collective."""
+        return cast(Collectives, self._manager.hook.xllm_collectives(target=self.target, group=group))
+
     def _op(self, name: str, features: frozenset[str] = frozenset(), **arguments: Any) -> object:
         hook, others = f"xllm_{name}", self._manager.get_plugins() - self._own
         with self.stream.scope():
@@ -136,3 +147,8 @@ class Backend:
         if asked not in dtypes:
             raise ConfigError(f"backend {self.name} has no dtype {asked}; it has {', '.join(dtypes)}")
         return asked
+
+
+def _needs(weight: Tensor | Quantized, some_experts: bool = False) -> frozenset[str]:
+    kinds: list[str] = [weight.kind] if isinstance(weight, Quantized) else []
+    return frozenset(kinds + ["expert_parallel"] * some_experts)

@@ -31,6 +31,8 @@ class Capabilities:
     """The default token budget of a step."""
     collective: str = "gloo"
     """The torch.distributed backend that joins several of these devices."""
+    mesh: bool = False
+    """Whether one process drives several devices. Its ops then shard themselves over `Target.devices`."""
     features: frozenset[str] = frozenset()
     """The optional features that the plugin's ops handle. It is never offered a spec that needs another."""
     asynchronous: bool = False
@@ -69,6 +71,8 @@ class Target:
     dtype: torch.dtype
     """Of stored weights and of the KV cache."""
     activation_dtype: torch.dtype
+    devices: int = 1
+    """For a backend with `mesh`: how many to use, from `index` on."""
 
 
 @frozen

@@ -6,12 +6,13 @@ functions with `hookimpl`. Only `xllm_detect` is required.
 An engine talks to two plugins: the chosen one, and then the reference backend for whatever the
 chosen one leaves out or declines by returning `None`. Hooks run while the engine loads, never per
 token. An implementation lists only the arguments that it uses. Weights arrive on the host in
-`target.dtype`, in memory that is used again: copy what you keep.
+`target.dtype`, in memory that is used again: copy what you keep. A weight is `Quantized` only for a
+plugin whose features list its kind.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
+    from xllm.backend.collectives import Collectives
     from xllm.backend.device import Detection, MemoryInfo, Target
     from xllm.backend.graphs import Graphs
     from xllm.backend.ops import (
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
         Router,
         RouterSpec,
     )
+    from xllm.backend.quantized import Quantized
     from xllm.backend.sampling import Sampler
     from xllm.backend.streams import Stream
 
@@ -100,17 +103,17 @@ def xllm_attention(target: Target, spec: AttentionSpec) -> Attention | None:
 
 
 @hookspec
-def xllm_embedding(target: Target, spec: LinearSpec, weight: Tensor) -> Embedding | None:
+def xllm_embedding(target: Target, spec: LinearSpec, weight: Tensor | Quantized) -> Embedding | None:
     """Return the token table for a `[spec.outputs, spec.inputs]` weight."""
 
 
 @hookspec
-def xllm_linear(target: Target, spec: LinearSpec, weight: Tensor, bias: Tensor | None) -> Linear | None:
+def xllm_linear(target: Target, spec: LinearSpec, weight: Tensor | Quantized, bias: Tensor | None) -> Linear | None:
     """Return a projection, with its `[spec.outputs, spec.inputs]` weight packed as the device likes."""
 
 
 @hookspec
-def xllm_grouped_matmul(target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul | None:
+def xllm_grouped_matmul(target: Target, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul | None:
     """Return the projection of a layer's experts, for a `[spec.experts, spec.outputs, spec.inputs]` weight."""
 
 
@@ -147,3 +150,11 @@ def xllm_gated_activation(target: Target, activation: Activation) -> GatedActiva
 @hookspec
 def xllm_sampler(target: Target, vocab_size: int) -> Sampler | None:
     """Return the sampler. It runs outside graphs."""
+
+
+@hookspec
+def xllm_collectives(target: Target, group: Any) -> Collectives | None:
+    """Return the exchanges between ranks, over this torch.distributed group on the capabilities' `collective`.
+
+    Called only with `tp_size` above 1. The reference calls the group's all-reduce and all-gather.
+    """

@@ -31,6 +31,8 @@ class GroupedSpec:
     outputs: int
     """Of the product. With an activation, the op's result is half as wide."""
     activation: Activation | None
+    partial: bool = False
+    """Whether rows for other devices' experts follow the counted ones. The feature `expert_parallel`."""
 
 
 @frozen(kw_only=True)
@@ -47,6 +49,8 @@ class RouterSpec:
     """Experts come from the best `chosen_groups` of these, each judged by the sum of its best `group_judges`."""
     chosen_groups: int = 1
     group_judges: int = 1
+    held: range | None = None
+    """With the feature `expert_parallel`, the experts on this device. Only they are counted and combined."""
 
 
 @frozen(kw_only=True)
@@ -77,7 +81,7 @@ class GroupedMatmul(Protocol):
         """The first `counts[0]` rows times expert 0's weight, the next `counts[1]` times expert 1's, and so on.
 
         Then the gated activation, if there is one. `counts` is int32, stays on the device, may hold
-        zeros, and adds up to the rows.
+        zeros, and adds up to the rows unless the spec is `partial`, when the other rows' results may be anything.
         """
 
 

@@ -120,7 +120,8 @@ class Remote:
         if not self._is_xllm or self._client.base_url.host not in _LOOPBACK:
             return None
         metrics = self._metrics()
-        size = ModelSize(*(int(metrics[f"xllm_model_{name}"].value) for name in _SIZE_METRICS))
+        body, head, width = (metrics[f"xllm_model_{name}"].value for name in _SIZE_METRICS)
+        size = ModelSize(int(body), int(head), width)
         labels = metrics["xllm_device_info"].labels
         return Hardware(size, labels["device"], labels["arithmetic"]) if labels["device"] == "cpu" else None
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from xllm.engine.request import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import Sequence
+from xllm.engine.speculation.speculator import Speculator
 from xllm.engine.step import Executor, Readout, build_readout, build_step
 from xllm.errors import GenerationError
 
@@ -18,8 +19,10 @@ _NOT_FINITE = "the model's output is not finite, or every token is ruled out; fl
 class Engine:
     """Not thread-safe: `EngineLoop` gives it a thread of its own."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, *, overlap: bool = False) -> None:
-        self.scheduler, self._executor, self._overlap = scheduler, executor, overlap
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, *, overlap: bool = False, speculator: Speculator | None = None
+    ) -> None:
+        self.scheduler, self._executor, self._overlap, self._speculator = scheduler, executor, overlap, speculator
         self._readout: Readout | None = None  # of the step in flight
         self.requests: dict[str, dict[int, Sequence]] = {}
         """The unfinished choices of each unfinished request."""
@@ -43,22 +46,29 @@ class Engine:
 
         Sampling is queued only after that, so penalties and grammars always see the latest token.
         """
-        if chunks := self.scheduler.schedule():
-            self._executor.forward(build_step(chunks, self.scheduler.policy.page_size))
+        chunks, speculator = self.scheduler.schedule(), self._speculator
+        if not chunks:
+            return self._retire()
+        if speculator:
+            chunks = speculator.extend(chunks, may_guess=self._readout is None)
+        self._executor.forward(build_step(chunks, self.scheduler.policy.page_size))
         events = self._retire()
-        if chunks:
-            self._readout = build_readout(chunks)
-            self._executor.sample(self._readout.samplings, self._readout.pooled_rows)
-        return events if self._overlap else self._retire()
+        self._readout = build_readout(chunks)
+        self._executor.sample(self._readout.samplings, self._readout.pooled_rows)
+        if not self._overlap or (speculator and speculator.needs_tokens(chunks)):
+            events += self._retire()
+        if speculator:
+            speculator.settle()
+        return events
 
     def _retire(self) -> list[TokenEvent]:
         if self._readout is None:
             return []
         readout, self._readout, (tokens, scores, hidden) = self._readout, None, self._executor.collect()
         events = [] if hidden is None else list(self._pool(readout.pooled_for, hidden))
-        for sequence, token, score in zip(readout.sampled_for, tokens, scores, strict=True):
+        for (sequence, guess), token, score in zip(readout.sampled_for, tokens, scores, strict=True):
             request, scored = sequence.request, sequence.prompt_scores
-            if sequence.finished:
+            if sequence.finished or (guess and not sequence.confirm(guess)):
                 continue
             try:
                 if token < 0:

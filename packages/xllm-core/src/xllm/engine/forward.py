@@ -29,6 +29,7 @@ class Forward:
     model: StepFunction
     attention: Attention
     caches: list[Any]
+    """Updated in place, so that two models can share them."""
     graphs: Graphs | None
     stream: CheckedStream
     device: torch.device
@@ -50,7 +51,7 @@ class Forward:
         if isinstance(outputs, str):
             self.stats.eager_steps[outputs] += 1
             outputs = self.model(self._inputs(step, self._buffers(len(step.tokens)), None))
-        hidden, self.caches = outputs
+        hidden, self.caches[:] = outputs
         return hidden
 
     def _replay(self, step: Step) -> StepOutputs | str:

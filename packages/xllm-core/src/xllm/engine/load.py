@@ -1,150 +1,97 @@
-"""Put an engine together from its settings, a checkpoint and a backend."""
+"""Put an engine together around a loaded device."""
 
 import random
-from functools import partial
-from typing import NamedTuple, cast
+from collections.abc import Sequence
+from typing import cast
 
 from attrs import evolve
 
-from xllm.backend.active import Backend
-from xllm.backend.discovery import Plugin
-from xllm.config import EngineConfig, dtype_name
-from xllm.console import log, progress_bar, size
+from xllm.config import dtype_name
+from xllm.console import log, size
 from xllm.engine.admission import Admission
 from xllm.engine.core import Engine
-from xllm.engine.forward import Forward
+from xllm.engine.device import Device
 from xllm.engine.pages import PagePool
-from xllm.engine.runner import Runner
 from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.sizing import count_pages
-from xllm.engine.stats import DeviceStats, ModelSize
-from xllm.engine.stream import CheckedStream
-from xllm.errors import BackendError, CheckpointError, describe
-from xllm.models.builder import Builder
+from xllm.engine.speculation.proposers import DraftModel, PromptLookup, Proposer
+from xllm.engine.speculation.speculator import Speculator
+from xllm.engine.step import Executor
 from xllm.models.checkpoint import Checkpoint
-from xllm.models.decoder import Decoder
-from xllm.models.rope import usual_context
-from xllm.models.vision import Vision
-from xllm.models.weights import DummyWeights, StoredWeights
 from xllm.params import SamplingParams
 
-
-class Loaded(NamedTuple):
-    config: EngineConfig
-    """With nothing left open."""
-    backend: Backend
-    admission: Admission
-    engine: Engine
-    stats: DeviceStats
-    model_size: ModelSize
-    vision: Vision | None
+_GUESSES = 7
 
 
-class _Model(NamedTuple):
-    decoder: Decoder
-    vision: Vision | None
-    size: ModelSize
-    bytes: int
-    pages: int
-
-
-def load(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int, eos: frozenset[int]) -> Loaded:
-    text, able = checkpoint.text_config, plugin.detection.capabilities
-    if checkpoint.kind == "vlm" and able.static_shapes:
-        raise BackendError(f"backend {plugin.name} cannot run images; --backend llm serves this model's text alone")
-    config = config.resolved(
-        context=text.max_position_embeddings,
-        usual_context=usual_context(text),
-        page_sizes=able.page_sizes,
-        tokens_per_batch=able.tokens_per_batch,
+def load_engine(
+    device: Device, executors: Sequence[Executor], checkpoint: Checkpoint, eos: frozenset[int]
+) -> tuple[Engine, Admission]:
+    """`executors` stand for the device's runners, and those of any other ranks."""
+    config, backend, (main, draft, pages) = device.config, device.backend, device.models
+    vocab_size = checkpoint.text_config.vocab_size
+    policy = Policy(
+        page_size=cast(int, config.block_size),
+        max_tokens=cast(int, config.max_tokens_per_batch),
+        max_sequences=config.max_seqs_per_batch,
+        max_chunk=config.max_tokens_per_chunk_for_prefill if config.enable_chunked_prefill else None,
+        prefix_cache=config.enable_prefix_cache,
+        max_prompt_beside_streams=cast(int, config.max_prefill_tokens_beside_decode),
     )
-    context, page_size = cast(tuple[int, int], (config.max_model_len, config.block_size))
-    backend, stats = Backend(plugin, index, config.dtype, checkpoint.dtype), DeviceStats()
-    model = _build(config, checkpoint, backend, context, page_size)
     admission = Admission(
-        vocab_size=text.vocab_size,
-        context=context,
-        pool_tokens=model.pages * page_size,
-        eos_tokens=frozenset(token for token in checkpoint.eos_tokens | eos if 0 <= token < text.vocab_size),
+        vocab_size=vocab_size,
+        context=cast(int, config.max_model_len),
+        pool_tokens=pages * policy.page_size,
+        eos_tokens=frozenset(token for token in checkpoint.eos_tokens | eos if 0 <= token < vocab_size),
         sampling_defaults=checkpoint.sampling_defaults,
         seeds=random.Random(config.random_seed),
     )
-    engine = _engine(config, backend, model, stats, page_size)
-    trial = admission.admit([0], SamplingParams(max_tokens=0, seed=0))
-    engine.add(evolve(trial, pooling="last") if checkpoint.pooling else trial)
-    while engine.requests:  # compiles the kernels, so that a backend which cannot run fails here
+    scheduler = Scheduler(PagePool(pages), policy)
+    for executor in executors:  # compiles the kernels, so that a backend which cannot run fails here
+        engine, trial = Engine(scheduler, executor), admission.admit([0], SamplingParams(max_tokens=0, seed=0))
+        engine.add(evolve(trial, pooling="last") if checkpoint.pooling else trial)
         engine.step()
 
+    proposers = {} if checkpoint.pooling else _proposers(device, executors, policy)
+    speculator = Speculator(
+        scheduler=scheduler,
+        proposers=proposers,
+        most=config.num_speculative_tokens or _GUESSES,
+        adaptive=config.enable_adaptive_speculation,
+        stats=device.stats,
+    )
     log.info(
         "model loaded",
         model=config.model,
         kind=checkpoint.kind,
-        device=f"{backend.name}:{index}",
+        device=f"{backend.name}:{backend.target.index}",
+        **({"tp_size": config.tp_size} if config.tp_size > 1 else {}),
         dtype=dtype_name(backend.target.dtype),
-        weights=size(model.bytes),
-        context=context,
+        weights=size(main.bytes),
+        speculation=",".join(proposers) or None,
+        **({"draft_weights": size(draft.bytes)} if draft else {}),
+        context=admission.context,
         kv_tokens=admission.pool_tokens,
         batch_invariant=backend.batch_invariant,
     )
     if backend.fallbacks:
         log.warning("these ops run on the reference backend", ops=sorted(backend.fallbacks))
-    if admission.pool_tokens < context:
+    if admission.pool_tokens < admission.context:
         log.warning("the KV cache is smaller than the context", longest_request=admission.pool_tokens)
-    return Loaded(config, backend, admission, engine, stats, model.size, model.vision)
+    asked = config.enable_schedule_overlap
+    overlap = backend.capabilities.asynchronous if asked is None else asked
+    return Engine(scheduler, executors[0], overlap=overlap, speculator=speculator if proposers else None), admission
 
 
-def _build(config: EngineConfig, checkpoint: Checkpoint, backend: Backend, context: int, page_size: int) -> _Model:
-    text, architecture, dtype = checkpoint.text_config, checkpoint.architecture, backend.target.dtype
-    design, memory = architecture.design(text), backend.memory_info()
-    if memory.free is None and not config.max_cache_size:
-        log.warning("the device's memory is unknown, so the KV cache is small; set max_cache_size")
-    weights = DummyWeights(dtype) if config.load_format == "dummy" else StoredWeights(checkpoint.location, dtype)
-    attention = backend.attention(spec := design.attention_spec(page_size, context))
-    pages_beside = partial(count_pages, config, spec, memory, attention.bytes_per_page)
-    pages_beside(weights.stored * dtype.itemsize)  # refuses before reading what cannot fit
-
-    with progress_bar() as bar:
-        task, build = bar.add_task("Loading weights", total=weights.stored or None), Builder(backend, weights)
-        weights.on_read = lambda loaded: bar.update(task, completed=loaded)
-        own_head = not (checkpoint.tied or checkpoint.pooling)
-        decoder = Decoder(design, build, attention, context, own_head=own_head)
-        in_decoder, sees = weights.loaded, checkpoint.kind == "vlm" and architecture.vision
-        try:
-            vision = sees(checkpoint.config, checkpoint.folder, build) if sees else None
-        except (OSError, ValueError, KeyError) as error:
-            raise CheckpointError(f"cannot load the vision part of {checkpoint.name}: {describe(error)}") from error
-    table = text.vocab_size * text.hidden_size
-    body = in_decoder - table * (1 + own_head) - decoder.idle_parameters
-    total = in_decoder * dtype.itemsize + (weights.loaded - in_decoder) * backend.target.activation_dtype.itemsize
-    return _Model(decoder, vision, ModelSize(body, table, dtype.itemsize), total, pages_beside(total))
-
-
-def _engine(config: EngineConfig, backend: Backend, model: _Model, stats: DeviceStats, page_size: int) -> Engine:
-    stream, decoder, able = CheckedStream(backend.stream, stats), model.decoder, backend.capabilities
-    with stream.scope():
-        caches = decoder.attention.allocate(model.pages + 1)
-    forward = Forward(
-        model=decoder,
-        attention=decoder.attention,
-        caches=caches,
-        graphs=backend.graphs(),
-        stream=stream,
-        device=backend.target.device,
-        activation_dtype=backend.target.activation_dtype,
-        angles=partial(decoder.angles, model.vision.rope_axes if model.vision else None),
-        config=config,
-        page_size=page_size,
-        stats=stats,
-    )
-    runner = Runner(
-        forward, decoder.logits, backend.sampler(decoder.design.config.vocab_size), stream, able.static_shapes
-    )
-    policy = Policy(
-        page_size=page_size,
-        max_tokens=cast(int, config.max_tokens_per_batch),
-        max_sequences=config.max_seqs_per_batch,
-        max_chunk=config.max_tokens_per_chunk_for_prefill if config.enable_chunked_prefill else None,
-        prefix_cache=config.enable_prefix_cache,
-    )
-    overlap = able.asynchronous if config.enable_schedule_overlap is None else config.enable_schedule_overlap
-    return Engine(Scheduler(PagePool(model.pages), policy), runner, overlap=overlap)
+def _proposers(device: Device, executors: Sequence[Executor], policy: Policy) -> dict[str, Proposer]:
+    """Unasked, only a backend whose bits do not depend on the batch guesses: there the output cannot tell."""
+    config, (main, draft, _) = device.config, device.models
+    asked = config.num_speculative_tokens or config.draft_model or config.speculative_algorithm != "auto"
+    proposers: dict[str, Proposer] = {}
+    if config.num_speculative_tokens == 0 or not (asked or device.backend.batch_invariant):
+        return proposers
+    if draft:
+        name, chance = ("draft_model", 0.75) if config.draft_model else ("quantized", 0.95)
+        vocab_size, expected = draft.decoder.design.config.vocab_size, (chance, draft.bytes / main.bytes)
+        proposers[name] = DraftModel(executors[1], policy, vocab_size, not config.draft_model, expected)
+    if config.speculative_algorithm != "quantized":
+        proposers["lookup"] = PromptLookup()
+    return proposers

@@ -1,5 +1,6 @@
 """From a request's parameters and a sequence's history to the rows of a `SampleBatch`."""
 
+import copy
 import hashlib
 import itertools
 import math
@@ -12,6 +13,7 @@ from attrs import evolve
 
 from xllm.backend import SampleBatch
 from xllm.engine.request import Constraint, Request
+from xllm.errors import GenerationError
 
 _GREEDY_BELOW = 1e-5
 _POSITION_STEP = 0xD1B54A32D192ED03  # changes both halves of a key
@@ -32,6 +34,12 @@ class Edits:
             self.shifts.append(shift)
         else:
             self.scales[place], self.shifts[place] = scale, shift
+
+    def copy(self) -> "Edits":
+        other = Edits()
+        other.tokens, other.scales, other.shifts = self.tokens[:], self.scales[:], self.shifts[:]
+        other._places = self._places.copy()
+        return other
 
 
 _NO_EDITS = Edits()
@@ -85,6 +93,23 @@ class SamplingState:
         if self._generated == self._request.params.min_tokens:
             for stop in self._request.stop_tokens:
                 self._update(stop)
+
+    def after(self, token: int) -> "SamplingState | None":
+        """What this state would become, or `None` if the token is ruled out or ends the choice."""
+        if token in self._request.stop_tokens:
+            return None
+        other = copy.copy(self)
+        if self._edits and (self._penalised or self._request.params.min_tokens):
+            other._edits, other._counts = self._edits.copy(), self._counts.copy()
+        if self._constraint:
+            if not self._constraint.mask[token // 8] >> token % 8 & 1:
+                return None
+            other._constraint = self._constraint.fork()
+        try:
+            other.accept(token)
+        except GenerationError:
+            return None
+        return other
 
     def _start(self) -> Edits:
         request, params = self._request, self._request.params

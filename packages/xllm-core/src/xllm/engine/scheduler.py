@@ -32,6 +32,8 @@ class Policy:
     max_chunk: int | None
     """`None` never splits a prompt: one that exceeds the budget is the only prompt of its step."""
     prefix_cache: bool
+    max_prompt_beside_streams: int
+    """Prompt tokens in a step while an online sequence waits for its next token."""
 
 
 @define
@@ -47,7 +49,7 @@ class Scheduler:
         self.pool, self.policy = pool, policy
         self.lanes = {(offline, level): Lane() for offline in (False, True) for level in sorted(PRIORITIES.values())}
         self.preempted: set[Sequence] = set()
-        self.preemptions = 0
+        self.preemptions = self._prompt_budget = 0
 
     @property
     def running(self) -> int:
@@ -71,6 +73,8 @@ class Scheduler:
         """The next step. It must be run, since the pages that it fills are in the prefix cache from now on."""
         chunks: list[Chunk] = []
         budget, admitting = self.policy.max_tokens, True
+        streaming = any(each.generated for rank, lane in self.lanes.items() if not rank[0] for each in lane.running)
+        self._prompt_budget = self.policy.max_prompt_beside_streams if streaming else budget
         for rank, lane in self.lanes.items():
             if rank[0] and chunks and not chunks[0].sequence.rank[0]:
                 spent = sum(end - start for sequence, start, end in chunks if sequence.rank[0])
@@ -97,12 +101,20 @@ class Scheduler:
                     self._release(sequence)
         return chunks
 
+    def reserve(self, sequence: Sequence, count: int) -> int:
+        """Room for up to so many tokens beyond those scheduled, as far as pages are free. Returns how many fit."""
+        for _ in range(min(self._missing_pages(sequence, count), self.pool.free)):
+            sequence.pages.append(self.pool.allocate())
+        return min(count, len(sequence.pages) * self.policy.page_size - sequence.computed)
+
     def _chunk_size(self, sequence: Sequence, budget: int) -> int:
         """How many tokens to compute, after taking what the prefix cache has."""
-        if sequence.pending > 1 and self.policy.prefix_cache:
+        if (pending := sequence.pending) <= 1:
+            return pending
+        if self.policy.prefix_cache:
             self._reuse_prefix(sequence)
         limit = self.policy.max_chunk
-        return sequence.pending if limit is None else min(sequence.pending, limit, budget)
+        return sequence.pending if limit is None else min(sequence.pending, limit, budget, self._prompt_budget)
 
     def _missing_pages(self, sequence: Sequence, count: int) -> int:
         return -(-(sequence.computed + count) // self.policy.page_size) - len(sequence.pages)
@@ -147,6 +159,7 @@ class Scheduler:
         for _ in range(self._missing_pages(sequence, count)):
             sequence.pages.append(self.pool.allocate())
         sequence.computed += count
+        self._prompt_budget -= count if count > 1 else 0
         size = self.policy.page_size
         while self.policy.prefix_cache and (sequence.published + 1) * size <= min(
             sequence.computed, sequence.committed
@@ -158,6 +171,6 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(reversed(sequence.pages))  # so that a prefix is evicted from its end
         del sequence.pages[:]
-        sequence.computed = sequence.published = 0
+        sequence.computed = sequence.drafted = sequence.published = 0
         if not sequence.preempted:
             sequence.cached = 0

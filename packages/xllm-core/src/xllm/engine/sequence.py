@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,11 @@ from numpy.typing import NDArray
 from xllm.engine.request import Request, Score
 from xllm.engine.sampling import SamplingState
 from xllm.params import PRIORITIES
+
+
+class Guess(NamedTuple):
+    position: int
+    token: int
 
 
 class Sequence:
@@ -21,6 +27,10 @@ class Sequence:
         """How many leading tokens have their keys and values in `pages`, once the steps launched so far have run."""
         self.in_flight: int | None = None
         """Set while the last token is a placeholder: its place among those that the device is sampling."""
+        self.guesses: list[SamplingState] = []
+        """While a step is put together, `tokens` may end in guesses. These are the states after each."""
+        self.drafted = 0
+        """As `computed`, for a draft model with a cache of its own."""
         self.published = 0
         """How many leading pages have been offered to the prefix cache."""
         self.pages = array("i")
@@ -54,6 +64,24 @@ class Sequence:
         if self.request.pooling == "mean":
             return self.pooled_rows
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+
+    @property
+    def latest_sampling(self) -> SamplingState:
+        return self.guesses[-1] if self.guesses else self.sampling
+
+    def guess(self, token: int) -> bool:
+        """Append a guess, unless nothing could follow it."""
+        if state := self.latest_sampling.after(token):
+            self.tokens.append(token)
+            self.guesses.append(state)
+        return state is not None
+
+    def confirm(self, guess: Guess) -> bool:
+        """If this is the token just committed, it has been computed already, and the next is in flight."""
+        if stands := guess == (len(self.tokens) - 1, self.tokens[-1]):
+            self.computed += 1
+            self.tokens.append(0)
+        return stands
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Stands for all tokens and images up to the end of that page, which must be full."""

@@ -8,6 +8,12 @@ from xllm.errors import ConfigError
 _CONTEXTS_IF_UNKNOWN = 4
 
 
+def has_room(config: EngineConfig, memory: MemoryInfo, size: int) -> bool:
+    """Whether so many bytes are known to fit beside a KV cache of fixed size."""
+    allowed = (memory.free or 0) // memory.devices * config.max_memory_utilization
+    return size + config.max_cache_size <= allowed
+
+
 def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, page: int, weights: int) -> int:
     """The pages for sequences, which the scratch page comes on top of. `weights` and `page` are bytes."""
     free = None if memory.free is None else memory.free // memory.devices

@@ -16,6 +16,9 @@ class DeviceStats:
     stream_waits: int = 0
     stream_wait_seconds: float = 0.0
     stream_errors: int = 0
+    draft_tokens: Counter[str] = Factory(Counter)
+    """Guessed, by proposer."""
+    accepted_tokens: Counter[str] = Factory(Counter)
 
 
 @frozen(kw_only=True)
@@ -38,4 +41,4 @@ class ModelSize:
     """Parameters that every token goes through."""
     head: int
     """Parameters that only sampled tokens go through."""
-    bytes_per_parameter: int
+    bytes_per_parameter: float

@@ -10,7 +10,7 @@ from xllm.backend import BatchLayout, SampleBatch
 from xllm.engine.request import Score
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
-from xllm.engine.sequence import Sequence
+from xllm.engine.sequence import Guess, Sequence
 
 LOGIT_ROWS = 256
 """The most rows of logits that exist at one time."""
@@ -95,19 +95,25 @@ class Readout(NamedTuple):
     """What is read from a step, and for whom."""
 
     samplings: list[Sampling]
-    sampled_for: list[Sequence]
+    sampled_for: list[tuple[Sequence, Guess | None]]
+    """With the guess that must stand for the sample to count."""
     pooled_rows: list[int]
     pooled_for: list[tuple[Sequence, int]]
     """With how many of the rows are each one's."""
 
 
 def build_readout(chunks: list[Chunk]) -> Readout:
-    """Sequences that get a new token are given a placeholder for it."""
+    """Sequences that get a new token are given a placeholder for it, in the place of their guesses."""
     rows: list[int] = []
     samples: list[SampleRow] = []
     readout, first_row = Readout([], [], [], []), 0
     for sequence, start, end in chunks:
-        tokens, needed = sequence.tokens, range(end if sequence.finished else sequence.first_needed, end)
+        tokens, known, guessed = sequence.tokens, end - len(sequence.guesses), None
+        if known < end:
+            guessed = zip(map(Guess, range(known, end), tokens[known:]), sequence.guesses, strict=True)
+            sequence.guesses = []
+            del tokens[known:]
+        needed = range(known if sequence.finished else sequence.first_needed, known)
         if sequence.request.pooling and needed:
             readout.pooled_rows.extend(first_row + position - start for position in needed)
             readout.pooled_for.append((sequence, len(needed)))
@@ -120,7 +126,11 @@ def build_readout(chunks: list[Chunk]) -> Readout:
                 sequence.in_flight = len(rows)
                 tokens.append(0)
             rows.append(first_row + position - start)
-            readout.sampled_for.append(sequence)
+            readout.sampled_for.append((sequence, None))
+        for guess, state in guessed or ():
+            samples.append(state.row())
+            rows.append(first_row + guess.position - start)
+            readout.sampled_for.append((sequence, guess))
         first_row += end - start
     parts = (slice(i, i + LOGIT_ROWS) for i in range(0, len(rows), LOGIT_ROWS))
     readout.samplings.extend(Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts)

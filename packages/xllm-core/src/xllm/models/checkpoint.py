@@ -11,6 +11,7 @@ from xllm.errors import CheckpointError, RequestError, describe
 from xllm.models import registry
 from xllm.models.locate import Location, read_json
 from xllm.models.pooling import Pooling, declared_pooling
+from xllm.models.schemes import Scheme
 from xllm.params import NEUTRAL, SamplingParams
 
 
@@ -37,9 +38,8 @@ class Checkpoint:
             raise CheckpointError(f"{name} is of type {self.architecture.model_type}, which xllm runs without vision")
         if self._settings.get("is_causal") is False:
             raise CheckpointError(f"{name} attends in both directions; xllm runs causal decoders only")
-        if scheme := self._settings.get("quantization_config"):
-            method = scheme.get("quant_method", "an unnamed scheme")
-            raise CheckpointError(f"{name} is quantized with {method}; xllm reads unquantized weights only")
+        quantization = self._settings.pop("quantization_config", None)
+        self.scheme = Scheme(name, quantization) if quantization else None
         generation = self.folder / "generation_config.json"
         self._generation = read_json(generation) if generation.exists() else {}
 

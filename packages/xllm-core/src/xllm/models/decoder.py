@@ -92,7 +92,7 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(design, model.within(f"layers.{i}"), i) for i in range(len(self.kinds)))
         self.norm = norm(design, model, "norm")
         outer = build.within_first("lm_head.weight", "", "language_model.")
-        self.head = outer.linear(width, {"lm_head": vocab}) if own_head else self.embedding
+        self.head = outer.head("lm_head", vocab, width) if own_head else self.embedding
 
     def forward(self, step: StepInputs) -> StepOutputs:
         x, residual, caches = (

@@ -1,6 +1,5 @@
 """A mixture of experts, in the place of an MLP."""
 
-import torch
 from torch import Tensor, nn
 
 from xllm.backend import RouterSpec
@@ -24,22 +23,12 @@ class Mixture(nn.Module):
         shared: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        width, count, backend = design.config.hidden_size, spec.experts, build.backend
-
-        def stack(names: tuple[str, ...], outputs: int, inputs: int) -> Tensor:
-            if len(matrices) == 2:
-                return build.read({f"{names[0]}.weight": count}, outputs, inputs)
-            each = {f"experts.{i}.{name}.weight": outputs // len(names) for i in range(count) for name in names}
-            return build.read(each, inputs).view(count, outputs, inputs)
-
-        self.gate, self.shared = build.linear(width, {gate: count}), shared
-        self.router = backend.router(
-            spec, build.read({bias: count}, dtype=torch.float32) if bias else torch.zeros(count)
-        )
-        self.gate_up = backend.grouped_matmul(
-            stack(matrices[:-1], 2 * inner, width), activation_named(design.activation)
-        )
-        self.down = backend.grouped_matmul(stack(matrices[-1:], width, inner))
+        width, count = design.config.hidden_size, spec.experts
+        names = matrices if len(matrices) == 2 else tuple(f"experts.{{}}.{name}" for name in matrices)
+        self.gate, self.shared = build.unquantized().linear(width, {gate: count}), shared
+        self.router = build.router(spec, bias)
+        self.gate_up = build.experts(names[:-1], count, 2 * inner, width, activation_named(design.activation))
+        self.down = build.experts(names[-1:], count, width, inner)
         self.idle_parameters = 3 * width * inner * (count - spec.chosen)
 
     def forward(self, x: Tensor) -> Tensor:

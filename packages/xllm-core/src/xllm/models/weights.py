@@ -5,7 +5,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,43 +13,65 @@ from torch import Tensor
 
 from xllm.errors import CheckpointError, describe
 from xllm.models.locate import Location, read_json
+from xllm.models.quantize import Matrix, by_rows, columns, joined, widened
+from xllm.models.schemes import Scheme
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 
+class Part(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    kept: tuple[slice, ...] = ()
+    """A slice for each axis, if not all of it is wanted."""
+
+
 class Weights(ABC):
     stored = 0
-    """How many parameters there are, if that is known before they are read."""
+    """How many parameters there are, if that is known before they are read. Quantized ones count for less."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype, self._staging = dtype, dict[int, Tensor]()
-        self.loaded = 0
+        self.itemsize = dtype.itemsize
+        self.loaded = self.bytes_saved = 0
         self.on_read: Callable[[int], None] = lambda loaded: None
 
-    def read(self, rows: dict[str, int], *width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """The named tensors one below the other. The result is valid until the next read of that many dimensions."""
-        parts = [self._tensor(name, count, *width) for name, count in rows.items()]
-        self.loaded += sum(part.numel() for part in parts)
+    def read(self, parts: list[Part], dtype: torch.dtype | None = None) -> Matrix:
+        """Their rows one below the other. The result is valid until the next read of that many dimensions."""
+        matrices = [_cut(self._tensor(name, *shape), kept) for name, shape, kept in parts]
+        self.loaded += (count := sum(math.prod(matrix.shape) for matrix in matrices))
         self.on_read(self.loaded)
+        if whole := joined(matrices):
+            return whole
+        tensors, rank = list(map(widened, matrices)), len(parts[0].shape)
+        axis = max(rank - 2, 0)
         if dtype:
-            return torch.cat(parts).to(dtype)
-        if len(parts) == 1 and parts[0].dtype == self._dtype:
-            return parts[0]
+            return torch.cat(tensors, axis).to(dtype)
+        if len(tensors) == 1 and tensors[0].dtype == self._dtype and tensors[0].is_contiguous():
+            return tensors[0]
         # One buffer serves again and again: fresh ones would leave holes in the heap, which stay resident.
-        count = sum(part.numel() for part in parts)
-        if len(self._staging.get(len(width), ())) < count:
-            self._staging[len(width)] = torch.empty(count, dtype=self._dtype)
-        staging = self._staging[len(width)][:count].view(-1, *width)
-        for target, part in zip(staging.split_with_sizes(list(rows.values())), parts, strict=True):
-            target.copy_(part)
+        if len(self._staging.get(rank, ())) < count:
+            self._staging[rank] = torch.empty(count, dtype=self._dtype)
+        staging = self._staging[rank][:count].view(*tensors[0].shape[:axis], -1, *tensors[0].shape[axis + 1 :])
+        for target, tensor in zip(
+            staging.split_with_sizes([x.shape[axis] for x in tensors], axis), tensors, strict=True
+        ):
+            target.copy_(tensor)
         return staging
 
     def __contains__(self, name: str) -> bool:
         return False
 
     @abstractmethod
-    def _tensor(self, name: str, *shape: int) -> Tensor: ...
+    def _tensor(self, name: str, *shape: int) -> Matrix: ...
+
+
+def _cut(matrix: Matrix, kept: tuple[slice, ...]) -> Matrix:
+    if isinstance(matrix, Tensor):
+        return matrix[kept]
+    return columns(by_rows(matrix, lambda x: x[kept[:-1]]), kept[-1]) if kept else matrix
 
 
 class DummyWeights(Weights):
@@ -69,9 +91,9 @@ class DummyWeights(Weights):
 
 
 class StoredWeights(Weights):
-    def __init__(self, location: Location, dtype: torch.dtype) -> None:
+    def __init__(self, location: Location, dtype: torch.dtype, scheme: Scheme | None = None) -> None:
         super().__init__(dtype)
-        self._name = location.name
+        self._name, self._scheme = location.name, scheme
         self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for path in _files(location):
             with _open(path) as file:
@@ -82,17 +104,28 @@ class StoredWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def _tensor(self, name: str, *shape: int) -> Tensor:
-        """The file is mapped anew for each tensor, so that its pages leave memory with that tensor."""
-        if name not in self._tensors:
+    def _tensor(self, name: str, *shape: int) -> Matrix:
+        if self._scheme and len(shape) == 2 and (module := name.removesuffix(".weight")) != name:
+            try:
+                if matrix := self._scheme.read(lambda last: self._fetch(f"{module}.{last}"), *shape):
+                    return matrix
+            except (ValueError, RuntimeError) as error:
+                raise CheckpointError(f"cannot read {module} of {self._name}: {describe(error)}") from error
+        if (tensor := self._fetch(name)) is None:
             raise CheckpointError(f"{self._name} lacks the tensor {name}")
         path, stored_shape = self._tensors[name]
         if stored_shape != shape:
             raise CheckpointError(f"{name} in {path} has shape {stored_shape}, but config.json implies {shape}")
-        with _open(path) as file:
-            tensor: Tensor = file.get_tensor(name)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise CheckpointError(f"{name} in {path} is {tensor.dtype}; xllm reads unquantized weights only")
+            raise CheckpointError(f"{name} in {path} is {tensor.dtype}, which no quantization_config accounts for")
+        return tensor
+
+    def _fetch(self, name: str) -> Tensor | None:
+        """The file is mapped anew for each tensor: only what is used is read, and leaves memory with the tensor."""
+        if name not in self._tensors:
+            return None
+        with _open(self._tensors[name][0]) as file:
+            tensor: Tensor = file.get_tensor(name)
         return tensor
 
 

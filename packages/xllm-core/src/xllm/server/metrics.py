@@ -78,6 +78,8 @@ class _EngineCollector(Collector):
             yield CounterMetricFamily(f"xllm_{name}", doc, count)
         for name, doc, label, counts in [
             ("eager_steps", "Steps that ran without a graph", "reason", device.eager_steps),
+            ("speculative_draft_tokens", "Tokens that were guessed", "proposer", device.draft_tokens),
+            ("speculative_accepted_tokens", "Guesses that stood", "proposer", device.accepted_tokens),
             ("backend_events", "What the backend counts itself", "event", stats.backend),
         ]:
             family = CounterMetricFamily(f"xllm_{name}", doc, labels=[label])

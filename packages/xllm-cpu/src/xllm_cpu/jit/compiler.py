@@ -44,6 +44,7 @@ def _cache_folder() -> Path:
         machine.FEATURES,
         machine.WIDTH,
         machine.TILE_ROWS,
+        machine.PAIR_PRODUCT,
         numba.__version__,
         llvmlite.__version__,
     )

@@ -20,7 +20,8 @@ Vector: TypeAlias = Any
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS = ir.VectorType(F32, WIDTH)
-ELEMENTS = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32, "int64": I64}
+ELEMENTS = {"float32": F32, "float16": I16, "bfloat16": I16, "uint8": I8, "int32": I32, "int64": I64}
+ELEMENTS |= dict.fromkeys(("fixed16", "fixed8", "fixed4"), I32)
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -65,6 +66,9 @@ class Address:
 
     def moved(self, offset: Value) -> "Address":
         return Address(self.b, self.b.insert_value(self.value, self.of(offset, I8), 0), self.element)
+
+    def row(self, index: int) -> "Address":
+        return self.moved(self.b.mul(I64(index), self.stride))
 
 
 def call(b: Builder, name: str, result: Any, *arguments: Value) -> Value:

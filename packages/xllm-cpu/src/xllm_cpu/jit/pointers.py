@@ -34,6 +34,11 @@ def strided(b: Builder, p: Address, stride: Value) -> Value:
     return b.insert_value(p.value, stride, 1)
 
 
+@primitive(PointerType("float32"))
+def as_floats(b: Builder, p: Address) -> Value:
+    return p.value
+
+
 @primitive(types.int64)
 def lane(b: Builder, p: Address, column: Value) -> Value:
     """Where a packed vector keeps a column.
@@ -54,7 +59,9 @@ def _get(b: Builder, p: Address, index: Value) -> Value:
         return b.bitcast(b.shl(b.zext(value, I32), I32(16)), F32)
     if p.element == "float16":
         return b.fpext(b.bitcast(value, ir.HalfType()), F32)
-    return b.sext(value, I64) if p.element == "int32" else value
+    if p.element == "uint8":
+        return b.zext(value, I64)
+    return b.sext(value, I64) if value.type == I32 else value
 
 
 @primitive(types.void, operator.setitem, (PointerType, types.Integer, types.Number))
@@ -65,6 +72,6 @@ def _set(b: Builder, p: Address, index: Value, value: Value) -> None:
         value = b.trunc(b.lshr(b.add(b.add(bits, I32(0x7FFF)), odd), I32(16)), I16)
     elif p.element == "float16":
         value = b.bitcast(b.fptrunc(value, ir.HalfType()), I16)
-    elif p.element == "int32":
-        value = b.trunc(value, ELEMENTS[p.element])
+    elif ELEMENTS[p.element] == I32:
+        value = b.trunc(value, I32)
     b.store(value, p.of(index))

@@ -23,22 +23,22 @@ from xllm_cpu.jit.language import (
 )
 from xllm_cpu.machine import WIDTH
 
-_INTS = ir.VectorType(I32, WIDTH)
+INTS = ir.VectorType(I32, WIDTH)
 _MIXED = (VectorType, VectorType), (VectorType, types.Float), (types.Float, VectorType)
 
 
-def _broadcast(b: Builder, scalar: Value) -> Value:
+def broadcast(b: Builder, scalar: Value) -> Value:
     first = b.insert_element(ir.VectorType(scalar.type, WIDTH)(None), scalar, I32(0))
-    return b.shuffle_vector(first, first, _INTS(None))
+    return b.shuffle_vector(first, first, INTS(None))
 
 
-def _lanes(indices: range) -> Value:
+def lanes(indices: range) -> Value:
     return ir.VectorType(I32, len(indices))(list(indices))
 
 
 @primitive(VECTOR)
 def splat(b: Builder, x: Value) -> Value:
-    return x if x.type == FLOATS else _broadcast(b, x)
+    return x if x.type == FLOATS else broadcast(b, x)
 
 
 def _arithmetic(function: object, instruction: str) -> None:
@@ -63,7 +63,7 @@ def load(b: Builder, p: Address) -> Value:
         words = ir.VectorType(I32, WIDTH // 2)
         pairs = b.load(p.of(I64(0), words), align=2)
         low, high = b.shl(pairs, words([16] * words.count)), b.and_(pairs, words([-65536] * words.count))
-        return b.bitcast(b.shuffle_vector(low, high, _lanes(range(WIDTH))), FLOATS)
+        return b.bitcast(b.shuffle_vector(low, high, lanes(range(WIDTH))), FLOATS)
     if p.element == "float16":
         bits = b.load(p.of(I64(0), ir.VectorType(I16, WIDTH)), align=2)
         return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), WIDTH)), FLOATS)
@@ -76,7 +76,7 @@ def store(b: Builder, p: Address, x: Value) -> None:
 
 
 def _first(b: Builder, count: Value) -> Value:
-    return b.icmp_signed("<", _lanes(range(WIDTH)), _broadcast(b, b.trunc(count, I32)))
+    return b.icmp_signed("<", lanes(range(WIDTH)), broadcast(b, b.trunc(count, I32)))
 
 
 @primitive(VECTOR)
@@ -112,8 +112,8 @@ def where_at_least(b: Builder, x: Value, bound: Value, then: Value, otherwise: V
 @primitive(VECTOR)
 def where_bits(b: Builder, bits: Value, then: Value, otherwise: Value) -> Value:
     """`then` in the lanes whose bit is set."""
-    chosen = b.and_(_broadcast(b, b.trunc(bits, I32)), _INTS([1 << i for i in range(WIDTH)]))
-    return b.select(b.icmp_unsigned("!=", chosen, _INTS(None)), splat(b, then), splat(b, otherwise))
+    chosen = b.and_(broadcast(b, b.trunc(bits, I32)), INTS([1 << i for i in range(WIDTH)]))
+    return b.select(b.icmp_unsigned("!=", chosen, INTS(None)), splat(b, then), splat(b, otherwise))
 
 
 @primitive(types.boolean)
@@ -135,7 +135,7 @@ def maximum(b: Builder, x: Value, y: Value) -> Value:
 def _fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while (count := x.type.count) > 1:
         halves = range(count // 2), range(count // 2, count)
-        x = combine(*(b.shuffle_vector(x, x, _lanes(half)) for half in halves))
+        x = combine(*(b.shuffle_vector(x, x, lanes(half)) for half in halves))
     return b.extract_element(x, I32(0))
 
 
@@ -161,6 +161,6 @@ def exp(b: Builder, x: Value) -> Value:
     series = F32(1 / math.factorial(6))
     for term in reversed(range(6)):
         series = fma(b, series, rest, F32(1 / math.factorial(term)))
-    scale = b.add(b.shl(b.bitcast(rounded, _INTS), _INTS([23] * WIDTH)), _INTS([127 << 23] * WIDTH))
+    scale = b.add(b.shl(b.bitcast(rounded, INTS), INTS([23] * WIDTH)), INTS([127 << 23] * WIDTH))
     underflows = b.fcmp_ordered("<", x, splat(b, F32(-80.0)))
     return b.select(underflows, FLOATS(None), b.fmul(series, b.bitcast(scale, FLOATS)))

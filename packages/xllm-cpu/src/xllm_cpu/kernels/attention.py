@@ -97,14 +97,14 @@ def _attend(arguments: Any, row: int, stop: int, head: int, thread: int) -> None
         keys = min(_BLOCK, end - block)
         for i in range(0, keys, WIDTH):
             strip = _strip(cache, pages, page_size, block + i)
-            product(scores + i, queries, rows, strip, 1, size, False, strip + size * WIDTH)
+            product(scores + i, queries, rows, strip, 1, size, 0, False, strip + size * WIDTH)
         for r in range(rows):
             visible, padded = position + r // group + 1 - block, (keys + WIDTH - 1) // WIDTH * WIDTH
             _soften(at(scores, r), padded, visible - window, visible, cap, at(mixed, r), size)
         for i in range(0, keys, WIDTH):
             values = strided(_strip(cache, pages, page_size, block + i) + size * WIDTH, WIDTH * WIDTH)
             ahead = _strip(cache, pages, page_size, min(block + _BLOCK + i, end - 1))
-            product(mixed, scores + i, rows, values, panels, min(WIDTH, keys - i), True, ahead)
+            product(mixed, scores + i, rows, values, panels, min(WIDTH, keys - i), 0, True, ahead)
 
     for r in range(rows):
         target = at(out, row + r // group) + (head * group + r % group) * size

@@ -40,7 +40,7 @@ def _drop_groups(merits: Pointer, totals: Pointer, groups: int, size: int, judge
 
 def _choose(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
     choices, weights, logits, bias, scratch, experts, chosen, softmax, normalize, scale = arguments[0][:10]
-    groups, judges, kept = arguments[0][10:]
+    groups, judges, kept, first_held, held = arguments[0][10:]
     scores, merits = at(scratch, thread), at(scratch, thread) + experts
     for row in range(start, stop):
         values, total = at(logits, row), 0.0
@@ -58,7 +58,9 @@ def _choose(arguments: Any, start: int, stop: int, column: int, thread: int) -> 
             at(choices, row)[k], merits[best] = best, -math.inf
             total += scores[best]
         for k in range(chosen):
-            at(weights, row)[k] = scores[at(choices, row)[k]] * (scale / total if normalize else scale)
+            expert = at(choices, row)[k]
+            at(choices, row)[k] = own = (expert - first_held) % experts  # the experts on this device come first
+            at(weights, row)[k] = scores[expert] * (scale / total if normalize else scale) if own < held else 0.0
 
 
 def _sort(arguments: Any, start: int, rows: int, column: int, thread: int) -> None:
@@ -89,7 +91,8 @@ def _combine(arguments: Any, start: int, stop: int, column: int, thread: int) ->
         for i in range(0, width, WIDTH):
             total = splat(0.0)
             for k in range(chosen):
-                total = fma(load_part(at(y, at(places, row)[k]) + i, width - i), at(weights, row)[k], total)
+                if at(weights, row)[k] != 0:
+                    total = fma(load_part(at(y, at(places, row)[k]) + i, width - i), at(weights, row)[k], total)
             store_part(at(out, row) + i, total, width - i)
 
 
@@ -104,15 +107,14 @@ class Routes:
         places, weights = (torch.empty(rows, spec.chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
         data = places, weights, logits, self._bias, self._scratch, spec.experts, spec.chosen
         scoring = spec.scoring == "softmax", spec.normalize, float(spec.scale)
-        self._launch(
-            _choose, *data, *scoring, spec.groups, spec.group_judges, spec.chosen_groups, rows=rows, rows_per_task=4
-        )
+        held, groups = spec.held or range(spec.experts), (spec.groups, spec.group_judges, spec.chosen_groups)
+        self._launch(_choose, *data, *scoring, *groups, held.start, len(held), rows=rows, rows_per_task=4)
         self._launch(
             _sort, places, self._counts, self._ends, spec.experts, spec.chosen, rows=rows, rows_per_task=ALL_ROWS
         )
         out = torch.empty(rows * spec.chosen, width, dtype=torch.float32)
         self._launch(_spread, out, x, places, width, rows=rows, rows_per_task=16, columns=spec.chosen)
-        return out, self._counts, (places, weights)
+        return out, self._counts[: len(held)], (places, weights)
 
     def combine(self, y: Tensor, routes: tuple[Tensor, Tensor]) -> Tensor:
         out = torch.empty(len(routes[0]), y.shape[1], dtype=torch.float32)

@@ -8,7 +8,8 @@ API_VERSION = 1
 
 @hookimpl
 def xllm_detect() -> Detection:
-    capabilities = Capabilities(auto_dtype="float32", features=frozenset({"sliding_window", "soft_cap"}))
+    features = frozenset({"sliding_window", "soft_cap", "int4", "int8", "fp8", "expert_parallel"})
+    capabilities = Capabilities(auto_dtype="float32", features=features)
     return Detection(priority=0, devices=("host",), capabilities=capabilities)
 
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
+from xllm.backend.collectives import Collectives
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory
@@ -19,8 +20,10 @@ from xllm.backend.ops import (
     Router,
     RouterSpec,
 )
+from xllm.backend.quantized import Quantized
 from xllm.backend.reference import ops
 from xllm.backend.reference.attention import PagedAttention
+from xllm.backend.reference.collectives import GroupCollectives
 from xllm.backend.reference.routing import Routes
 from xllm.backend.reference.sampler import sample
 from xllm.backend.sampling import Sampler
@@ -43,15 +46,15 @@ class ReferenceHooks:
         return PagedAttention(target, spec)
 
     @fallback
-    def xllm_embedding(self, target: Target, weight: Tensor) -> Embedding:
+    def xllm_embedding(self, target: Target, weight: Tensor | Quantized) -> Embedding:
         return ops.Projection(target, weight, None)
 
     @fallback
-    def xllm_linear(self, target: Target, weight: Tensor, bias: Tensor | None) -> Linear:
+    def xllm_linear(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Linear:
         return ops.Projection(target, weight, bias)
 
     @fallback
-    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
+    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul:
         return ops.Experts(target, weight, spec.activation)
 
     @fallback
@@ -81,3 +84,7 @@ class ReferenceHooks:
     @fallback
     def xllm_sampler(self) -> Sampler:
         return sample
+
+    @fallback
+    def xllm_collectives(self, group: object) -> Collectives:
+        return GroupCollectives(group)

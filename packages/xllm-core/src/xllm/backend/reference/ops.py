@@ -11,6 +11,8 @@ from torch.nn import functional
 from xllm.backend.attention import Attention
 from xllm.backend.device import Target
 from xllm.backend.ops import Activation, Rope
+from xllm.backend.quantized import Quantized
+from xllm.backend.reference.quantized import Codes
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -23,17 +25,21 @@ def _keep(weight: Tensor, target: Target) -> Tensor:
     return nn.Buffer(weight.to(target.activation_dtype, copy=True).to(target.device))
 
 
+def _keep_matrix(weight: Tensor | Quantized, target: Target) -> Tensor | Codes:
+    return Codes(target, weight) if isinstance(weight, Quantized) else _keep(weight, target)
+
+
 class Projection(nn.Module):
-    def __init__(self, target: Target, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight = _keep(weight, target)
+        self.weight = _keep_matrix(weight, target)
         self.bias = None if bias is None else _keep(bias, target)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        return functional.linear(x, self.weight[:] if isinstance(self.weight, Codes) else self.weight, self.bias)
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens, self.weight)
+        return self.weight[tokens] if isinstance(self.weight, Codes) else functional.embedding(tokens, self.weight)
 
 
 class RmsNorm(nn.Module):
@@ -90,13 +96,15 @@ class Gated(nn.Module):
 class Experts(nn.Module):
     """Reads the counts on the host, so it cannot be captured."""
 
-    def __init__(self, target: Target, weight: Tensor, activation: Activation | None) -> None:
+    def __init__(self, target: Target, weight: Tensor | Quantized, activation: Activation | None) -> None:
         super().__init__()
-        self.weight, self.activation = _keep(weight, target), Gated(activation) if activation else nn.Identity()
+        self.weight, self.activation = _keep_matrix(weight, target), Gated(activation) if activation else nn.Identity()
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        groups = zip(x.split_with_sizes(counts.tolist()), self.weight, strict=True)
-        result: Tensor = self.activation(torch.cat([functional.linear(rows, weight) for rows, weight in groups]))
+        sizes = counts.tolist()
+        *groups, rest = x.split_with_sizes([*sizes, len(x) - sum(sizes)])
+        products = [functional.linear(rows, self.weight[expert]) for expert, rows in enumerate(groups) if len(rows)]
+        result: Tensor = self.activation(torch.cat([*products, rest.new_zeros(len(rest), self.weight.shape[1])]))
         return result
 
 

@@ -25,10 +25,15 @@ class Routes(nn.Module):
         weights = scores.gather(1, chosen)
         if spec.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        held = spec.held or range(spec.experts)
+        if spec.held:  # renumbered so that they come first
+            chosen = (chosen - held.start) % spec.experts
+            weights = weights * (chosen < len(held))
         order = chosen.flatten().argsort()
-        counts = (chosen.reshape(-1, 1) == torch.arange(spec.experts, device=x.device)).sum(0).to(torch.int32)
+        counts = (chosen.reshape(-1, 1) == torch.arange(len(held), device=x.device)).sum(0).to(torch.int32)
         return x.index_select(0, order // spec.chosen), counts, (order.argsort(), weights * spec.scale)
 
     def combine(self, y: Tensor, routes: tuple[Tensor, Tensor]) -> Tensor:
         places, weights = routes
-        return (y.index_select(0, places).reshape(*weights.shape, -1) * weights[..., None]).sum(1).to(y.dtype)
+        terms = y.index_select(0, places).reshape(*weights.shape, -1) * weights[..., None]
+        return (torch.where(weights[..., None] != 0, terms, 0) if self.spec.held else terms).sum(1).to(y.dtype)

@@ -1,0 +1,48 @@
+"""The one form that quantized weights take between a checkpoint and a backend."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from attrs import frozen
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Code = Literal["int4", "int8", "fp8"]
+"""Each is also the feature that a plugin lists to be offered such weights."""
+
+
+@frozen(kw_only=True, eq=False)
+class Quantized:
+    """A weight is `(code - zero) * scale`. A group of neighbouring inputs shares its zero and its scale."""
+
+    kind: Code
+    codes: Tensor
+    """`[..., outputs, inputs]`, a byte each: uint8, or float8_e4m3fn."""
+    scales: Tensor
+    """`[..., outputs, groups]`, float32. The last group may be short."""
+    zeros: Tensor
+    """Likewise, uint8."""
+    group: int
+    order: Tensor | None = None
+    """int32. Column `i` of `codes` multiplies input `order[i]`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.codes.shape)
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.kind == "int4" else 8
+
+    @property
+    def nbytes(self) -> int:
+        """Once packed, with a word for each group."""
+        return self.codes.numel() * self.bits // 8 + self.scales.nbytes
+
+    def widened(self) -> Tensor:
+        """In float32, with the columns in the inputs' order."""
+        zeros, scales = (x.repeat_interleave(self.group, -1)[..., : self.shape[-1]] for x in (self.zeros, self.scales))
+        weight = (self.codes.float() - zeros) * scales
+        return weight if self.order is None else weight[..., self.order.argsort()]

@@ -1,0 +1,52 @@
+"""Running estimates of what steps cost and how often guesses stand."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+_EXACT_SIZES = 16
+_OWN_PULL, _COMMON_PULL = 0.15, 0.15
+_MEMORY = 0.97  # of acceptance, for each step
+_PRIOR_TRIALS = 3
+
+
+class Curve:
+    """A cost by size, from noisy samples. Each also moves the whole curve, since load and context move all sizes."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, float] = {}
+        self._level = 1.0
+
+    def knows(self, size: int) -> bool:
+        return _nearest(size) in self._points
+
+    def note(self, size: int, cost: float) -> None:
+        point = _nearest(size)
+        cost *= point / size / self._level
+        ratio = min(max(cost / self._points.setdefault(point, cost), 0.25), 1.5)  # a stall says little
+        self._points[point] *= ratio**_OWN_PULL if ratio > 0.67 else ratio
+        self._level *= ratio**_COMMON_PULL if ratio > 0.67 else 1
+
+    def __call__(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Between samples it is a line, and beyond the last it grows in proportion."""
+        points, costs = zip(*sorted(self._points.items()), strict=True)
+        return np.interp(sizes, points, costs) * np.maximum(sizes / points[-1], 1) * self._level
+
+
+def _nearest(size: int) -> int:
+    return size if size <= _EXACT_SIZES else round(2 ** (round(2 * math.log2(size)) / 2))
+
+
+class Acceptance:
+    """The chance that a guess stands if those before it did. Recent steps count most."""
+
+    def __init__(self, prior: float) -> None:
+        self._prior, self._hits, self._trials = prior, 0.0, 0.0
+
+    def note(self, hits: int, misses: int) -> None:
+        self._hits, self._trials = self._hits * _MEMORY + hits, self._trials * _MEMORY + hits + misses
+
+    @property
+    def chance(self) -> float:
+        return (self._hits + self._prior * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)

@@ -1,0 +1,127 @@
+"""Decides in each step who guesses and how much, by what gives the most tokens per second."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from attrs import define, field
+
+from xllm.engine.scheduler import Chunk, Scheduler
+from xllm.engine.sequence import Sequence
+from xllm.engine.speculation.estimates import Acceptance, Curve
+from xllm.engine.speculation.proposers import Proposer
+from xllm.engine.stats import DeviceStats
+
+MOST_SEQUENCES = 64
+"""With more in a step, no device has arithmetic to spare."""
+_MARGIN = 1.03
+_TRIAL_SHARE = 0.005  # of all time, what a proposer that does not seem to pay may waste on finding out
+
+
+class _Account:
+    def __init__(self, name: str, proposer: Proposer) -> None:
+        self.name, self.proposer, self.acceptance = name, proposer, Acceptance(proposer.expected[0])
+        self.share = proposer.expected[1]
+        """The cost of one round of guesses, as a share of a step without any."""
+        self.credit = 0.0
+        """Seconds that it may waste."""
+
+
+class _Plan(NamedTuple):
+    account: _Account
+    counts: dict[Sequence, int]
+    speedup: float = 1.0
+    waste: float = 0.0
+
+
+@define(kw_only=True)
+class Speculator:
+    scheduler: Scheduler
+    proposers: dict[str, Proposer]
+    most: int
+    """Guesses for one sequence in one step."""
+    adaptive: bool
+    """If not, the first proposer that offers anything guesses all it may."""
+    stats: DeviceStats
+    clock: Callable[[], float] = time.perf_counter
+    _accounts: list[_Account] = field(init=False)
+    _steps: Curve = field(init=False, factory=Curve)
+    _running: tuple[int, float, int] = field(init=False)
+    """The step's rows, when it began, and how many graphs there were."""
+    _guessed: tuple[_Account, list[tuple[Sequence, int, int]]] | None = field(init=False, default=None)
+
+    def __attrs_post_init__(self) -> None:
+        self._accounts = [_Account(*each) for each in self.proposers.items()]
+        for counts in (self.stats.draft_tokens, self.stats.accepted_tokens):
+            counts.update(dict.fromkeys(self.proposers, 0))
+
+    def extend(self, chunks: list[Chunk], *, may_guess: bool) -> list[Chunk]:
+        """The step, with guesses if they pay. `settle` must follow once it has run."""
+        if may_guess and (plan := self._plan(chunks)):
+            self._guess(plan, len(chunks))
+            chunks = [Chunk(sequence, start, end + len(sequence.guesses)) for sequence, start, end in chunks]
+        self._running = sum(end - start for _, start, end in chunks), self.clock(), self.stats.graph_captures
+        return chunks
+
+    def needs_tokens(self, chunks: list[Chunk]) -> bool:
+        """Whether this step's tokens must be known before the next is scheduled."""
+        return self._guessed is not None or self._plan(chunks) is not None
+
+    def settle(self) -> None:
+        rows, began, captures = self._running
+        if captures == self.stats.graph_captures:
+            self._steps.note(rows, seconds := max(self.clock() - began, 1e-9))
+            for account in self._accounts:
+                account.credit += _TRIAL_SHARE * seconds
+        if self._guessed:
+            (account, guessed), self._guessed = self._guessed, None
+            results = [(len(sequence.tokens) - known - 1, count) for sequence, known, count in guessed]
+            hits = sum(hit for hit, _ in results)
+            account.acceptance.note(hits, sum(hit < count for hit, count in results))
+            self.stats.accepted_tokens[account.name] += hits
+            self.stats.draft_tokens[account.name] += sum(count for _, count in results)
+
+    def _guess(self, plan: _Plan, sequences: int) -> None:
+        account, began, captures = plan.account, self.clock(), self.stats.graph_captures
+        counts = {each: room for each, count in plan.counts.items() if (room := self.scheduler.reserve(each, count))}
+        if not counts:
+            return
+        account.proposer.propose(counts)
+        account.credit = min(account.credit, plan.waste) - plan.waste
+        if self.adaptive and captures == self.stats.graph_captures:
+            rounds = max(max(len(each.guesses) for each in counts), 1)
+            share = (self.clock() - began) / rounds / float(self._steps(np.array([sequences]))[0])
+            account.share += 0.3 * (min(share, 2 * account.share + 0.1) - account.share)
+        self._guessed = account, [(each, each.computed, len(each.guesses)) for each in counts]
+
+    def _plan(self, chunks: list[Chunk]) -> _Plan | None:
+        most = min(self.most, self.scheduler.policy.max_tokens // len(chunks) - 1)
+        if len(chunks) > MOST_SEQUENCES or not all(
+            each.generated and start + 1 == each.committed for each, start, _ in chunks
+        ):
+            return None
+        if self.adaptive and not self._steps.knows(len(chunks)):
+            return None
+        limits = {each: min(most, each.request.max_tokens - each.generated - 1) for each, _, _ in chunks}
+        plans = []
+        for account in self._accounts:
+            offers = {each: min(limit, account.proposer.offer(each)) for each, limit in limits.items() if limit > 0}
+            if any(offers.values()):
+                if not self.adaptive:
+                    return _Plan(account, offers)
+                plans.append(self._best_length(account, offers, len(chunks)))
+        best = max(plans, key=lambda plan: plan.speedup, default=None)
+        trials = (plan for plan in plans if plan.account.credit >= plan.waste)
+        return best._replace(waste=0) if best and best.speedup > _MARGIN else next(trials, None)
+
+    def _best_length(self, account: _Account, offers: dict[Sequence, int], sequences: int) -> _Plan:
+        lengths = np.arange(max(offers.values()) + 1)
+        guessing = (np.array(list(offers.values()))[:, None] >= lengths).sum(0)
+        guessing[0] = sequences
+        tokens, seconds = np.cumsum(guessing * account.acceptance.chance**lengths), self._steps(guessing.cumsum())
+        seconds = seconds + lengths * account.share * seconds[0]
+        speedups = tokens / sequences * seconds[0] / seconds
+        best = int(speedups[1:].argmax()) + 1
+        waste = max(seconds[best] * (1 - speedups[best]), 0.05 * seconds[0])
+        return _Plan(account, {each: min(offer, best) for each, offer in offers.items()}, speedups[best], waste)
