@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xllm.engine.loop import EngineLoop
+from xllm.engine.mailbox import sink_into
 from xllm.engine.request import Request, Score, TokenEvent
 from xllm.errors import GenerationError
 from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutput
@@ -91,11 +92,8 @@ class Batch:
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Delta], None]:
         events: asyncio.Queue[TokenEvent] = asyncio.Queue()
-        call_soon = asyncio.get_running_loop().call_soon_threadsafe
         try:
-            self._loop.submit(
-                [generation.request for generation in self.generations], lambda e: call_soon(events.put_nowait, e)
-            )
+            self._loop.submit([generation.request for generation in self.generations], sink_into(events))
             while self._unfinished:
                 for item in self._feed(await events.get()):
                     yield item

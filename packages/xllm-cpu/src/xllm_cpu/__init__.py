@@ -18,6 +18,7 @@ def xllm_detect() -> Detection:
         page_sizes=tuple(size for size in (16, 32, 64, 128, 256) if size >= WIDTH),
         tokens_per_batch=512,
         features=frozenset({"sliding_window", "soft_cap", "int4", "int8", "expert_parallel"}),
+        narrow_products=True,
         batch_invariant=True,
     )
     return Detection(priority=10, devices=(CPU_NAME,), capabilities=capabilities)

@@ -12,7 +12,7 @@ CAPABILITIES = Capabilities(
     dtypes=("bfloat16", "float16", "float32"),
     tokens_per_batch=8192,
     collective="nccl",
-    features=frozenset({"sliding_window", "soft_cap"}),
+    features=frozenset({"sliding_window", "soft_cap", "int4", "int8", "fp8", "expert_parallel"}),
     asynchronous=True,
 )
 _RUNTIME = Runtime(

@@ -8,23 +8,26 @@ from xllm.backend import (
     Activation,
     Attention,
     AttentionSpec,
+    Embedding,
     GatedActivation,
     Graphs,
     GroupedMatmul,
     GroupedSpec,
     Norm,
     NormSpec,
+    Quantized,
     Rope,
     RotaryAttend,
     Sampler,
     Target,
     hookimpl,
 )
-from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Sender
+from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Projection, Sender, keep_matrix
 from xllm_cuda.attention import MAX_GROUP, MAX_HEAD_SIZE, PagedAttention, bucket_of
 from xllm_cuda.kernels.activation import Gated
 from xllm_cuda.kernels.grouped import Experts
 from xllm_cuda.kernels.norm import RmsNorm
+from xllm_cuda.kernels.quantized import QuantizedProjection
 from xllm_cuda.kernels.rope import Rotary
 from xllm_cuda.kernels.sampler import RowSampler
 
@@ -41,6 +44,9 @@ class CudaHooks(DeviceHooks):
             return None
         processors = self.api.get_device_properties(target.index).multi_processor_count
         return PagedAttention(target, spec, Sender(self.stream, target.device), processors)
+
+    def projection(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Embedding:
+        return (QuantizedProjection if isinstance(weight, Quantized) else Projection)(target, weight, bias)
 
     @hookimpl
     def xllm_rope(self, target: Target, table: Tensor) -> Rope:
@@ -67,8 +73,8 @@ class CudaHooks(DeviceHooks):
         return Gated(activation)
 
     @hookimpl
-    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
-        return Experts(weight.to(target.device, copy=True).contiguous(), spec.activation)
+    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul:
+        return Experts(keep_matrix(weight, target), spec.activation)
 
     @hookimpl
     def xllm_sampler(self, target: Target) -> Sampler:

@@ -17,11 +17,15 @@ from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.graphs import Bucket, StepFunction, StepInputs, StepOutputs
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.ops import Embedding, Linear
-from xllm.backend.reference.ops import Gated, Projection, RmsNorm, Rotary
+from xllm.backend.quantized import Quantized
+from xllm.backend.reference.ops import Gated, Projection, RmsNorm, Rotary, keep_matrix
+from xllm.backend.reference.quantized import Codes
 from xllm.backend.streams import Stream
 
 __all__ = [
     "PLAN_WORDS",
+    "Codes",
+    "DenseHooks",
     "DeviceHooks",
     "DeviceStream",
     "Gated",
@@ -31,6 +35,7 @@ __all__ = [
     "Rotary",
     "Sender",
     "decode_bucket",
+    "keep_matrix",
     "padded_tokens",
     "power_above",
 ]
@@ -119,8 +124,23 @@ class PooledGraphs:
         graph.replay()
 
 
-class DeviceHooks:
-    """The hooks that are the same on all such devices. Dense products go to the vendor's BLAS, through torch."""
+class DenseHooks:
+    """Dense products through torch, and so through the vendor's BLAS."""
+
+    def projection(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Embedding:
+        return Projection(target, weight, bias)
+
+    @hookimpl
+    def xllm_embedding(self, target: Target, weight: Tensor | Quantized) -> Embedding:
+        return self.projection(target, weight, None)
+
+    @hookimpl
+    def xllm_linear(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Linear:
+        return self.projection(target, weight, bias)
+
+
+class DeviceHooks(DenseHooks):
+    """The hooks that are the same on all such devices."""
 
     def __init__(self, api: Any, index: int) -> None:
         if not index < api.device_count():
@@ -134,14 +154,6 @@ class DeviceHooks:
     @hookimpl
     def xllm_memory_info(self, target: Target) -> MemoryInfo:
         return MemoryInfo(*self.api.mem_get_info(target.index))
-
-    @hookimpl
-    def xllm_embedding(self, target: Target, weight: Tensor) -> Embedding:
-        return Projection(target, weight, None)
-
-    @hookimpl
-    def xllm_linear(self, target: Target, weight: Tensor, bias: Tensor | None) -> Linear:
-        return Projection(target, weight, bias)
 
 
 def power_above(count: int, base: int = 2, least: int = 1) -> int:

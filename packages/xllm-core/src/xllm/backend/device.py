@@ -39,6 +39,8 @@ class Capabilities:
     """Whether ops return before they finish. The next step is then scheduled while one runs."""
     static_shapes: bool = False
     """Whether each new shape costs a compilation. Sampled rows are then padded to a power of two."""
+    narrow_products: bool = False
+    """Whether float32 activations are rounded to 16 bits as they meet 16-bit or quantized weights."""
     batch_invariant: bool = False
     """Whether a row's result has the same bits whatever else is in the step."""
 

@@ -24,6 +24,7 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "embedding": ops.check_embedding,
     "linear": ops.check_linear,
     "grouped_matmul": ops.check_grouped_matmul,
+    "quantized": ops.check_quantized,
     "head_linear": ops.check_head_linear,
     "router": ops.check_router,
     "norm": ops.check_norm,
@@ -50,7 +51,7 @@ class Result:
 def check(device: str, name: str, *, dtype: str = "auto", timed: bool = False) -> Result:
     """Run one of `CHECKS` on `NAME[:INDEX]`."""
     trial = Trial(*select(discover(), device), dtype, timed)
-    if name != "model" and name not in trial.backend.served:
+    if name not in ("model", "quantized") and name not in trial.backend.served:
         return Result(name, "fallen back")
     try:
         CHECKS[name](trial)

@@ -8,7 +8,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from xllm.backend import Activation, Router, RouterSpec
+from xllm.backend import Activation, Code, Router, RouterSpec
 from xllm.conformance.trial import Trial
 
 _ROWS = (1, 2, 3, 7, 33, 101)
@@ -17,7 +17,7 @@ _ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 
 def check_embedding(trial: Trial) -> None:
     for vocab, width in [(67, 37), (257, 128)]:
-        if ops := trial.make(f"{vocab} tokens of width {width}", methodcaller("embedding", trial.weight(vocab, width))):
+        if ops := trial.make(f"{vocab} tokens of width {width}", methodcaller("embedding", trial.matrix(vocab, width))):
             tokens = torch.cat([torch.tensor([0, vocab - 1], dtype=torch.int32), trial.integers(vocab, 31)])
             trial.agree(ops[0].lookup, ops[1].lookup, tokens)
             trial.agree(*ops, trial.random(5, width))
@@ -26,7 +26,7 @@ def check_embedding(trial: Trial) -> None:
 
 def check_linear(trial: Trial) -> None:
     for inputs, outputs, biased in [(1, 1, False), (37, 83, True), (131, 17, False), (256, 320, True)]:
-        factory = methodcaller("linear", trial.weight(outputs, inputs), trial.weight(outputs) if biased else None)
+        factory = methodcaller("linear", trial.matrix(outputs, inputs), trial.weight(outputs) if biased else None)
         if ops := trial.make(f"{inputs} to {outputs}", factory):
             for rows in _ROWS:
                 trial.agree(*ops, trial.random(rows, inputs), strided=rows == 3)
@@ -35,7 +35,7 @@ def check_linear(trial: Trial) -> None:
 
 def check_grouped_matmul(trial: Trial) -> None:
     for (inputs, outputs), activation in product([(37, 42), (128, 256)], (None, *_ACTIVATIONS)):
-        weight = trial.weight(5, outputs, inputs)
+        weight = trial.matrix(5, outputs, inputs)
         case = f"{inputs} to {outputs} with {activation or 'no activation'}"
         if ops := trial.make(case, methodcaller("grouped_matmul", weight, activation)):
             for counts in ([0, 0, 0, 0, 1], [3, 0, 70, 1, 0]):
@@ -51,10 +51,27 @@ def check_grouped_matmul(trial: Trial) -> None:
     trial.race(methodcaller("grouped_matmul", trial.weight(16, 1024, 1024), "silu"), trial.random(64, 1024), evenly)
 
 
+def check_quantized(trial: Trial) -> None:
+    """A last group that is short, one group for a whole row, and inputs out of order."""
+    for kind in (kind for kind in get_args(Code) if kind in trial.backend.capabilities.features):
+        for inputs, group, ordered in [(75, 32, True), (300, 300, True), (128, 64, False)]:
+            weight, case = trial.quantized(kind, group, 41, inputs, ordered=ordered), f"{kind} in groups of {group}"
+            if ops := trial.make(case, methodcaller("linear", weight, trial.weight(41))):
+                for rows in (1, 3, 22):
+                    trial.agree(*ops, trial.random(rows, inputs), strided=rows == 3)
+        if ops := trial.make(f"a table in {kind}", methodcaller("embedding", trial.quantized(kind, 32, 41, 75))):
+            trial.agree(ops[0].lookup, ops[1].lookup, trial.integers(41, 9))
+        experts = methodcaller("grouped_matmul", trial.quantized(kind, 32, 3, 42, 75), "silu")
+        if ops := trial.make(f"experts in {kind}", experts):
+            trial.agree(*ops, trial.random(9, 75, scale=0.1), torch.tensor([2, 0, 7], dtype=torch.int32))
+    if trial.accepted:
+        trial.race(methodcaller("linear", trial.quantized(weight.kind, 64, 4096, 2048)), trial.random(1, 2048))
+
+
 def check_head_linear(trial: Trial) -> None:
     for heads, outputs, inputs in [(3, 21, 37), (2, 128, 64)]:
         if ops := trial.make(
-            f"{inputs} to {outputs}", methodcaller("head_linear", trial.weight(heads, outputs, inputs))
+            f"{inputs} to {outputs}", methodcaller("head_linear", trial.matrix(heads, outputs, inputs))
         ):
             for rows in (1, 7):
                 trial.agree(*ops, trial.random(rows, heads, inputs))
@@ -67,6 +84,8 @@ def check_router(trial: Trial) -> None:
         "groups, scaled": RouterSpec(experts=12, chosen=3, normalize=False, scale=2.5, groups=4, chosen_groups=2),
         "sigmoid": RouterSpec(experts=12, chosen=4, scoring="sigmoid", groups=3, chosen_groups=2, group_judges=2),
     }
+    if "expert_parallel" in trial.backend.capabilities.features:
+        cases["some experts"] = RouterSpec(experts=7, chosen=3, held=range(2, 6))
     for case, spec in cases.items():
         if ops := trial.make(case, methodcaller("router", spec, trial.random(spec.experts, scale=0.1))):
             for rows in (1, 33):

@@ -8,7 +8,7 @@ import torch
 from attrs import evolve
 from torch import Tensor
 
-from xllm.backend import reference
+from xllm.backend import Code, Quantized, reference
 from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin
 from xllm.config import dtype_name
@@ -18,6 +18,7 @@ from xllm.engine.stream import CheckedStream
 Op = TypeVar("Op")
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
+_NARROW_TOLERANCE = 1e-3
 
 
 class Mismatch(Exception):
@@ -40,10 +41,11 @@ class Trial:
         self.error: float | None = None
         self.speedup: float | None = None
         self._random = torch.Generator().manual_seed(0)
+        self._narrow = False
 
     @property
     def tolerance(self) -> float:
-        return _TOLERANCE[self.target.activation_dtype]
+        return max(_TOLERANCE[self.target.activation_dtype], _NARROW_TOLERANCE if self._narrow else 0)
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
         """float32 values that both the storage and the activation type hold exactly."""
@@ -52,6 +54,21 @@ class Trial:
 
     def weight(self, *shape: int) -> Tensor:
         return self.random(*shape, scale=shape[-1] ** -0.5).to(self.target.dtype)
+
+    def matrix(self, *shape: int) -> Tensor:
+        """A weight for products."""
+        self._narrow = self.backend.capabilities.narrow_products and self.target.dtype.itemsize == 2
+        return self.weight(*shape)
+
+    def quantized(self, kind: Code, group: int, *shape: int, ordered: bool = True) -> Quantized:
+        self._narrow, groups = self.backend.capabilities.narrow_products, (*shape[:-1], -(-shape[-1] // group))
+        levels = 16 if kind == "int4" else 256
+        codes, zeros = (self.integers(levels, *each).to(torch.uint8) for each in (shape, groups))
+        if kind == "fp8":
+            codes, zeros = (self.random(*shape) ** 3).to(torch.float8_e4m3fn), torch.zeros_like(zeros)
+        order = None if ordered else torch.randperm(shape[-1], generator=self._random).int()
+        scales = self.random(*groups) / (4 if kind == "fp8" else levels)
+        return Quantized(kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order)
 
     def integers(self, below: int, *shape: int) -> Tensor:
         return torch.randint(below, shape, generator=self._random, dtype=torch.int32)

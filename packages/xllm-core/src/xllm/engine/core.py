@@ -103,7 +103,7 @@ class Engine:
             event.token, event.score = token, score
         if event.token in request.stop_tokens:
             event.finish_reason = "stop"
-        elif sequence.generated >= request.max_tokens:
+        elif len(sequence.tokens) >= sequence.longest:
             event.finish_reason = "length"
         if event.finish_reason:
             self.abort(request.id, sequence.choice)

@@ -72,7 +72,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step. It must be run, since the pages that it fills are in the prefix cache from now on."""
         chunks: list[Chunk] = []
-        budget, admitting = self.policy.max_tokens, True
+        budget, size, admitting = self.policy.max_tokens, self.policy.page_size, True
         streaming = any(each.generated for rank, lane in self.lanes.items() if not rank[0] for each in lane.running)
         self._prompt_budget = self.policy.max_prompt_beside_streams if streaming else budget
         for rank, lane in self.lanes.items():
@@ -83,6 +83,11 @@ class Scheduler:
                 if budget <= 0 or sequence not in lane.running:
                     break
                 count = self._chunk_size(sequence, budget)
+                if count == 1 and sequence.computed % size not in (0, size - 1):  # most steps touch no page
+                    sequence.computed += 1
+                    chunks.append(Chunk(sequence, sequence.computed - 1, sequence.computed))
+                    budget -= 1
+                    continue
                 while sequence in lane.running and self._missing_pages(sequence, count) > self.pool.free:
                     self._preempt()
                 if count and sequence in lane.running:

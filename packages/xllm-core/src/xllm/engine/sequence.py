@@ -21,6 +21,7 @@ class Sequence:
     def __init__(self, request: Request, choice: int) -> None:
         self.request, self.choice = request, choice
         self.tokens = array("i", request.prompt)
+        self.longest = len(request.prompt) + request.max_tokens
         self.rank = request.params.offline, PRIORITIES[request.params.priority]
         """Lower goes first."""
         self.computed = 0
@@ -55,8 +56,8 @@ class Sequence:
     @property
     def pending(self) -> int:
         """Tokens to compute. One in flight that will be the last needs no computing."""
-        ending = self.in_flight is not None and self.generated >= self.request.max_tokens
-        return len(self.tokens) - self.computed - ending
+        length = len(self.tokens)
+        return length - self.computed - (length >= self.longest and self.in_flight is not None)
 
     @property
     def first_needed(self) -> int:
@@ -65,13 +66,17 @@ class Sequence:
             return self.pooled_rows
         return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
 
-    @property
-    def latest_sampling(self) -> SamplingState:
-        return self.guesses[-1] if self.guesses else self.sampling
+    def sampling_after(self, position: int) -> SamplingState:
+        """That of the last committed token, or of a guess."""
+        return [self.sampling, *self.guesses][position - len(self.tokens)]
+
+    def keep(self, length: int) -> None:
+        """Drop the guesses beyond so many tokens."""
+        del self.guesses[len(self.guesses) + length - len(self.tokens) :], self.tokens[length:]
 
     def guess(self, token: int) -> bool:
         """Append a guess, unless nothing could follow it."""
-        if state := self.latest_sampling.after(token):
+        if state := self.sampling_after(len(self.tokens) - 1).after(token):
             self.tokens.append(token)
             self.guesses.append(state)
         return state is not None

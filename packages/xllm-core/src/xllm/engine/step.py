@@ -110,9 +110,8 @@ def build_readout(chunks: list[Chunk]) -> Readout:
     for sequence, start, end in chunks:
         tokens, known, guessed = sequence.tokens, end - len(sequence.guesses), None
         if known < end:
-            guessed = zip(map(Guess, range(known, end), tokens[known:]), sequence.guesses, strict=True)
-            sequence.guesses = []
-            del tokens[known:]
+            guessed = zip(map(Guess, range(known, end), tokens[known:]), sequence.guesses[:], strict=True)
+            sequence.keep(known)
         needed = range(known if sequence.finished else sequence.first_needed, known)
         if sequence.request.pooling and needed:
             readout.pooled_rows.extend(first_row + position - start for position in needed)

@@ -20,7 +20,7 @@ from xllm_cpu.machine import TILE_ROWS, WIDTH
 _LINE = 64
 _STREAMS = 4  # a core draws more from memory when it reads in several places at once
 # A tile of few rows takes several panels, to have enough independent sums in flight.
-_PANELS = tuple(4 if rows <= 1 else 2 if rows <= 3 else 1 for rows in range(TILE_ROWS + 1))
+_PANELS = tuple(2 if rows <= 3 else 1 for rows in range(TILE_ROWS + 1))
 
 
 def _prefetcher(b: Builder, ahead: Address, share: Value) -> Callable[[int], None]:

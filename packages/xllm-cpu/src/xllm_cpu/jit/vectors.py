@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from xllm_cpu.jit.language import (
+    ELEMENTS,
     F32,
     FLOATS,
     I16,
@@ -73,6 +74,13 @@ def load(b: Builder, p: Address) -> Value:
 @primitive(types.void)
 def store(b: Builder, p: Address, x: Value) -> None:
     b.store(splat(b, x), p.of(I64(0), FLOATS), align=4)
+
+
+@primitive(types.void)
+def copy(b: Builder, target: Address, source: Address) -> None:
+    """A vector as it is stored."""
+    kind = ir.VectorType(ELEMENTS[source.element], WIDTH)
+    b.store(b.load(source.of(I64(0), kind), align=2), target.of(I64(0), kind), align=2)
 
 
 def _first(b: Builder, count: Value) -> Value:

@@ -17,18 +17,16 @@ from xllm_cpu.launcher import ALL_ROWS, Launcher
 from xllm_cpu.machine import WIDTH
 from xllm_cpu.memory import WeightStore
 
-_PANELS_PER_TASK = 4
+_PANELS_PER_TASK = 2
 _ROWS_PER_TASK = 96
 
 
 @function
 def _multiply(out: Pointer, x: Pointer, rows: int, packed: Pointer, first: int, shape: Any, add: bool) -> None:
-    """One task's panels, from `first`."""
+    """One task's panels, from `first`, while the next task's are fetched."""
     panels, depth, group = shape
     count = min(_PANELS_PER_TASK, panels - first)
-    # One row reads its panels side by side and just once; more rows have time to fetch the next task's.
-    ahead = at(packed, first) + 16 * WIDTH if rows == 1 else at(packed, first + count)
-    product(out + first * WIDTH, x, rows, at(packed, first), count, depth, group, add, ahead)
+    product(out + first * WIDTH, x, rows, at(packed, first), count, depth, group, add, at(packed, first + count))
 
 
 @function

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from xllm.backend import Quantized
 from xllm_cpu.jit.compiler import function
@@ -55,7 +56,7 @@ def _pack_codes(arguments: Any, start: int, stop: int, column: int, thread: int)
             for k in range(first, first + group, 32 // bits):
                 word, target = 0, target + WIDTH
                 for i in range(32 // bits):
-                    word |= (source[k + i] if k + i < depth else 0) << i % 2 * 16 + i // 2 * bits
+                    word |= source[k + i] << i % 2 * 16 + i // 2 * bits
                 target[0] = word
             target = target + WIDTH
 
@@ -110,7 +111,8 @@ class Panels:
         vectors = self.depth * bits // 32 + self.depth // self.group
         self.packed = Tagged(store.take((self.matrices * self.count, vectors, WIDTH), torch.int32), f"fixed{bits}")
         if isinstance(weight, Quantized):
-            self._pack(_pack_codes, [weight.codes, weight.scales, weight.zeros], self.inputs, self.group, weight.group)
+            codes = functional.pad(weight.codes, (0, spare)) if (spare := self.depth - self.inputs) else weight.codes
+            self._pack(_pack_codes, [codes, weight.scales, weight.zeros], self.inputs, self.group, weight.group)
         else:
             wide = torch.empty(launch.threads, self.inputs, dtype=torch.float32)
             rounded = torch.empty(launch.threads * WIDTH, row_words(self.inputs, self.group), dtype=torch.int32)

@@ -22,17 +22,17 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def _keep(weight: Tensor, target: Target) -> Tensor:
-    return nn.Buffer(weight.to(target.activation_dtype, copy=True).to(target.device))
+    return nn.Buffer(weight.to(target.activation_dtype, copy=True).contiguous().to(target.device))
 
 
-def _keep_matrix(weight: Tensor | Quantized, target: Target) -> Tensor | Codes:
+def keep_matrix(weight: Tensor | Quantized, target: Target) -> Tensor | Codes:
     return Codes(target, weight) if isinstance(weight, Quantized) else _keep(weight, target)
 
 
 class Projection(nn.Module):
     def __init__(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight = _keep_matrix(weight, target)
+        self.weight = keep_matrix(weight, target)
         self.bias = None if bias is None else _keep(bias, target)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class Experts(nn.Module):
 
     def __init__(self, target: Target, weight: Tensor | Quantized, activation: Activation | None) -> None:
         super().__init__()
-        self.weight, self.activation = _keep_matrix(weight, target), Gated(activation) if activation else nn.Identity()
+        self.weight, self.activation = keep_matrix(weight, target), Gated(activation) if activation else nn.Identity()
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         sizes = counts.tolist()

@@ -29,9 +29,15 @@ class Curve:
         self._level *= ratio**_COMMON_PULL if ratio > 0.67 else 1
 
     def __call__(self, sizes: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Between samples it is a line, and beyond the last it grows in proportion."""
-        points, costs = zip(*sorted(self._points.items()), strict=True)
-        return np.interp(sizes, points, costs) * np.maximum(sizes / points[-1], 1) * self._level
+        """Where it has no sample it hopes for the best, which gets those sizes tried.
+
+        That is no less than a smaller size costs, and no less for each unit than a larger one does.
+        """
+        points, costs = np.array(sorted(self._points.items())).T
+        smaller = np.append(0, costs)[np.searchsorted(points, sizes, "right")]
+        larger = np.append(costs / points, 0)[np.searchsorted(points, sizes)]
+        least: NDArray[np.float64] = np.maximum(smaller, larger * sizes)
+        return least * self._level
 
 
 def _nearest(size: int) -> int:

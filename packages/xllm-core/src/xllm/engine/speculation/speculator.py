@@ -103,7 +103,7 @@ class Speculator:
             return None
         if self.adaptive and not self._steps.knows(len(chunks)):
             return None
-        limits = {each: min(most, each.request.max_tokens - each.generated - 1) for each, _, _ in chunks}
+        limits = {each: min(most, each.longest - len(each.tokens) - 1) for each, _, _ in chunks}
         plans = []
         for account in self._accounts:
             offers = {each: min(limit, account.proposer.offer(each)) for each, limit in limits.items() if limit > 0}
