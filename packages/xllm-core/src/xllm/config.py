@@ -53,7 +53,7 @@ class EngineConfig:
     ep_size: int = setting(1, integer(1), "sets of those devices among which experts are dealt; it divides tp_size")
     nnodes: int = setting(1, integer(1), "machines, each with an equal share of the tp_size devices")
     node_rank: int = setting(0, integer(0), "this machine's number; 0 serves")
-    master_node_addr: str | None = setting(None, TEXT, "HOST:PORT of machine 0, where the others meet it")
+    master_node_addr: str | None = setting(None, TEXT, "HOST:PORT of machine 0 (default: 127.0.0.1:19888)")
     rank_timeout: float = setting(30.0, number(1, 1e6), "seconds of silence before a rank counts as lost")
     dtype: str = setting(
         "auto",
@@ -117,6 +117,8 @@ class EngineConfig:
     allowed_image_hosts: str = setting("", TEXT, "hosts to fetch image URLs from, with commas between them")
 
     def __attrs_post_init__(self) -> None:
+        if self.tp_size == 1:
+            object.__setattr__(self, "tp_size", self.nnodes)
         for name in ("ep_size", "nnodes"):
             if self.tp_size % getattr(self, name):
                 raise ConfigError(f"{name} is {getattr(self, name)}, which does not divide tp_size {self.tp_size}")

@@ -27,6 +27,10 @@ class DeviceError(XllmError):
     """A device reported a failure. The engine does not survive one."""
 
 
+class RankError(XllmError):
+    """Another of the processes that run a model has failed, or cannot be reached."""
+
+
 class GenerationError(XllmError):
     """An admitted request could not be finished."""
 

@@ -13,15 +13,15 @@ from typing import Any
 from xllm.backend.discovery import discover, select
 from xllm.config import EngineConfig
 from xllm.console import progress_bar
-from xllm.engine.device import load_device, start_backend
-from xllm.engine.load import load_engine
-from xllm.engine.loop import EngineLoop
 from xllm.engine.stats import EngineStats
 from xllm.errors import RequestError
 from xllm.generation import Batch, Generation
 from xllm.intake import Intake, Prompt
 from xllm.models.checkpoint import Checkpoint
 from xllm.outputs import Delta, RequestOutput
+from xllm.parallel.follower import follow
+from xllm.parallel.leader import start
+from xllm.parallel.place import follows, place_of
 from xllm.params import SamplingParams
 from xllm.retrieval import Embedding, Reranking
 from xllm.text.conversation import ChatOptions
@@ -33,23 +33,26 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A loaded model. Its methods may be called from several threads, whose requests then share steps.
 
-    The keywords are the fields of `EngineConfig`.
+    The keywords are the fields of `EngineConfig`. Where a program runs as several ranks, only rank 0
+    gets one: the others do their share within this call, and exit when it closes.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         if "devices" in settings:
             settings.setdefault("device", settings.pop("devices"))
         config = EngineConfig(model=os.fspath(model), **settings)
+        if follows(config):
+            follow(config, place_of(config))
+            raise SystemExit(0)
         plugin, index = select(discover(), config.device)
         checkpoint = Checkpoint(config.model, config.backend)
         self.name, self.kind = checkpoint.location.name, checkpoint.kind
         self.tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config, optional=config.load_format == "dummy")
-        device = load_device(config, checkpoint, start_backend(config, checkpoint, plugin, index))
-        engine, admission = load_engine(device, device.runners, checkpoint, self.tokenizer.eos_tokens)
+        device, self._loop, admission = start(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
+        self._close = weakref.finalize(self, self._loop.close)
         self.config, self.backend, self.model_size = device.config, device.backend, device.models.main.size
         self.intake = Intake(config, checkpoint, self.tokenizer, admission, device.models.main.vision)
-        self._device_stats, self._loop = device.stats, EngineLoop(engine)
-        self._close = weakref.finalize(self, self._loop.close)
+        self._device_stats = device.stats
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True

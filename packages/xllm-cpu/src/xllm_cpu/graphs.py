@@ -1,8 +1,10 @@
-"""Graph capture: record a step's launches as a tape, and replay that in one native call."""
+"""Graph capture: record a step's launches as a tape, and replay that in one native call. Collectives split it."""
 
 import math
 import weakref
 from collections import defaultdict
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -33,18 +35,25 @@ class TapeGraphs:
         return Bucket(power_above(layout.tokens))
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
-        launches = self._launcher.recording = []
+        recording = self._launcher.recording = []
         try:
             with _Capturing(self._launcher, self._blocks):
                 hidden = step(inputs).hidden
         finally:
             self._launcher.recording = None
-        tape = np.array(launches, np.int64)
-        tape[:, ROWS] //= -bucket.tokens  # every launch of a step has a whole number of rows for each token
+        stages: list[Any] = []
+        for is_interlude, entries in groupby(recording, callable):
+            if is_interlude:
+                stages += entries
+                continue
+            tape = np.array(list(entries), np.int64)
+            tape[:, ROWS] //= -bucket.tokens  # every launch of a step has a whole number of rows for each token
+            stages.append(partial(self._launcher.pool.run, tape))
         owners = step, inputs, self._blocks
 
         def replay(inputs: StepInputs, _owners: object = owners) -> StepOutputs:  # the tape holds bare addresses
-            self._launcher.pool.run(tape, inputs.live)
+            for stage in stages:
+                stage(inputs.live)
             return StepOutputs(hidden, inputs.caches)
 
         return replay

@@ -6,6 +6,7 @@ from xllm.backend import (
     Activation,
     Attention,
     AttentionSpec,
+    Collectives,
     Embedding,
     GatedActivation,
     Graphs,
@@ -27,6 +28,7 @@ from xllm.backend import (
     host_memory,
     host_threads,
 )
+from xllm_cpu.collectives import DirectCollectives
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
@@ -97,3 +99,7 @@ class CpuHooks:
     @hookimpl
     def xllm_sampler(self, vocab_size: int) -> Sampler:
         return RowSampler(self._launch, vocab_size)
+
+    @hookimpl
+    def xllm_collectives(self, group: object) -> Collectives:
+        return DirectCollectives(self._launch, group)

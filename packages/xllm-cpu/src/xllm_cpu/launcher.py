@@ -30,13 +30,15 @@ class Tagged(NamedTuple):
 
 
 Kernel = Callable[[Any, int, int, int, int], None]
+Interlude = Callable[[int], None]
+"""Work that is no kernel, given the number of live rows."""
 Argument = Tensor | Tagged | NDArray[Any] | int | float
 
 
 class Launcher:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.recording: list[list[int]] | None = None
+        self.recording: list[list[int] | Interlude] | None = None
         """While this is a list, launches go into it instead of running."""
 
     @cached_property
@@ -53,6 +55,12 @@ class Launcher:
             self.pool.run(np.array([launch], np.int64))
         else:
             self.recording.append(launch)
+
+    def between(self, interlude: Interlude, rows: int) -> None:
+        if self.recording is None:
+            interlude(rows)
+        else:
+            self.recording.append(interlude)
 
 
 def _encode(argument: Argument) -> tuple[Any, tuple[int, ...]]:

@@ -1,8 +1,10 @@
 """Memory straight from the system: aligned, zeroed, in huge pages, and resident only once written."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -18,6 +20,12 @@ def reserve(size: int, huge: bool = True) -> Tensor:
         with contextlib.suppress(OSError):  # a kernel built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+@lru_cache(1024)
+def floats_at(address: int, count: int) -> Tensor:
+    """A view that, like a tape, holds an address and keeps nothing alive."""
+    return torch.frombuffer((ctypes.c_float * count).from_address(address), dtype=torch.float32)
 
 
 class WeightStore:

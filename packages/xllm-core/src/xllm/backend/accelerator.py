@@ -18,6 +18,7 @@ from xllm.backend.graphs import Bucket, StepFunction, StepInputs, StepOutputs
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.ops import Embedding, Linear
 from xllm.backend.quantized import Quantized
+from xllm.backend.reference.collectives import GroupCollectives
 from xllm.backend.reference.ops import Gated, Projection, RmsNorm, Rotary, keep_matrix
 from xllm.backend.reference.quantized import Codes
 from xllm.backend.streams import Stream
@@ -29,6 +30,7 @@ __all__ = [
     "DeviceHooks",
     "DeviceStream",
     "Gated",
+    "GroupCollectives",
     "PooledGraphs",
     "Projection",
     "RmsNorm",

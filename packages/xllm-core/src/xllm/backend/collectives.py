@@ -18,4 +18,4 @@ class Collectives(Protocol):
         """The rows for `tokens`, of which `table` has those in `own` and other ranks the rest."""
 
     def gather(self, x: Tensor, widths: list[int], /) -> Tensor:
-        """On rank 0, every rank's `x` side by side, each as wide as listed. It runs outside graphs."""
+        """Every rank's `x` side by side, each as wide as listed. It runs outside graphs."""

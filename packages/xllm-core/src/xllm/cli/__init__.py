@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib_metadata import version
 
 from xllm.cli import backend, batch, bench, chat, devices, serve
-from xllm.cli.flags import Parser
+from xllm.cli.flags import Parser, follow_if_asked
 from xllm.console import configure_logging, log
 from xllm.errors import XllmError, describe
 
@@ -33,6 +33,7 @@ def run(argv: Sequence[str]) -> int:
     json = arguments.log_format == "json"
     configure_logging(arguments.log_level, json=json)
     try:
+        follow_if_asked(arguments)
         return int(arguments.run(arguments))
     except (XllmError, OSError) as error:
         if json:

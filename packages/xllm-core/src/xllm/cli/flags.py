@@ -13,6 +13,7 @@ import attrs
 
 from xllm.config import EngineConfig
 from xllm.errors import ConfigError
+from xllm.parallel.place import follows
 
 if TYPE_CHECKING:
     from xllm.llm import LLM
@@ -103,6 +104,13 @@ def load_model(arguments: argparse.Namespace) -> "LLM":
         from xllm.llm import LLM
 
         return LLM(**settings)
+
+
+def follow_if_asked(arguments: argparse.Namespace) -> None:
+    """A rank other than 0 opens no port and no file, whatever the command. It never returns from here."""
+    parallel = max(getattr(arguments, name, None) or 1 for name in ("tp_size", "nnodes")) > 1
+    if parallel and follows(EngineConfig(**engine_settings(arguments))):
+        load_model(arguments)
 
 
 def _boolean(word: str) -> bool:

@@ -21,6 +21,8 @@ class EngineLoop:
         self.engine = engine
         self.failure: str | None = None
         """Why the loop has ended, once it has."""
+        self.on_end: Callable[[str | None], None] = lambda failure: None
+        """Called once, with `None` if the loop was closed."""
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._sinks: dict[str, Sink] = {}
         self._ending = threading.Lock()
@@ -43,7 +45,10 @@ class EngineLoop:
         """Give the engine up if its current step has taken longer than this."""
         started = self._step_started
         if started is not None and time.monotonic() - started > timeout:
-            self._end(f"the engine is hung: a step has taken more than {timeout:g} s")
+            self.fail(f"the engine is hung: a step has taken more than {timeout:g} s")
+
+    def fail(self, failure: str) -> None:
+        self._end(failure, failure)
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -58,16 +63,20 @@ class EngineLoop:
                 self._step_started = None
                 self._deliver(events)
         except BaseException as error:
-            log.exception("engine failed")
-            self._end(f"the engine has failed: {describe(error)}")
-        self._end("the engine is closed")
+            if not self.failure:
+                log.exception("engine failed")
+            self.fail(f"the engine has failed: {describe(error)}")
+        self._end("the engine is closed", None)
 
-    def _end(self, failure: str) -> None:
+    def _end(self, reason: str, failure: str | None) -> None:
         with self._ending:
-            self.failure, sinks, self._sinks = self.failure or failure, self._sinks, {}
+            if self.failure:
+                return
+            self.failure, sinks, self._sinks = reason, self._sinks, {}
         for request_id, sink in list(sinks.items()):
             with suppress(RuntimeError):
                 sink(TokenEvent(request_id, 0, error=self.failure))
+        self.on_end(failure)
 
     def _read_inbox(self) -> bool:
         """Sleeps until there is a step to run. False once closed."""

@@ -32,8 +32,10 @@ class Ranks(NamedTuple):
     group: Any
     """A process group on the backend's collective."""
     on_this_machine: int
-    least: Callable[[int], int]
-    """The least of the numbers that the ranks give."""
+    gather: Callable[[int], list[int]]
+    """The number that each rank gives."""
+    agree: Callable[[dict[str, Any]], None]
+    """Raises unless all ranks give the same."""
 
 
 class Model(NamedTuple):
@@ -56,7 +58,7 @@ class Loader:
     ranks: Ranks | None
 
     def load(self, checkpoint: Checkpoint) -> Models:
-        config, memory, least = self.config, self._memory(), self.ranks.least if self.ranks else int
+        config, memory = self.config, self._memory()
         if checkpoint.pooling and config.draft_model:
             raise ConfigError("draft_model is for models that generate, and this one embeds")
         other = (
@@ -73,11 +75,14 @@ class Loader:
         draft = None
         if other and other_attention:
             draft = self._model(other, self._weights(other), other_attention, cast(Code | None, config.quantization))
-        elif least(self._wants_copy(checkpoint, main, memory)):
+        elif all(self._of_each_rank(self._wants_copy(checkpoint, main, memory))):
             draft = self._model(
                 checkpoint, self._weights(checkpoint), attention, "int4" if config.quantization else "int8"
             )
-        return Models(main, draft, least(pages_beside(main.bytes + (draft.bytes if draft else 0))))
+        return Models(main, draft, min(self._of_each_rank(pages_beside(main.bytes + (draft.bytes if draft else 0)))))
+
+    def _of_each_rank(self, number: int) -> list[int]:
+        return self.ranks.gather(number) if self.ranks else [number]
 
     def _memory(self) -> MemoryInfo:
         memory = self.backend.memory_info()
@@ -122,7 +127,10 @@ class Loader:
     def _weights(self, checkpoint: Checkpoint) -> Weights:
         if self.config.load_format == "dummy":
             return DummyWeights(self.backend.target.dtype)
-        return StoredWeights(checkpoint.location, self.backend.target.dtype, checkpoint.scheme)
+        weights = StoredWeights(checkpoint.location, self.backend.target.dtype, checkpoint.scheme)
+        if self.ranks:
+            self.ranks.agree({"the digest of the weights": weights.digest()})
+        return weights
 
     def _model(
         self, checkpoint: Checkpoint, weights: Weights, attention: Attention, kind: Code | None, *, vision: bool = False
@@ -140,9 +148,9 @@ class Loader:
             seeing = self._vision(checkpoint, weights) if vision and not (ranks and ranks.shard.rank) else None
         if self.config.ep_size > 1 and vision and not decoder.idle_parameters:
             raise ConfigError(f"ep_size is {self.config.ep_size}, but {checkpoint.name} has no experts")
-        parts, held = ranks.shard.size if ranks else 1, in_decoder * weights.itemsize - weights.bytes_saved
+        held = in_decoder * weights.itemsize - weights.bytes_saved
         table = whole.config.vocab_size * whole.config.hidden_size
-        body = in_decoder * parts - table * (1 + own_head) - decoder.idle_parameters
+        body = sum(self._of_each_rank(in_decoder)) - table * (1 + own_head) - decoder.idle_parameters
         in_tower = (weights.loaded - in_decoder) * backend.target.activation_dtype.itemsize
         return Model(decoder, ModelSize(body, table, held / in_decoder), held + in_tower, seeing)
 

@@ -27,18 +27,18 @@ class Checkpoint:
             )
         if not (self.folder / "config.json").exists():
             raise CheckpointError(f"{name} has no config.json, so it is not a Transformers checkpoint")
-        self._settings = read_json(self.folder / "config.json")
+        self.settings = read_json(self.folder / "config.json")
         self.architecture, declared = (
-            registry.find(name, str(self._settings.get("model_type"))),
+            registry.find(name, str(self.settings.get("model_type"))),
             declared_pooling(self.location),
         )
         self.kind = kind or ("embedding" if declared else "vlm" if self.architecture.vision else "llm")
         self.pooling = (declared or Pooling()) if self.kind == "embedding" else None
         if self.kind == "vlm" and not self.architecture.vision:
             raise CheckpointError(f"{name} is of type {self.architecture.model_type}, which xllm runs without vision")
-        if self._settings.get("is_causal") is False:
+        if self.settings.get("is_causal") is False:
             raise CheckpointError(f"{name} attends in both directions; xllm runs causal decoders only")
-        quantization = self._settings.pop("quantization_config", None)
+        quantization = self.settings.pop("quantization_config", None)
         self.scheme = Scheme(name, quantization) if quantization else None
         generation = self.folder / "generation_config.json"
         self._generation = read_json(generation) if generation.exists() else {}
@@ -47,7 +47,7 @@ class Checkpoint:
     def config(self) -> Any:
         """Transformers' config, which fills in defaults and brings older spellings up to date."""
         try:
-            return AutoConfig.for_model(**copy.deepcopy(self._settings))
+            return AutoConfig.for_model(**copy.deepcopy(self.settings))
         except Exception as error:
             raise CheckpointError(f"the config.json of {self.name} is invalid: {describe(error)}") from error
 
@@ -65,7 +65,7 @@ class Checkpoint:
 
     @property
     def eos_tokens(self) -> frozenset[int]:
-        listed = self._generation.get("eos_token_id"), self._settings.get("eos_token_id")
+        listed = self._generation.get("eos_token_id"), self.settings.get("eos_token_id")
         return frozenset(t for ids in listed for t in (ids if isinstance(ids, list) else [ids]) if t is not None)
 
     @property

@@ -135,8 +135,6 @@ def _part(name: str, shape: tuple[int, ...], axis: int, length: int, kept: range
 
 
 class _Table:
-    """Rank 0 alone gets all the logits."""
-
     def __init__(self, part: Any, vocabulary: list[range], build: ShardBuilder) -> None:
         self._part, self._collectives = part, build.collectives
         self._own, self._widths = vocabulary[build.shard.rank], list(map(len, vocabulary))

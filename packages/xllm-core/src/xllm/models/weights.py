@@ -104,6 +104,15 @@ class StoredWeights(Weights):
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def digest(self) -> str:
+        """Of the start of every tensor, which tells apart checkpoints of one shape without reading them."""
+        starts = {}
+        for path in {path for path, _ in self._tensors.values()}:
+            with _open(path) as file:
+                names = file.keys()
+                starts |= {name: file.get_tensor(name).flatten()[:64].view(torch.uint8).tolist() for name in names}
+        return f"{zlib.crc32(repr(sorted(starts.items())).encode()):08x}"
+
     def _tensor(self, name: str, *shape: int) -> Matrix:
         if self._scheme and len(shape) == 2 and (module := name.removesuffix(".weight")) != name:
             try:

@@ -100,8 +100,9 @@ class Projection(_Product):
         self._launch(_project, *arguments, *self._weights, rows=len(x), rows_per_task=_ROWS_PER_TASK, columns=columns)
         return out if self._width == self._panels.outputs else out[..., : self._panels.outputs]
 
-    def lookup(self, tokens: Tensor) -> Tensor:
-        return self._panels.rows(tokens)
+    def lookup(self, tokens: Tensor, first: int = 0) -> Tensor:
+        """The table starts at token `first`. Tokens that it lacks get zeros."""
+        return self._panels.rows(tokens, first)
 
 
 class Experts(_Product):

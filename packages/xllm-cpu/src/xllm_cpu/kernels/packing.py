@@ -62,13 +62,14 @@ def _pack_codes(arguments: Any, start: int, stop: int, column: int, thread: int)
 
 
 def _look_up(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    out, tokens, packed, depth, group = arguments[0]
+    out, tokens, first, count, packed, depth, group = arguments[0]
     bits = bits_of(packed)
     for row in range(start, stop):
-        source, target = at(packed, tokens[row] // WIDTH) + lane(packed, tokens[row] % WIDTH), at(out, row)
+        token, target = tokens[row] - first, at(out, row)
+        source, held = at(packed, token // WIDTH) + lane(packed, token % WIDTH), 0 <= token < count
         for k in range(depth):
-            if bits == 0:
-                target[k] = float(source[k * WIDTH])
+            if bits == 0 or not held:
+                target[k] = float(source[k * WIDTH]) if held else 0.0
                 continue
             header, word = int(source[k // group * (group * bits // 32 + 1) * WIDTH]), k * bits // 32 + k // group + 1
             code = int(source[word * WIDTH]) >> k % 2 * 16 + k // 2 * bits % 16 & 2**bits - 1
@@ -118,9 +119,9 @@ class Panels:
             rounded = torch.empty(launch.threads * WIDTH, row_words(self.inputs, self.group), dtype=torch.int32)
             self._pack(_pack_rounded, [weight], self.inputs, self.group, vectors, wide, rounded)
 
-    def rows(self, tokens: Tensor) -> Tensor:
+    def rows(self, tokens: Tensor, first: int) -> Tensor:
         out = torch.empty(len(tokens), self.inputs, dtype=torch.float32)
-        self._launch(_look_up, out, tokens, self.packed, self.inputs, self.group, rows=len(tokens))
+        self._launch(_look_up, out, tokens, first, self.outputs, self.packed, self.inputs, self.group, rows=len(tokens))
         return out
 
     def _pack(self, kernel: Kernel, sources: list[Tensor], *rest: Argument) -> None:

@@ -1,0 +1,75 @@
+"""Every rank but 0. Run as a program, this is a worker, which reads its job from standard input."""
+
+import gc
+import json
+import os
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+from xllm.backend.discovery import discover, select
+from xllm.config import EngineConfig
+from xllm.console import configure_logging, log
+from xllm.errors import RankError, describe
+from xllm.parallel.place import Place
+
+if TYPE_CHECKING:
+    from xllm.engine.runner import Runner
+    from xllm.parallel.team import Team
+
+
+def follow(config: EngineConfig, place: Place) -> None:
+    """Returns when rank 0 closes."""
+    from xllm.models.checkpoint import Checkpoint
+    from xllm.parallel.team import Team
+
+    checkpoint, team = Checkpoint(config.model, config.backend), Team(config, *select(discover(), config.device), place)
+
+    def abandon(failure: str) -> NoReturn:
+        log.error("exiting", rank=place.rank, reason=failure)
+        team.close(cleanly=False)
+        os._exit(1)  # the main thread may be stuck in a collective
+
+    team.meeting.on_failure = abandon
+    with team.loading(checkpoint) as device:
+        gc.freeze()
+        gc.enable()
+        log.info("following rank 0", rank=place.rank)
+        _obey(team, device.runners)
+    team.close(cleanly=True)
+
+
+def _obey(team: "Team", runners: list["Runner"]) -> None:
+    from xllm.parallel import wire
+
+    unchecked = None
+    try:
+        while order := wire.receive(team.orders):
+            runner = runners[int(order.pop("runner")[0])]
+            if "tokens" in order:
+                runner.forward(wire.to_step(order))
+                continue
+            if unchecked:
+                unchecked.collect()  # for the device's status
+            (unchecked := runner).sample(wire.to_samplings(order), [])
+    except RuntimeError as error:
+        raise RankError(team.meeting.diagnosis() or describe(error)) from error
+
+
+def _work() -> None:
+    """Its input stays open for as long as the process that started it lives."""
+    job = json.loads(sys.stdin.readline())
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    configure_logging("critical")  # its failures are rank 0's to report
+    gc.disable()
+    try:
+        follow(EngineConfig(**job["config"]), Place(**job["place"]))
+    except Exception:
+        time.sleep(1)  # so that the reason is read from the store before the exit is noticed
+        raise
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _work()

@@ -1,0 +1,121 @@
+"""One rank's life: start its workers, meet the others, load its part, and leave no process behind."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from attrs import asdict, evolve
+from importlib_metadata import version
+from torch import distributed
+
+from xllm.backend.discovery import Plugin
+from xllm.config import EngineConfig
+from xllm.engine.device import Device, load_device, start_backend
+from xllm.engine.models import Ranks
+from xllm.errors import BackendError, RankError, XllmError, describe
+from xllm.models.checkpoint import Checkpoint
+from xllm.models.sharding import Shard
+from xllm.parallel.groups import gloo_group, vendor_group
+from xllm.parallel.meeting import Meeting
+from xllm.parallel.pinning import allowed_cpus, pinned
+from xllm.parallel.place import Place
+
+_OWN_SETTINGS = {"model", "draft_model", "device", "node_rank", "master_node_addr"}  # which may differ between ranks
+_EXIT_SECONDS = 5
+
+
+class Team:
+    def __init__(self, config: EngineConfig, plugin: Plugin, index: int, place: Place) -> None:
+        self._config, self._plugin, self._place = config, plugin, place
+        self._on_host, devices = plugin.detection.capabilities.torch_device == "cpu", len(plugin.detection.devices)
+        self._index = index if self._on_host else index + place.local_rank
+        if not self._on_host and (needed := self._index + place.workers + 1) > devices:
+            raise BackendError(
+                f"tp_size {config.tp_size} needs {needed} {plugin.name} devices here, but there are {devices}"
+            )
+        self.meeting = Meeting(place, config.tp_size, config.rank_timeout)
+        self.orders: Any = None
+        """The group over which rank 0 sends its orders."""
+        self._global_group: Any = None
+        self._workers = {place.rank + i: self._start(i, index) for i in range(1, place.workers + 1)}
+        self.meeting.suspect = self._dead_worker
+
+    @contextmanager
+    def loading(self, checkpoint: Checkpoint) -> Iterator[Device]:
+        """Threads that start within this stay on the rank's cores. A failure within it ends every rank."""
+        config, meeting, collective = self._config, self.meeting, self._plugin.detection.capabilities.collective
+        try:
+            with ExitStack() as stack:
+                meeting.begin()
+                meeting.agree(self._facts(checkpoint))
+                machines = dict(meeting.exchange(here := [socket.gethostname(), allowed_cpus()]))
+                rivals = sorted(rank for rank, machine in machines.items() if machine == here)
+                if self._on_host:
+                    stack.enter_context(pinned(rivals.index(meeting.rank), len(rivals)))
+                backend = start_backend(config, checkpoint, self._plugin, self._index)
+                group = self.orders = gloo_group(meeting, self._place)
+                if collective != "gloo":
+                    with backend.stream.scope():
+                        group = self._global_group = vendor_group(meeting, self._place, collective)
+                neighbours = sum(machine[0] == here[0] for machine in machines.values())
+                shard = Shard(meeting.rank, config.tp_size, config.ep_size)
+                yield load_device(
+                    config, checkpoint, backend, Ranks(shard, group, neighbours, meeting.gather, meeting.agree)
+                )
+        except BaseException as error:
+            known = meeting.diagnosis() if isinstance(error, RuntimeError) else None
+            if not meeting.failure:
+                meeting.report(describe(error))
+                time.sleep(0.5 * isinstance(error, XllmError) * (self._place.hosts_store and not self._place.all_local))
+            self.close(cleanly=False)
+            if known:
+                raise RankError(known) from error
+            raise
+
+    def close(self, *, cleanly: bool) -> None:
+        """If `cleanly`, the workers have been told to stop."""
+        self.meeting.suspect = lambda: None
+        deadline = time.monotonic() + _EXIT_SECONDS * cleanly
+        for worker in self._workers.values():
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(max(deadline - time.monotonic(), 0))
+            worker.kill()
+            worker.wait()
+        self.meeting.end()
+        if self._global_group is not None and cleanly:
+            distributed.destroy_process_group()
+
+    def _facts(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        settings = {name: value for name, value in asdict(self._config).items() if name not in _OWN_SETTINGS}
+        model = {f"the model's {name}": value for name, value in checkpoint.settings.items() if name[0] != "_"}
+        versions = {f"the version of {name}": version(name) for name in ("xllm-core", "torch")}
+        return (
+            settings
+            | model
+            | versions
+            | {"the backend": self._plugin.name, "draft_model": bool(self._config.draft_model)}
+        )
+
+    def _start(self, offset: int, index: int) -> subprocess.Popen[bytes]:
+        """In a session of its own, so that Ctrl-C lets rank 0 finish its requests."""
+        place = evolve(self._place, rank=self._place.rank + offset, local_rank=offset, port=self.meeting.port)
+        config = evolve(self._config, device=f"{self._plugin.name}:{index}")
+        job = {"config": asdict(config), "place": asdict(evolve(place, hosts_store=False, workers=0))}
+        environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-m", "xllm.parallel.follower"]
+        worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+        assert worker.stdin is not None
+        worker.stdin.write(json.dumps(job).encode() + b"\n")
+        worker.stdin.flush()
+        return worker
+
+    def _dead_worker(self) -> str | None:
+        """One that fails with an error says why in the store, and leaves that a moment to be read."""
+        dead = ((rank, worker.returncode) for rank, worker in self._workers.items() if worker.poll())
+        return next((f"rank {rank} has ended with status {status}" for rank, status in dead), None)
