@@ -40,6 +40,9 @@ engines = st.fixed_dictionaries(
         "enable_graph": st.booleans(),
         "enable_schedule_overlap": st.booleans(),
         "max_tokens_for_graph_mode": st.sampled_from([0, 16]),
+        "speculative_algorithm": st.sampled_from(["lookup", "quantized"]),
+        "num_speculative_tokens": st.sampled_from([0, 2, 7]),
+        "enable_adaptive_speculation": st.sampled_from([False, False, True]),
         "block_size": st.sampled_from([32, 64]),
         "max_cache_size": st.sampled_from([16 * PAGE_BYTES, 100 * PAGE_BYTES]),
     }
@@ -51,7 +54,8 @@ def answers(outputs):
 
 
 def undisturbed(model, **options):
-    return LLM(model, device="cpu", enable_graph=False, enable_prefix_cache=False, max_seqs_per_batch=1, **options)
+    plain = {"enable_graph": False, "enable_prefix_cache": False, "num_speculative_tokens": 0}
+    return LLM(model, device="cpu", max_seqs_per_batch=1, **plain, **options)
 
 
 @pytest.fixture(scope="module", params=["float32", "bfloat16"])

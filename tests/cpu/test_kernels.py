@@ -47,6 +47,22 @@ print(len(passes.buffer))
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "0"
 
 
+def test_sixteen_bit_products_beat_float16_and_cannot_overflow():
+    """The worst case for the 32-bit sums is a row that is parallel to the weight's."""
+    backend, generator = Backend(*select(discover(), "cpu"), "bfloat16"), torch.Generator().manual_seed(0)
+    weight = torch.randn(64, 1024, generator=generator).bfloat16()
+    weight[0], weight[1, 1:], weight[2] = 1.984375, 0, weight[2] * 1e-12
+    linear, x = backend.linear(weight), torch.randn(64, 1024, generator=generator)
+    x[:, 7] *= 30
+    for rows in (x, weight.float() * -3.7):
+        exact, bound = rows.double() @ weight.double().T, rows.norm(dim=1)[:, None] * weight.double().norm(dim=1)
+        assert ((linear(rows) - exact).abs() <= 5e-5 * bound).all()
+    exact = x.double() @ weight.double().T
+    assert (linear(x) - exact).std() < (x.half().double() @ weight.double().T - exact).std()
+    x[0, 3], x[1, 3] = torch.nan, torch.inf
+    assert linear(x).isfinite().any(1).tolist() == [False, False] + [True] * 62
+
+
 class TestCapture:
     backend = Backend(*select(discover(), "cpu"))
     inputs = StepInputs(None, None, None, [], 8)
@@ -72,7 +88,7 @@ class TestCapture:
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_weights_stay_as_the_checkpoint_has_them(tmp_path, dtype):
+def test_weights_keep_the_checkpoints_type(tmp_path, dtype):
     llm = LLM(write_checkpoint(tmp_path, dtype=dtype), device="cpu")
     assert (llm.backend.target.dtype, llm.backend.fallbacks, llm.backend.batch_invariant) == (dtype, set(), True)
     assert max(logprob_errors(llm, tmp_path, PROSE[:500])) < 0.02

@@ -9,16 +9,18 @@ import sys
 import numpy as np
 import torch
 import triton
+from attrs import evolve
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from xllm.backend import AttentionSpec, HostStream, Target
-from xllm.backend.accelerator import Sender
+from xllm.backend.accelerator import Codes, Sender
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.step import batch_layout
+from xllm.models.quantize import quantize
 from xllm_cuda.attention import PagedAttention
-from xllm_cuda.kernels import activation, grouped, norm, rope, sampler
+from xllm_cuda.kernels import activation, grouped, norm, quantized, rope, sampler
 
 seen = set()
 
@@ -64,4 +66,11 @@ for kind in (None, "silu", "gelu", "gelu_tanh"):
         activation.Gated(kind)(x)
     for rows in (8, 600):
         grouped.Experts(x.new_empty(8, 128, 4096), kind)(x[:rows], torch.empty(8, dtype=torch.int32))
+target = Target(index=0, device=CPU, dtype=x.dtype, activation_dtype=x.dtype)
+for code in ("int4", "int8", "fp8"):
+    weight = evolve(quantize(x[:128], "int4"), kind=code)
+    for rows in (8, 600):
+        quantized.QuantizedProjection(target, weight, None)(x[:rows])
+stack = Codes(target, quantize(x[:256].view(2, 128, -1), "int4"))
+grouped.Experts(stack, "silu")(x[:8], torch.empty(2, dtype=torch.int32))
 sampler.RowSampler(send)(x.new_empty(1, 128256), sample_batch([SampleRow(-1, -1)]))

@@ -64,9 +64,10 @@ def test_every_kernel_compiles_and_fits_any_ampere(architecture):
         "_norm",
         "_gate",
         "_multiply",
+        "_project",
         "_sample",
     }
     for each in kernels:
         assert each["cubin"]
         assert each["shared"] <= (99 if architecture == 80 else 227) * 1024, each
-        assert each["mma"] == (each["kernel"] in ("attend", "_multiply") and each["dtype"] != "*fp32"), each
+        assert each["mma"] == (each["kernel"] in ("attend", "_multiply", "_project") and each["dtype"] != "*fp32"), each

@@ -14,7 +14,7 @@ from xllm.errors import BackendError
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(device, name, dtype):
-    assert_conforms(device, name, dtype, fallen_back=["sampler"])
+    assert_conforms(device, name, dtype, fallen_back=["sampler", "quantized"])
 
 
 @models

@@ -16,7 +16,7 @@ from xllm import LLM, SamplingParams, conformance
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(device, name, dtype):
-    assert_conforms(device, name, dtype, fallen_back=["sampler"])
+    assert_conforms(device, name, dtype, fallen_back=["sampler", "quantized"])
 
 
 @models

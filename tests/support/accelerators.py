@@ -45,9 +45,9 @@ def assert_conforms(device, name, dtype, fallen_back=()):
 models = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 
 
-def assert_matches_transformers(device, folder, family, dtype):
+def assert_matches_transformers(device, folder, family, dtype, **settings):
     model = write_checkpoint(folder, family, **FAMILIES[family], head_dim=32)
-    with LLM(model, device=device, dtype=dtype, max_tokens_per_batch=32, max_cache_size=2**23) as llm:
+    with LLM(model, device=device, dtype=dtype, max_tokens_per_batch=32, max_cache_size=2**23, **settings) as llm:
         assert max(logprob_errors(llm, model, PROSE[:100], new_tokens=6)) < TOLERANCE[dtype]
         assert llm.stats().device.graph_replays >= 5
 

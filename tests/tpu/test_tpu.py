@@ -17,7 +17,7 @@ from support.accelerators import (
 from support.checkpoints import write_checkpoint
 from xllm import LLM, SamplingParams, cli, conformance
 from xllm.backend import MemoryInfo
-from xllm_tpu import attention, bridge, experts, graphs
+from xllm_tpu import attention, bridge, experts, graphs, mesh
 from xllm_tpu.hooks import TpuHooks
 
 without_hardware = pytest.mark.skipif(on_hardware("tpu"), reason="the hardware runs the real thing")
@@ -34,6 +34,18 @@ def test_conformance(device, name, dtype):
 @models
 def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32")
+
+
+@pytest.mark.skipif(jax.device_count() < 3, reason="needs three devices")
+def test_a_mesh_shares_out_weights_and_cache_and_matches_transformers(device, tmp_path, monkeypatch):
+    """Neither the two KV heads nor the vocabulary divide by three."""
+    steps, trace = [], graphs.trace
+    monkeypatch.setattr(graphs, "trace", lambda *step: steps.append(step) or trace(*step))
+    assert_matches_transformers(device, tmp_path, "qwen3_moe", "float32", tp_size=3)
+    model, inputs = steps[0]
+    matrices = [buffer.jax() for name, buffer in model.named_buffers() if name.endswith("weight") and buffer.ndim > 1]
+    for array in [*matrices, *inputs.caches]:
+        assert 3 * np.prod(array.sharding.shard_shape(array.shape)) == array.size
 
 
 @pytest.mark.real
@@ -100,9 +112,10 @@ def test_the_real_step_with_the_real_kernel_lowers_for_a_tpu(device, tmp_path, m
 @without_hardware
 def test_the_real_grouped_matmul_lowers_for_a_tpu(device, monkeypatch):
     monkeypatch.setattr(experts, "gmm", megablox.gmm)
+    one = mesh.mesh_of(jax.devices()[:1])
 
     def multiply(weight, x, counts):
-        return experts.Experts(bridge.to_torch(weight), "gelu")(bridge.to_torch(x), bridge.to_torch(counts)).jax()
+        return experts.Experts(bridge.to_torch(weight), "gelu", one)(bridge.to_torch(x), bridge.to_torch(counts)).jax()
 
     with bridge.ENV:
         shapes = [((4, 200, 300), torch.bfloat16), ((9, 200), torch.bfloat16), ((4,), torch.int32)]

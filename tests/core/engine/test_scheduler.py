@@ -1,107 +1,21 @@
-"""The engine over a stand-in device that checks every page it is told to read."""
+"""Scheduling, over a stand-in device."""
 
-import random
 import subprocess
 import sys
-import zlib
-from collections import Counter, defaultdict
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xllm import SamplingParams
-from xllm.engine.admission import Admission
-from xllm.engine.core import Engine
-from xllm.engine.pages import PagePool
-from xllm.engine.request import Score
-from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.step import Results
+from support.rig import Device, Oracle, Rig, successor
+from xllm.engine.speculation.proposers import DraftModel, PromptLookup
 
-PAGE = 4
-
-
-def successor(tokens):
-    return zlib.crc32(bytes(tokens)) % 3
-
-
-class Device:
-    """Its keys are the tokens themselves, so a wrong or stale page changes the answer."""
-
-    def __init__(self):
-        self.slots, self.steps, self.calls = {}, [], []
-
-    def forward(self, step):
-        self.calls.append("forward")
-        layout = step.layout
-        contexts = self.contexts = []
-        for row, place in step.carried.T:
-            step.tokens[row] = self.results.tokens[place]
-        assert len(set(layout.slots)) == len(layout.slots) > 0
-        assert layout.pages.min() > 0
-        self.slots.update(zip(layout.slots.tolist(), step.tokens.tolist(), strict=True))
-        self.steps.append((layout.query_starts[1:] - layout.query_starts[:-1]).tolist())
-        for i, count in enumerate(self.steps[-1]):
-            pages, length = layout.pages[layout.page_starts[i] :], layout.context_lengths[i]
-            context = [self.slots[pages[p // PAGE] * PAGE + p % PAGE] for p in range(length)]
-            contexts += [context[:end] for end in range(length - count + 1, length + 1)]
-
-    def sample(self, samplings, pooled_rows):
-        self.calls.append("sample")
-        self.results = Results([], [])
-        for rows, batch in samplings:
-            for row, forced in zip(rows, batch.forced.tolist(), strict=True):
-                token = successor(self.contexts[row])
-                self.results.tokens.append(token if forced < 0 else forced)
-                self.results.scores.append(Score(self.results.tokens[-1], token, []))
-
-    def collect(self):
-        self.calls.append("collect")
-        return self.results
-
-
-class Rig:
-    def __init__(self, pages=100, max_tokens=64, max_sequences=64, max_chunk=64, prefix_cache=True, overlap=False):
-        self.policy = Policy(
-            page_size=PAGE,
-            max_tokens=max_tokens,
-            max_sequences=max_sequences,
-            max_chunk=max_chunk,
-            prefix_cache=prefix_cache,
-            max_prompt_beside_streams=64,
-        )
-        self.device, self.scheduler = Device(), Scheduler(PagePool(pages), self.policy)
-        self.engine, self.events = Engine(self.scheduler, self.device, overlap=overlap), defaultdict(list)
-        self.admission = Admission(
-            vocab_size=256,
-            context=999,
-            pool_tokens=pages * PAGE,
-            eos_tokens=frozenset(),
-            sampling_defaults={},
-            seeds=random.Random(0),
-        )
-
-    def add(self, prompt, max_tokens=1, **params):
-        request = self.admission.admit(list(prompt), SamplingParams(max_tokens=max_tokens, **params))
-        self.engine.add(request)
-        return request
-
-    def step(self):
-        events = self.engine.step() if self.engine.requests else []
-        for event in events:
-            self.events[event.request_id, event.choice].append(event)
-        lanes, pool = self.scheduler.lanes.values(), self.scheduler.pool
-        assert pool.holders == Counter(page for lane in lanes for each in lane.running for page in each.pages)
-        assert pool.free + len(pool.holders) == pool.size
-        assert not any(each.pages for lane in lanes for each in lane.waiting)
-        return [event.request_id for event in events]
-
-    def finish(self):
-        for _ in range(5000):
-            if not self.engine.requests:
-                return
-            self.step()
-        raise AssertionError("the engine is stuck")
-
+PROPOSERS = [
+    None,
+    None,
+    lambda rig: {"oracle": Oracle(0.7)},
+    lambda rig: {"lookup": PromptLookup(((1, 5),))},
+    lambda rig: {"perfect": DraftModel(Device(drafts=True), rig.policy, 256, False, (1, 0))},
+]
 
 requests = st.fixed_dictionaries(
     {
@@ -127,6 +41,8 @@ requests = st.fixed_dictionaries(
         max_chunk=st.none() | st.integers(1, 40),
         prefix_cache=st.booleans(),
         overlap=st.booleans(),
+        beside_streams=st.integers(1, 40),
+        proposers=st.sampled_from(PROPOSERS),
     ),
     script=st.lists(
         st.tuples(requests, st.integers(0, 4), st.none() | st.none() | st.integers(0, 20)), min_size=1, max_size=10
@@ -145,6 +61,7 @@ def test_every_request_gets_its_own_answer_and_no_page_leaks(rig, script):
 
     assert rig.scheduler.pool.free == rig.scheduler.pool.size
     assert not rig.scheduler.preempted
+    assert rig.stats.accepted_tokens["perfect"] == rig.stats.draft_tokens["perfect"]
     for counts in rig.device.steps:
         assert len(counts) <= rig.policy.max_sequences
         if rig.policy.max_chunk:
@@ -187,6 +104,15 @@ def test_a_long_prompt_does_not_keep_a_running_sequence_out_of_a_step():
     rig.step()
     rig.add([2] * 100)
     assert [stream.id in rig.step() for _ in range(6)] == [True] * 6
+
+
+def test_a_long_prompt_takes_small_steps_only_while_a_stream_waits():
+    rig = Rig(beside_streams=8)
+    rig.add([1], 3)
+    rig.step()
+    rig.add([2] * 100)
+    rig.finish()
+    assert rig.device.steps[1:] == [[1, 8], [1, 8], [64], [20]]
 
 
 def test_higher_priorities_go_first_and_offline_last():

@@ -11,7 +11,8 @@ CAPABILITIES = Capabilities(
     dtypes=("bfloat16", "float32"),
     page_sizes=(64, 16, 32, 128, 256),
     collective="jax",
-    features=frozenset({"sliding_window", "soft_cap"}),
+    mesh=True,
+    features=frozenset({"sliding_window", "soft_cap", "int4", "int8"}),
     static_shapes=True,
 )
 _RUNTIME = Runtime(

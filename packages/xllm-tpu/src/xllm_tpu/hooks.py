@@ -11,26 +11,28 @@ from xllm.backend import (
     Activation,
     Attention,
     AttentionSpec,
+    BackendError,
     Embedding,
     GatedActivation,
     Graphs,
     GroupedMatmul,
     GroupedSpec,
-    Linear,
     MemoryInfo,
     Norm,
     NormSpec,
+    Quantized,
     Rope,
     Sampler,
     Stream,
     Target,
     hookimpl,
 )
-from xllm.backend.accelerator import Projection, RmsNorm, Rotary
+from xllm.backend.accelerator import DenseHooks, Projection, RmsNorm, Rotary
 from xllm_tpu.attention import PagedAttention
 from xllm_tpu.bridge import JaxStream
 from xllm_tpu.experts import Experts, Gated
 from xllm_tpu.graphs import JitGraphs
+from xllm_tpu.mesh import mesh_of, spread
 from xllm_tpu.sampler import sample
 
 _counters = Counter(compilations=0)
@@ -43,9 +45,9 @@ def _count(event: str, duration_secs: float, **details: object) -> None:
 jax.monitoring.register_event_duration_secs_listener(_count)
 
 
-class TpuHooks:
+class TpuHooks(DenseHooks):
     def __init__(self, devices: list[Any], index: int) -> None:
-        self._devices, self._stream = devices, JaxStream(devices[index])
+        self._devices, self._index, self._stream = devices, index, JaxStream(devices[index])
 
     @hookimpl
     def xllm_stream(self) -> Stream:
@@ -73,15 +75,10 @@ class TpuHooks:
 
     @hookimpl
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention:
-        return PagedAttention(spec, target.dtype)
+        return PagedAttention(spec, target.dtype, self._mesh(target))
 
-    @hookimpl
-    def xllm_embedding(self, target: Target, weight: Tensor) -> Embedding:
-        return Projection(target, weight, None)
-
-    @hookimpl
-    def xllm_linear(self, target: Target, weight: Tensor, bias: Tensor | None) -> Linear:
-        return Projection(target, weight, bias)
+    def projection(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Embedding:
+        return spread(Projection(target, weight, bias), self._mesh(target))
 
     @hookimpl
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
@@ -96,9 +93,20 @@ class TpuHooks:
         return Gated(activation)
 
     @hookimpl
-    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
-        return Experts(weight.transpose(1, 2).contiguous().to(target.device), spec.activation)
+    def xllm_grouped_matmul(
+        self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized
+    ) -> GroupedMatmul | None:
+        if isinstance(weight, Quantized):
+            return None
+        return Experts(weight.transpose(1, 2).contiguous().to(target.device), spec.activation, self._mesh(target))
 
     @hookimpl
     def xllm_sampler(self) -> Sampler:
         return sample
+
+    def _mesh(self, target: Target) -> Any:
+        if len(devices := self._devices[self._index :][: target.devices]) < target.devices:
+            raise BackendError(
+                f"tp_size is {target.devices}, but there are {len(devices)} devices from {self._index} on"
+            )
+        return mesh_of(devices)

@@ -46,7 +46,7 @@ def load_device(config: EngineConfig, checkpoint: Checkpoint, backend: Backend, 
         page_sizes=able.page_sizes,
         tokens_per_batch=able.tokens_per_batch,
     )
-    models = main, draft, pages = Loader(config, backend, ranks).load(checkpoint)
+    models = main, draft, pages, rope_axes = Loader(config, backend, ranks).load(checkpoint)
     stream, graphs, sampler = CheckedStream(backend.stream, stats), backend.graphs(), backend.sampler(text.vocab_size)
 
     def runner(model: Model, caches: list[Any] | None) -> Runner:
@@ -61,7 +61,7 @@ def load_device(config: EngineConfig, checkpoint: Checkpoint, backend: Backend, 
             stream=stream,
             device=backend.target.device,
             activation_dtype=backend.target.activation_dtype,
-            angles=partial(decoder.angles, main.vision.rope_axes if main.vision else None),
+            angles=partial(decoder.angles, rope_axes),
             config=config,
             page_size=cast(int, config.block_size),
             stats=stats,

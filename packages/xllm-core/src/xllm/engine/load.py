@@ -26,7 +26,7 @@ def load_engine(
     device: Device, executors: Sequence[Executor], checkpoint: Checkpoint, eos: frozenset[int]
 ) -> tuple[Engine, Admission]:
     """`executors` stand for the device's runners, and those of any other ranks."""
-    config, backend, (main, draft, pages) = device.config, device.backend, device.models
+    config, backend, (main, draft, pages, _) = device.config, device.backend, device.models
     vocab_size = checkpoint.text_config.vocab_size
     policy = Policy(
         page_size=cast(int, config.block_size),
@@ -83,7 +83,7 @@ def load_engine(
 
 def _proposers(device: Device, executors: Sequence[Executor], policy: Policy) -> dict[str, Proposer]:
     """Unasked, only a backend whose bits do not depend on the batch guesses: there the output cannot tell."""
-    config, (main, draft, _) = device.config, device.models
+    config, (main, draft, *_) = device.config, device.models
     asked = config.num_speculative_tokens or config.draft_model or config.speculative_algorithm != "auto"
     proposers: dict[str, Proposer] = {}
     if config.num_speculative_tokens == 0 or not (asked or device.backend.batch_invariant):

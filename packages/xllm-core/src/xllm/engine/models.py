@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from attrs import evolve, frozen
+from numpy.typing import NDArray
 
 from xllm.backend import Attention, AttentionSpec, Code, MemoryInfo
 from xllm.backend.active import Backend
@@ -32,8 +34,8 @@ class Ranks(NamedTuple):
     group: Any
     """A process group on the backend's collective."""
     on_this_machine: int
-    gather: Callable[[int], list[int]]
-    """The number that each rank gives."""
+    gather: Callable[[Any], list[Any]]
+    """What each rank gives, which must be JSON."""
     agree: Callable[[dict[str, Any]], None]
     """Raises unless all ranks give the same."""
 
@@ -49,6 +51,8 @@ class Models(NamedTuple):
     main: Model
     draft: Model | None
     pages: int
+    rope_axes: NDArray[np.int64] | None
+    """As the vision part says, which only rank 0 has."""
 
 
 @frozen
@@ -79,10 +83,13 @@ class Loader:
             draft = self._model(
                 checkpoint, self._weights(checkpoint), attention, "int4" if config.quantization else "int8"
             )
-        return Models(main, draft, min(self._of_each_rank(pages_beside(main.bytes + (draft.bytes if draft else 0)))))
+        on_each = (main.bytes + (draft.bytes if draft else 0)) // self.backend.target.devices
+        axes = main.vision.rope_axes if main.vision else None
+        listed = self._of_each_rank(None if axes is None else axes.tolist())[0]
+        return Models(main, draft, min(self._of_each_rank(pages_beside(on_each))), listed and np.array(listed))
 
-    def _of_each_rank(self, number: int) -> list[int]:
-        return self.ranks.gather(number) if self.ranks else [number]
+    def _of_each_rank(self, value: Any) -> list[Any]:
+        return self.ranks.gather(value) if self.ranks else [value]
 
     def _memory(self) -> MemoryInfo:
         memory = self.backend.memory_info()

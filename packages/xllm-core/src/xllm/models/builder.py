@@ -72,7 +72,7 @@ class Builder:
         """A name with `{}` is each expert's own matrix, of which several go side by side. One without is a stack."""
         if "{}" in names[0]:
             each = {f"{name.format(i)}.weight": outputs // len(names) for i in self.held(count) for name in names}
-            weight = arranged(self._read(each, inputs), lambda x: x.unflatten(0, (len(self.held(count)), -1)))
+            weight = arranged(self._read(each, inputs), lambda x: x.view(len(self.held(count)), -1, x.shape[-1]))
         else:
             weight = self._read({f"{names[0]}.weight": count}, outputs, inputs)
         partial = len(self.held(count)) < count

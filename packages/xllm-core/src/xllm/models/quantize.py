@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from attrs import evolve
@@ -86,5 +87,7 @@ def joined(parts: list[Matrix]) -> Quantized | None:
     forms = {(part.kind, part.group, None if part.order is None else part.order.numpy().tobytes()) for part in alike}
     if len(alike) < len(parts) or len(forms) > 1:
         return None
-    fields = {name: torch.cat([getattr(part, name) for part in alike], -2) for name in ("codes", "scales", "zeros")}
+    fields: dict[str, Any] = {
+        name: torch.cat([getattr(part, name) for part in alike], -2) for name in ("codes", "scales", "zeros")
+    }
     return evolve(alike[0], **fields)

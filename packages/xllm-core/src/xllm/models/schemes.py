@@ -44,9 +44,7 @@ class Scheme:
         if (words := fetch("qweight")) is not None:
             bits, scales, groups = self._settings.get("bits", 4), needed("scales").T, fetch("g_idx")
             if self._method == "awq":
-                codes, zeros = (
-                    _unpack(x, 4).unflatten(1, (-1, 8))[..., _AWQ_PLACES] for x in (words, needed("qzeros"))
-                )
+                codes, zeros = (_unpack(x, 4).view(len(x), -1, 8)[..., _AWQ_PLACES] for x in (words, needed("qzeros")))
                 codes, zeros = codes.flatten(1).T, zeros.flatten(1).T
             else:  # the first version of GPTQ's files stores each zero less one
                 codes, less = _unpack(words.T, bits), self._layout("gptq") == "gptq"

@@ -106,7 +106,7 @@ class StoredWeights(Weights):
 
     def digest(self) -> str:
         """Of the start of every tensor, which tells apart checkpoints of one shape without reading them."""
-        starts = {}
+        starts = dict[str, list[int]]()
         for path in {path for path, _ in self._tensors.values()}:
             with _open(path) as file:
                 names = file.keys()

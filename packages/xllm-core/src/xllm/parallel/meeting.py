@@ -71,8 +71,8 @@ class Meeting:
                 )
                 raise ConfigError(f"the ranks differ: {'; '.join(itertools.islice(pairs, 6))}")
 
-    def gather(self, number: int) -> list[int]:
-        return [value for _, value in sorted(self.exchange(number))]
+    def gather(self, own: Any) -> list[Any]:
+        return [value for _, value in sorted(self.exchange(own))]
 
     def report(self, failure: str) -> None:
         """Tell the others why this rank gives up, if the store can be reached at once."""
@@ -98,8 +98,9 @@ class Meeting:
         family, *_, address = socket.getaddrinfo(self._host, self.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
         self.port = listener.getsockname()[1]
-        options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-        return distributed.TCPStore(self._host, self.port, **options)
+        return distributed.TCPStore(
+            self._host, self.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
 
     def _connect(self) -> Any:
         client = distributed.TCPStore(self._host, self.port, timeout=timedelta(seconds=JOIN_SECONDS))

@@ -54,8 +54,8 @@ class Team:
             with ExitStack() as stack:
                 meeting.begin()
                 meeting.agree(self._facts(checkpoint))
-                machines = dict(meeting.exchange(here := [socket.gethostname(), allowed_cpus()]))
-                rivals = sorted(rank for rank, machine in machines.items() if machine == here)
+                machines = meeting.gather(here := [socket.gethostname(), allowed_cpus()])
+                rivals = [rank for rank, machine in enumerate(machines) if machine == here]
                 if self._on_host:
                     stack.enter_context(pinned(rivals.index(meeting.rank), len(rivals)))
                 backend = start_backend(config, checkpoint, self._plugin, self._index)
@@ -63,7 +63,7 @@ class Team:
                 if collective != "gloo":
                     with backend.stream.scope():
                         group = self._global_group = vendor_group(meeting, self._place, collective)
-                neighbours = sum(machine[0] == here[0] for machine in machines.values())
+                neighbours = sum(machine[0] == here[0] for machine in machines)
                 shard = Shard(meeting.rank, config.tp_size, config.ep_size)
                 yield load_device(
                     config, checkpoint, backend, Ranks(shard, group, neighbours, meeting.gather, meeting.agree)

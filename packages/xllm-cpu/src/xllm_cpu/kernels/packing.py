@@ -126,6 +126,6 @@ class Panels:
 
     def _pack(self, kernel: Kernel, sources: list[Tensor], *rest: Argument) -> None:
         stacks = (source.contiguous().view(self.matrices, self.outputs, -1) for source in sources)
-        for panels, *matrix in zip(self.packed.tensor.split(self.count), *stacks, strict=True):
+        for panels, *matrix in zip(torch.split(self.packed.tensor, self.count), *stacks, strict=True):
             target = Tagged(panels, self.packed.element)
             self._launch(kernel, target, *matrix, *rest, rows=self.outputs, rows_per_task=WIDTH)

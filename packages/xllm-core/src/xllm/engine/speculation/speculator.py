@@ -96,7 +96,8 @@ class Speculator:
         self._guessed = account, [(each, each.computed, len(each.guesses)) for each in counts]
 
     def _plan(self, chunks: list[Chunk]) -> _Plan | None:
-        most = min(self.most, self.scheduler.policy.max_tokens // len(chunks) - 1)
+        policy = self.scheduler.policy
+        most = min(self.most + 1, policy.max_tokens // len(chunks), policy.max_chunk or policy.max_tokens) - 1
         if len(chunks) > MOST_SEQUENCES or not all(
             each.generated and start + 1 == each.committed for each, start, _ in chunks
         ):

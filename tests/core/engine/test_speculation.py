@@ -1,0 +1,88 @@
+"""How much is guessed, on a simulated clock, and the settings. That guesses change nothing is in test_scheduler."""
+
+import pytest
+
+from support.checkpoints import PROSE, VOCAB, write_checkpoint
+from support.rig import Device, Oracle, Rig
+from support.servers import in_thread, metrics
+from xllm import LLM, SamplingParams
+from xllm.engine.speculation.proposers import PromptLookup
+from xllm.errors import ConfigError
+
+
+class Timed(Device):
+    """A step takes a second until it has so many rows, and then longer in proportion."""
+
+    def __init__(self, free_rows):
+        super().__init__()
+        self.free_rows, self.now = free_rows, 0.0
+
+    def forward(self, step):
+        super().forward(step)
+        self.now += max(1, len(step.tokens) / self.free_rows)
+
+
+def seconds(free_rows, sequences, right=None, cost=0.0, overlap=False):
+    device = Timed(free_rows)
+
+    class Costly(Oracle):
+        def propose(self, counts):
+            device.now += cost * max(counts.values())
+            super().propose(counts)
+
+    guessing = (
+        {} if right is None else {"proposers": {"it": Costly(right)}, "adaptive": True, "clock": lambda: device.now}
+    )
+    rig = Rig(pages=2000, device=device, overlap=overlap, **guessing)
+    for first in range(sequences):
+        rig.add([first], 400)
+    rig.finish()
+    return device.now
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_good_cheap_guesses_are_used_as_far_as_rows_are_free(overlap):
+    assert seconds(4, 1, right=1.0, cost=0.05, overlap=overlap) < 0.33 * seconds(4, 1)
+
+
+@pytest.mark.parametrize(
+    ("free_rows", "sequences", "right", "cost"),
+    [(4, 1, 0.0, 0.5), (4, 1, 1.0, 1.2), (1, 1, 0.5, 0.0), (2, 3, 0.9, 0.3)],
+)
+def test_guesses_that_cannot_help_cost_little(free_rows, sequences, right, cost):
+    assert seconds(free_rows, sequences, right, cost) < 1.03 * seconds(free_rows, sequences)
+
+
+def test_lookup_continues_the_longest_repeat():
+    rig = Rig()
+    request = rig.add([5, 1, 2, 3, 4, 6, 7, 9, 2, 3, 4, 8, 5, 1, 2, 3, 4], 9)
+    [sequence] = rig.engine.requests[request.id].values()
+    PromptLookup().propose({sequence: 3})
+    assert list(sequence.tokens[17:]) == [6, 7, 9]
+
+
+@pytest.mark.parametrize("padding", [-19, 30])
+def test_a_draft_model_may_pad_its_vocabulary_differently(tiny, llm, tmp_path, padding):
+    draft = write_checkpoint(tmp_path, vocab_size=VOCAB + padding, num_hidden_layers=1)
+    params = SamplingParams(seed=0, max_tokens=30, logit_bias={VOCAB - 1: 6}, regex="[a-z ]*", ignore_eos=False)
+    with LLM(tiny, device="reference", draft_model=draft, enable_adaptive_speculation=False) as drafting:
+        prompt = [VOCAB - 1, 5, 6]
+        assert drafting.generate(prompt, params)[0].outputs == llm.generate(prompt, params)[0].outputs
+        assert drafting.stats().device.draft_tokens["draft_model"]
+
+
+def test_a_perfect_draft_is_always_accepted_and_the_metrics_say_so(tiny):
+    settings = {"draft_model": tiny, "enable_adaptive_speculation": False, "max_tokens_per_batch": 24}
+    with LLM(tiny, device="cpu", **settings) as llm, in_thread(llm) as client:
+        params = SamplingParams(seed=0, max_tokens=60, frequency_penalty=0.3, ignore_eos=True, n=2)
+        llm.generate(PROSE[:200], params)
+        counts = metrics(client)
+    drafted, accepted = (counts[f"xllm_speculative_{kind}_tokens_total:draft_model"] for kind in ("draft", "accepted"))
+    assert accepted == drafted > 80
+
+
+def test_a_draft_that_cannot_serve_is_refused(tiny, tmp_path):
+    with pytest.raises(ConfigError, match="tokenizer"):
+        LLM(tiny, device="reference", draft_model=write_checkpoint(tmp_path, vocab_size=5000))
+    with pytest.raises(ConfigError, match="quantized further"):
+        LLM(tiny, device="reference", quantization="int4", speculative_algorithm="quantized")
