@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from itertools import compress
 from pathlib import Path
 
 import nox
@@ -20,11 +22,13 @@ ACCELERATORS = {
 """What each is tested with where its hardware is missing."""
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests", "cpu", *ACCELERATORS, "clients", "wheels"]
+nox.options.sessions = ["everything"]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes would compile torch's source anew
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
-SIDE_BY_SIDE = "--numprocesses=2", "--dist=worksteal"
+SIDE_BY_SIDE = () if "XLLM_ONE_OF_SEVERAL" in os.environ else ("--numprocesses=2", "--dist=worksteal")
+LONGEST_FIRST = "tests", "cuda", "cpu", "tpu", "clients", "wheels", "types", "npu", "mlu", "lint"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -39,6 +43,22 @@ def pytest(session: nox.Session, *arguments: str) -> None:
 def available(session: nox.Session) -> set[str]:
     listing = python(session, "-m", "xllm", "devices", "--json", "--device=reference", silent=True, stderr=None)
     return {row["name"] for row in json.loads(listing) if row["available"]}
+
+
+@nox.session
+def everything(session: nox.Session) -> None:
+    """All the sessions below but bench, two at a time."""
+
+    def fails(name: str) -> bool:
+        command = [sys.executable, "-m", "nox", "--session", name, "--", *session.posargs]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        result = subprocess.run(command, env={**os.environ, "XLLM_ONE_OF_SEVERAL": "1"}, **options)
+        print(result.stdout, flush=True)
+        return result.returncode != 0
+
+    with ThreadPoolExecutor(2) as pool:
+        if failed := list(compress(LONGEST_FIRST, pool.map(fails, LONGEST_FIRST))):
+            session.error(f"failed: {', '.join(failed)}")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Real weights of other kinds, served with no flag."""
+"""Real weights of other kinds."""
 
 import base64
 import io
@@ -8,9 +8,12 @@ import openai
 import pytest
 from PIL import Image
 
+from support.checkpoints import PROSE, judge, logprob_errors
 from support.servers import as_process
+from xllm import LLM
 
 pytestmark = pytest.mark.real
+MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def answer(model, log, content, **options):
@@ -28,9 +31,15 @@ def answer(model, log, content, **options):
 def test_a_mixture_of_experts_calls_a_tool_of_its_own_accord(tmp_path):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     weather = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
-    model, tools = "ibm-granite/granite-3.1-1b-a400m-instruct", [{"type": "function", "function": weather}]
-    [call] = answer(model, tmp_path / "log", "What is the weather in Paris?", tools=tools).tool_calls
+    tools = [{"type": "function", "function": weather}]
+    [call] = answer(MOE, tmp_path / "log", "What is the weather in Paris?", tools=tools).tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"})
+
+
+def test_a_mixture_of_experts_on_two_processes_matches_transformers():
+    with LLM(MOE, device="cpu", dtype="float32", tp_size=2, ep_size=2) as llm:
+        assert max(logprob_errors(llm, MOE, PROSE[5000:5400], new_tokens=6)) < 0.001
+    judge.cache_clear()
 
 
 def test_an_image(tmp_path):

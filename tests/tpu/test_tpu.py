@@ -50,7 +50,7 @@ def test_a_mesh_shares_out_weights_and_cache_and_matches_transformers(device, tm
 
 @pytest.mark.real
 def test_real_weights(device):
-    assert_real_greedy_text(device, "float32", max_tokens_per_batch=16)  # one bucket, so one compilation
+    assert_real_greedy_text(device, "float32", max_tokens_per_batch=16, block_size=16)  # one bucket, so one compilation
 
 
 def test_compilations_are_counted_and_stop_once_the_buckets_are_warm(device, tiny):

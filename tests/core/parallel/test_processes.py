@@ -73,12 +73,12 @@ def test_torchrun_runs_one_program_as_all_ranks_on_a_vendors_collective(tiny, ll
     register(tmp_path, "vendor", "vendor")
     (tmp_path / "main.py").write_text(
         f"from xllm import *\nllm = LLM({str(tiny)!r}, device='vendor', tp_size=2)\n"
-        "print(llm.generate('a', SamplingParams(temperature=0))[0].outputs[0].token_ids)"
+        "print(llm.generate('a', SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].token_ids)"
     )
     host, port = free_address().split(":")
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-addr={host}", f"--master-port={port}"]
     output = subprocess.check_output([sys.executable, *launcher, tmp_path / "main.py"], timeout=300)
-    assert json.loads(output) == llm.generate("a", SamplingParams(temperature=0))[0].outputs[0].token_ids
+    assert json.loads(output) == llm.generate("a", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].token_ids
 
 
 class Network:
