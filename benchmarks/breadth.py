@@ -1,4 +1,4 @@
-"""Models, contexts, clients, ways of sampling and interfaces, each against the hardware's floor and the best peer."""
+"""Models, contexts, clients, ways of sampling and interfaces, each against the hardware's limit and the best peer."""
 
 import argparse
 import json
@@ -151,7 +151,7 @@ def main() -> None:
     rows = list(measure(notes))
     workloads = {row.name: row.for_peers for row in rows if row.for_peers}
     theirs = {name: Peers(*peers).ask("seconds", name, workloads) for name in NAMES if peers}
-    print("| | Seconds | Tokens/s | Floor over xllm | Best peer over xllm |\n|---|---|---|---|---|")
+    print("| | Seconds | Tokens/s | Limit over xllm | Best peer over xllm |\n|---|---|---|---|---|")
     for name, seconds, tokens, floor, _ in rows:
         best = min(((times[name], peer) for peer, times in theirs.items() if name in times), default=None)
         beside = f"{best[0] / seconds:.2f}, {best[1]}" if best else ""

@@ -24,7 +24,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def experts() -> None:
-    with LLM(MOE) as llm:
+    with LLM(MOE, num_speculative_tokens=0) as llm:
         tokens = llm.tokenizer.encode(prose(random.Random(0), 40), "prompt", True)
         runs = [[time.perf_counter() for _ in llm.stream(tokens, PARAMS)] for _ in range(5)]
         ours, size = statistics.median((TOKENS - 1) / (times[-1] - times[0]) for times in runs), llm.model_size

@@ -12,15 +12,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness import MODEL, prose
 from peers import Peers
+from workloads import SAMPLING
 from xllm import LLM, SamplingParams
 
-TOKENS = 96
+TOKENS = 128
 
 
-def by_xllm(model: str, kind: str, tokens: list[int]) -> tuple[torch.Tensor, float]:
-    with LLM(model, quantization=kind, num_speculative_tokens=0) as llm:
-        params = SamplingParams(max_tokens=TOKENS + 1, temperature=0.7, top_k=40, ignore_eos=True)
-        runs = [[time.perf_counter() for _ in llm.stream(tokens[:30], params)] for _ in range(5)]
+def by_xllm(model: str, kind: str, tokens: list[int], **settings: int) -> tuple[torch.Tensor, float]:
+    with LLM(model, quantization=kind, **settings) as llm:
+        params = SamplingParams(max_tokens=TOKENS + 1, seed=0, **SAMPLING)
+        runs = [[time.perf_counter() for _ in llm.stream(tokens[30 * i :][:30], params)] for i in range(7)]
         runner, logits = llm._loop.engine._executor, []  # no interface gives whole rows of logits
         head = runner.head
         runner.head = lambda hidden: logits.append(head(hidden)) or logits[-1]
@@ -51,6 +52,7 @@ def main() -> None:
     print("| | KL | tokens/s |\n|---|---|---|")
     for own, theirs in (("int8", "Q8_0"), ("int4", "Q4_0")):
         report(f"xllm, {own}", *by_xllm(arguments.model, own, tokens))
+        report(f"xllm, {own}, no speculation", *by_xllm(arguments.model, own, tokens, num_speculative_tokens=0))
         if arguments.peers:
             report(f"llama.cpp, {theirs}", *by_llama_cpp(Peers(*arguments.peers), theirs, tokens))
 

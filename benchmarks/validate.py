@@ -96,7 +96,8 @@ def one_stream(folder: str, device: str, *, graphs: bool) -> tuple[float, float]
     """Tokens a second, and the share of the copy bandwidth that reading the weights at that rate is."""
     from xllm import LLM, SamplingParams
 
-    with LLM(folder, device=device, load_format="dummy", enable_graph=graphs, max_cache_size=2**28) as llm:
+    settings = {"enable_graph": graphs, "max_cache_size": 2**28, "num_speculative_tokens": 0}
+    with LLM(folder, device=device, load_format="dummy", **settings) as llm:
         for _ in range(2):  # the first compiles and captures
             times = [
                 time.perf_counter()

@@ -10,6 +10,7 @@ from xllm.engine.core import Engine
 from xllm.engine.pages import PagePool
 from xllm.engine.request import Score
 from xllm.engine.scheduler import Policy, Scheduler
+from xllm.engine.speculation.proposers import Offer
 from xllm.engine.speculation.speculator import Speculator
 from xllm.engine.stats import DeviceStats
 from xllm.engine.step import Results
@@ -61,13 +62,13 @@ class Device:
 class Oracle:
     """A proposer that is right in this share of its guesses."""
 
-    expected = 0.7, 0.3
+    cost = 0.3
 
     def __init__(self, right):
         self._right, self._random = right, random.Random(0)
 
     def offer(self, sequence):
-        return 64
+        return Offer(64, 0.7)
 
     def propose(self, counts):
         for sequence, count in counts.items():

@@ -100,7 +100,7 @@ FAULTS = {
             return Deaf()
     """,
 }
-FEATURES = "features=frozenset({'sliding_window', 'soft_cap'})"
+FEATURES = "features=frozenset({'sliding_window', 'soft_cap', 'int8'})"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

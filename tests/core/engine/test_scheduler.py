@@ -13,8 +13,8 @@ PROPOSERS = [
     None,
     None,
     lambda rig: {"oracle": Oracle(0.7)},
-    lambda rig: {"lookup": PromptLookup(((1, 5),))},
-    lambda rig: {"perfect": DraftModel(Device(drafts=True), rig.policy, 256, False, (1, 0))},
+    lambda rig: {"lookup": PromptLookup()},
+    lambda rig: {"perfect": DraftModel(Device(drafts=True), rig.policy, 256, False, 1, 0)},
 ]
 
 requests = st.fixed_dictionaries(

@@ -18,7 +18,7 @@ from xllm.engine.stream import CheckedStream
 Op = TypeVar("Op")
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
-_NARROW_TOLERANCE = 1e-3
+_NARROW_TOLERANCE = 2e-3  # a third of that of float16, whose rounding errors are twice as large
 
 
 class Mismatch(Exception):

@@ -90,8 +90,8 @@ def _proposers(device: Device, executors: Sequence[Executor], policy: Policy) ->
         return proposers
     if draft:
         name, chance = ("draft_model", 0.75) if config.draft_model else ("quantized", 0.95)
-        vocab_size, expected = draft.decoder.design.config.vocab_size, (chance, draft.bytes / main.bytes)
-        proposers[name] = DraftModel(executors[1], policy, vocab_size, not config.draft_model, expected)
+        vocab_size, cost = draft.decoder.design.config.vocab_size, draft.bytes / main.bytes
+        proposers[name] = DraftModel(executors[1], policy, vocab_size, not config.draft_model, chance, cost)
     if config.speculative_algorithm != "quantized":
         proposers["lookup"] = PromptLookup()
     return proposers

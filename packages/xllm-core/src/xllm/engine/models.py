@@ -19,6 +19,7 @@ from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.decoder import Decoder
 from xllm.models.design import Design
+from xllm.models.experts import Mixture
 from xllm.models.sharding import Shard, ShardBuilder
 from xllm.models.vision import Vision
 from xllm.models.weights import DummyWeights, StoredWeights, Weights
@@ -153,7 +154,7 @@ class Loader:
             decoder = Decoder(design, build, attention, cast(int, self.config.max_model_len), own_head=own_head)
             in_decoder = weights.loaded
             seeing = self._vision(checkpoint, weights) if vision and not (ranks and ranks.shard.rank) else None
-        if self.config.ep_size > 1 and vision and not decoder.idle_parameters:
+        if self.config.ep_size > 1 and vision and not any(isinstance(each, Mixture) for each in decoder.modules()):
             raise ConfigError(f"ep_size is {self.config.ep_size}, but {checkpoint.name} has no experts")
         held = in_decoder * weights.itemsize - weights.bytes_saved
         table = whole.config.vocab_size * whole.config.hidden_size

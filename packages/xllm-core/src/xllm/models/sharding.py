@@ -28,6 +28,12 @@ def share(length: int, place: int, places: int, units: tuple[int, ...] = ()) -> 
     return range(count * place // places * unit, min(count * (place + 1) // places * unit, length))
 
 
+def team_of(place: int, places: int, teams: int) -> tuple[int, int, int]:
+    """With places dealt to fewer teams: this one's team, its place in that, and the team's size."""
+    dealt = (share(places, team, teams) for team in range(teams))
+    return next((team, place - members.start, len(members)) for team, members in enumerate(dealt) if place in members)
+
+
 class Shard(NamedTuple):
     rank: int
     size: int
@@ -42,9 +48,8 @@ class Shard(NamedTuple):
             return range(kv.start * group, kv.stop * group), kv
         if self.size > design.heads:
             raise ConfigError(f"tp_size is {self.size}, but the model has only {design.heads} attention heads")
-        teams = [share(self.size, head, design.kv_heads) for head in range(design.kv_heads)]
-        head, team = next(pair for pair in enumerate(teams) if self.rank in pair[1])
-        own = share(group, self.rank - team.start, len(team))
+        head, place, places = team_of(self.rank, self.size, design.kv_heads)
+        own = share(group, place, places)
         return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
 
     def design(self, whole: Design) -> Design:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from xllm.backend import host_threads
-from xllm.models.sharding import share
+from xllm.models.sharding import share, team_of
 
 
 def cores_of(place: int, places: int, allowed: set[int], root: Path = Path("/")) -> set[int]:
@@ -23,10 +23,9 @@ def cores_of(place: int, places: int, allowed: set[int], root: Path = Path("/"))
     by_node = [list(cores.values()) for cores in nodes.values()]
     if places <= len(by_node):
         return {cpu for node in share(len(by_node), place, places) for core in by_node[node] for cpu in core}
-    teams = [share(places, node, len(by_node)) for node in range(len(by_node))]
-    cores, team = next(pair for pair in zip(by_node, teams, strict=True) if place in pair[1])
-    own = share(len(cores), place - team.start, len(team))
-    return {cpu for core in own or [own.start] for cpu in cores[core]}
+    home, place, places = team_of(place, places, len(by_node))
+    own = share(len(by_node[home]), place, places)
+    return {cpu for core in own or [own.start] for cpu in by_node[home][core]}
 
 
 def allowed_cpus() -> list[int]:

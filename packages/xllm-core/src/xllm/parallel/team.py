@@ -85,8 +85,8 @@ class Team:
         for worker in self._workers.values():
             with suppress(subprocess.TimeoutExpired):
                 worker.wait(max(deadline - time.monotonic(), 0))
-            worker.kill()
-            worker.wait()
+            with worker:  # which closes its input and waits
+                worker.kill()
         self.meeting.end()
         if self._global_group is not None and cleanly:
             distributed.destroy_process_group()
@@ -107,7 +107,8 @@ class Team:
         place = evolve(self._place, rank=self._place.rank + offset, local_rank=offset, port=self.meeting.port)
         config = evolve(self._config, device=f"{self._plugin.name}:{index}")
         job = {"config": asdict(config), "place": asdict(evolve(place, hosts_store=False, workers=0))}
-        environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONSAFEPATH": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         command = [sys.executable, "-m", "xllm.parallel.follower"]
         worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
         assert worker.stdin is not None

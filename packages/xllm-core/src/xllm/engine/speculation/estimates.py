@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 _EXACT_SIZES = 16
 _OWN_PULL, _COMMON_PULL = 0.15, 0.15
-_MEMORY = 0.97  # of acceptance, for each step
+_MEMORY = 0.97  # of acceptance, from one run of guesses to the next
 _PRIOR_TRIALS = 3
 
 
@@ -45,13 +45,13 @@ def _nearest(size: int) -> int:
 
 
 class Acceptance:
-    """The chance that a guess stands if those before it did. Recent steps count most."""
+    """The chance that a guess stands if those before it did. Recent ones count most."""
 
     def __init__(self, prior: float) -> None:
         self._prior, self._hits, self._trials = prior, 0.0, 0.0
 
-    def note(self, hits: int, misses: int) -> None:
-        self._hits, self._trials = self._hits * _MEMORY + hits, self._trials * _MEMORY + hits + misses
+    def note(self, hits: int, *, missed: bool) -> None:
+        self._hits, self._trials = self._hits * _MEMORY + hits, self._trials * _MEMORY + hits + missed
 
     @property
     def chance(self) -> float:

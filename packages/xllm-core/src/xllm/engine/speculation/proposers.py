@@ -1,7 +1,7 @@
 """The ways to guess tokens."""
 
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from attrs import frozen
@@ -12,51 +12,60 @@ from xllm.engine.sequence import Sequence
 from xllm.engine.step import Executor, Sampling, build_step
 
 _BACKLOG_PER_TOKEN = 4
+_HINTS = 2
+
+
+class Offer(NamedTuple):
+    """How often guesses stand is measured for each kind of offer on its own."""
+
+    count: int
+    chance: float
+    """That a guess stands, until that has been measured."""
 
 
 class Proposer(Protocol):
     @property
-    def expected(self) -> tuple[float, float]:
-        """Until they are measured: the chance that a guess stands, and its cost as a share of a step."""
+    def cost(self) -> float:
+        """Of a round of guesses, as a share of a step, until that has been measured."""
 
-    def offer(self, sequence: Sequence) -> int:
-        """The most tokens that it would guess. This must be cheap."""
+    def offer(self, sequence: Sequence) -> Offer | None:
+        """This must be cheap."""
 
     def propose(self, counts: dict[Sequence, int]) -> None:
         """Make up to so many calls of `Sequence.guess` on each. Their pages have room for that."""
 
 
-@frozen
+_MATCHES = {1: Offer(1, 0.15), 2: Offer(2, 0.3), 3: Offer(3, 0.45), 5: Offer(5, 0.6), 8: Offer(64, 0.8)}
+"""By how many tokens repeat."""
+
+
 class PromptLookup:
     """Where the last few tokens have come up before, it guesses that the same will follow."""
 
-    matches: tuple[tuple[int, int], ...] = ((3, 2), (5, 4), (8, 64))
-    """How many tokens must repeat, and how many are then worth guessing."""
-    expected = 0.6, 0.0
+    cost = 0.0
 
-    def offer(self, sequence: Sequence) -> int:
+    def offer(self, sequence: Sequence) -> Offer | None:
         return self._match(sequence)[1]
 
     def propose(self, counts: dict[Sequence, int]) -> None:
         for sequence, count in counts.items():
-            start, worth = self._match(sequence)
-            for place in range(start, start + min(count, worth)):
+            start, offer = self._match(sequence)
+            for place in range(start, start + min(count, offer.count if offer else 0)):
                 if not sequence.guess(sequence.tokens[place]):
                     break
 
-    def _match(self, sequence: Sequence) -> tuple[int, int]:
-        """Where the continuation starts, and how much of it is worth guessing."""
-        size, best = sequence.tokens.itemsize, (0, 0)
-        text = sequence.tokens[: sequence.committed].tobytes()
-        for length, worth in self.matches:
-            found = text.rfind(text[-length * size :], 0, -size)
-            if found < 0 or found % size:
+    def _match(self, sequence: Sequence) -> tuple[int, Offer | None]:
+        """With where the continuation of the longest and latest match starts."""
+        size, text = sequence.tokens.itemsize, sequence.tokens[: sequence.committed].tobytes()
+        best, end = None, len(text) - size
+        for length, offer in _MATCHES.items():
+            found = text.rfind(tail := text[-length * size :], 0, end)
+            while found > 0 and found % size:  # across two tokens
+                found = text.rfind(tail, 0, found + len(tail) - 1)
+            if found < 0:
                 break
-            best = found // size + length, worth
-        return best
-
-
-_HINTS = PromptLookup(((1, 2), (2, 2), (3, 2), (5, 3)))
+            best, end = offer, found + len(tail)
+        return end // size, best
 
 
 @frozen
@@ -68,21 +77,26 @@ class DraftModel:
     vocab_size: int
     shares_cache: bool
     """A copy of the model reads the model's keys and values. Another keeps its own, under the same page numbers."""
-    expected: tuple[float, float]
+    chance: float
+    cost: float
 
-    def offer(self, sequence: Sequence) -> int:
+    def offer(self, sequence: Sequence) -> Offer | None:
         """A model with its own cache reads a sequence only when it is first asked, and only if that can pay."""
         left = sequence.longest - len(sequence.tokens)
         pays = sequence.computed - sequence.drafted <= _BACKLOG_PER_TOKEN * left + 64 and not sequence.request.images
-        return left if self.shares_cache or pays else 0
+        return Offer(64, self.chance) if self.shares_cache or pays else None
 
     def propose(self, counts: dict[Sequence, int]) -> None:
         """A lone sequence leaves the draft arithmetic to spare, so there it speculates too, on any hint from lookup."""
-        starts = {sequence: self._catch_up(sequence, self.policy.max_tokens // len(counts) - 3) for sequence in counts}
+        starts = {
+            sequence: self._catch_up(sequence, self.policy.max_tokens // len(counts) - _HINTS) for sequence in counts
+        }
         while starts:
             settled = {sequence: len(sequence.tokens) for sequence in starts}
             if len(counts) == 1:
-                _HINTS.propose({sequence: count - len(sequence.guesses) - 1 for sequence, count in counts.items()})
+                PromptLookup().propose(
+                    {each: min(count - len(each.guesses) - 1, _HINTS) for each, count in counts.items()}
+                )
             self._forward([Chunk(sequence, start, len(sequence.tokens)) for sequence, start in starts.items()])
             rows, samples, first_row = [], [], 0
             for sequence, start in starts.items():

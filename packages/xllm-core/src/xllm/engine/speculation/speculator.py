@@ -1,7 +1,9 @@
 """Decides in each step who guesses and how much, by what gives the most tokens per second."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from attrs import define, field
 from xllm.engine.scheduler import Chunk, Scheduler
 from xllm.engine.sequence import Sequence
 from xllm.engine.speculation.estimates import Acceptance, Curve
-from xllm.engine.speculation.proposers import Proposer
+from xllm.engine.speculation.proposers import Offer, Proposer
 from xllm.engine.stats import DeviceStats
 
 MOST_SEQUENCES = 64
@@ -21,8 +23,9 @@ _TRIAL_SHARE = 0.005  # of all time, what a proposer that does not seem to pay m
 
 class _Account:
     def __init__(self, name: str, proposer: Proposer) -> None:
-        self.name, self.proposer, self.acceptance = name, proposer, Acceptance(proposer.expected[0])
-        self.share = proposer.expected[1]
+        self.name, self.proposer = name, proposer
+        self.acceptance = cache(lambda offer: Acceptance(offer.chance))
+        self.share = proposer.cost
         """The cost of one round of guesses, as a share of a step without any."""
         self.credit = 0.0
         """Seconds that it may waste."""
@@ -30,6 +33,7 @@ class _Account:
 
 class _Plan(NamedTuple):
     account: _Account
+    offers: dict[Sequence, Offer]
     counts: dict[Sequence, int]
     speedup: float = 1.0
     waste: float = 0.0
@@ -49,7 +53,8 @@ class Speculator:
     _steps: Curve = field(init=False, factory=Curve)
     _running: tuple[int, float, int] = field(init=False)
     """The step's rows, when it began, and how many graphs there were."""
-    _guessed: tuple[_Account, list[tuple[Sequence, int, int]]] | None = field(init=False, default=None)
+    _guessed: tuple[_Plan, list[tuple[Sequence, int, int]]] | None = field(init=False, default=None)
+    """For each sequence, its tokens before the guesses and how many those are."""
 
     def __attrs_post_init__(self) -> None:
         self._accounts = [_Account(*each) for each in self.proposers.items()]
@@ -75,12 +80,12 @@ class Speculator:
             for account in self._accounts:
                 account.credit += _TRIAL_SHARE * seconds
         if self._guessed:
-            (account, guessed), self._guessed = self._guessed, None
-            results = [(len(sequence.tokens) - known - 1, count) for sequence, known, count in guessed]
-            hits = sum(hit for hit, _ in results)
-            account.acceptance.note(hits, sum(hit < count for hit, count in results))
-            self.stats.accepted_tokens[account.name] += hits
-            self.stats.draft_tokens[account.name] += sum(count for _, count in results)
+            (plan, guessed), self._guessed = self._guessed, None
+            for sequence, known, count in guessed:
+                hits = len(sequence.tokens) - known - 1
+                plan.account.acceptance(plan.offers[sequence]).note(hits, missed=hits < count or not count)
+                self.stats.accepted_tokens[plan.account.name] += hits
+                self.stats.draft_tokens[plan.account.name] += count
 
     def _guess(self, plan: _Plan, sequences: int) -> None:
         account, began, captures = plan.account, self.clock(), self.stats.graph_captures
@@ -93,7 +98,7 @@ class Speculator:
             rounds = max(max(len(each.guesses) for each in counts), 1)
             share = (self.clock() - began) / rounds / float(self._steps(np.array([sequences]))[0])
             account.share += 0.3 * (min(share, 2 * account.share + 0.1) - account.share)
-        self._guessed = account, [(each, each.computed, len(each.guesses)) for each in counts]
+        self._guessed = plan, [(each, each.computed, len(each.guesses)) for each in counts]
 
     def _plan(self, chunks: list[Chunk]) -> _Plan | None:
         policy = self.scheduler.policy
@@ -107,22 +112,30 @@ class Speculator:
         limits = {each: min(most, each.longest - len(each.tokens) - 1) for each, _, _ in chunks}
         plans = []
         for account in self._accounts:
-            offers = {each: min(limit, account.proposer.offer(each)) for each, limit in limits.items() if limit > 0}
-            if any(offers.values()):
+            offers = {
+                each: offer for each, limit in limits.items() if limit > 0 and (offer := account.proposer.offer(each))
+            }
+            if offers:
+                plan = _Plan(account, offers, {each: min(limits[each], offer.count) for each, offer in offers.items()})
                 if not self.adaptive:
-                    return _Plan(account, offers)
-                plans.append(self._best_length(account, offers, len(chunks)))
+                    return plan
+                plans.append(self._trimmed(plan, len(chunks)))
         best = max(plans, key=lambda plan: plan.speedup, default=None)
         trials = (plan for plan in plans if plan.account.credit >= plan.waste)
         return best._replace(waste=0) if best and best.speedup > _MARGIN else next(trials, None)
 
-    def _best_length(self, account: _Account, offers: dict[Sequence, int], sequences: int) -> _Plan:
-        lengths = np.arange(max(offers.values()) + 1)
-        guessing = (np.array(list(offers.values()))[:, None] >= lengths).sum(0)
-        guessing[0] = sequences
-        tokens, seconds = np.cumsum(guessing * account.acceptance.chance**lengths), self._steps(guessing.cumsum())
-        seconds = seconds + lengths * account.share * seconds[0]
-        speedups = tokens / sequences * seconds[0] / seconds
-        best = int(speedups[1:].argmax()) + 1
-        waste = max(seconds[best] * (1 - speedups[best]), 0.05 * seconds[0])
-        return _Plan(account, {each: min(offer, best) for each, offer in offers.items()}, speedups[best], waste)
+    def _trimmed(self, plan: _Plan, sequences: int) -> _Plan:
+        """Only so many of its guesses, the likeliest first, as give the most tokens per second."""
+        account = plan.account
+        guesses = [
+            (account.acceptance(plan.offers[each]).chance ** depth, depth, each)
+            for each, count in plan.counts.items()
+            for depth in range(1, count + 1)
+        ]
+        chances, depths, owners = zip(*sorted(guesses, key=lambda guess: -guess[0]), strict=True)
+        steps = self._steps(np.arange(sequences, sequences + len(guesses) + 1))
+        seconds = steps[1:] + np.maximum.accumulate(depths) * account.share * steps[0]
+        speedups = (1 + np.cumsum(chances) / sequences) * steps[0] / seconds
+        best = int(speedups.argmax())
+        waste = max(seconds[best] * (1 - speedups[best]), 0.05 * steps[0])
+        return _Plan(account, plan.offers, Counter(owners[: best + 1]), speedups[best], waste)
