@@ -10,7 +10,7 @@ from xllm.engine.core import Engine
 from xllm.engine.pages import PagePool
 from xllm.engine.request import Score
 from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.speculation.proposers import Offer
+from xllm.engine.speculation.proposers import Cost, Offer
 from xllm.engine.speculation.speculator import Speculator
 from xllm.engine.stats import DeviceStats
 from xllm.engine.step import Results
@@ -62,7 +62,7 @@ class Device:
 class Oracle:
     """A proposer that is right in this share of its guesses."""
 
-    cost = 0.3
+    cost = Cost(0.3, 0.3)
 
     def __init__(self, right):
         self._right, self._random = right, random.Random(0)

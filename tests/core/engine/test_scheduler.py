@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.rig import Device, Oracle, Rig, successor
-from xllm.engine.speculation.proposers import DraftModel, PromptLookup
+from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup
 
 PROPOSERS = [
     None,
     None,
     lambda rig: {"oracle": Oracle(0.7)},
     lambda rig: {"lookup": PromptLookup()},
-    lambda rig: {"perfect": DraftModel(Device(drafts=True), rig.policy, 256, False, 1, 0)},
+    lambda rig: {"perfect": DraftModel(Device(drafts=True), rig.policy, 256, False, 1, Cost(0, 0))},
 ]
 
 requests = st.fixed_dictionaries(

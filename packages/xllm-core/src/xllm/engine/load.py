@@ -13,7 +13,7 @@ from xllm.engine.core import Engine
 from xllm.engine.device import Device
 from xllm.engine.pages import PagePool
 from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.speculation.proposers import DraftModel, PromptLookup, Proposer
+from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup, Proposer
 from xllm.engine.speculation.speculator import Speculator
 from xllm.engine.step import Executor
 from xllm.models.checkpoint import Checkpoint
@@ -90,7 +90,8 @@ def _proposers(device: Device, executors: Sequence[Executor], policy: Policy) ->
         return proposers
     if draft:
         name, chance = ("draft_model", 0.75) if config.draft_model else ("quantized", 0.95)
-        vocab_size, cost = draft.decoder.design.config.vocab_size, draft.bytes / main.bytes
+        vocab_size = draft.decoder.design.config.vocab_size
+        cost = Cost(draft.bytes / main.bytes, (draft.size.body + draft.size.head) / (main.size.body + main.size.head))
         proposers[name] = DraftModel(executors[1], policy, vocab_size, not config.draft_model, chance, cost)
     if config.speculative_algorithm != "quantized":
         proposers["lookup"] = PromptLookup()

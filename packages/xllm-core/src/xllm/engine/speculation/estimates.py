@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-_EXACT_SIZES = 16
+_EXACT_SIZES = 72
 _OWN_PULL, _COMMON_PULL = 0.15, 0.15
 _MEMORY = 0.97  # of acceptance, from one run of guesses to the next
 _PRIOR_TRIALS = 3
@@ -20,6 +20,10 @@ class Curve:
 
     def knows(self, size: int) -> bool:
         return _nearest(size) in self._points
+
+    @property
+    def least_per_unit(self) -> float:
+        return min(cost / size for size, cost in self._points.items()) * self._level
 
     def note(self, size: int, cost: float) -> None:
         point = _nearest(size)
@@ -41,7 +45,7 @@ class Curve:
 
 
 def _nearest(size: int) -> int:
-    return size if size <= _EXACT_SIZES else round(2 ** (round(2 * math.log2(size)) / 2))
+    return size if size <= _EXACT_SIZES else round(2 ** (round(8 * math.log2(size)) / 8))
 
 
 class Acceptance:

@@ -23,10 +23,16 @@ class Offer(NamedTuple):
     """That a guess stands, until that has been measured."""
 
 
+class Cost(NamedTuple):
+    """Of a round of guesses, as shares of a step of the model. Measurements correct it."""
+
+    reading: float
+    arithmetic: float
+
+
 class Proposer(Protocol):
     @property
-    def cost(self) -> float:
-        """Of a round of guesses, as a share of a step, until that has been measured."""
+    def cost(self) -> Cost: ...
 
     def offer(self, sequence: Sequence) -> Offer | None:
         """This must be cheap."""
@@ -42,7 +48,7 @@ _MATCHES = {1: Offer(1, 0.15), 2: Offer(2, 0.3), 3: Offer(3, 0.45), 5: Offer(5, 
 class PromptLookup:
     """Where the last few tokens have come up before, it guesses that the same will follow."""
 
-    cost = 0.0
+    cost = Cost(0.005, 0.005)
 
     def offer(self, sequence: Sequence) -> Offer | None:
         return self._match(sequence)[1]
@@ -78,7 +84,7 @@ class DraftModel:
     shares_cache: bool
     """A copy of the model reads the model's keys and values. Another keeps its own, under the same page numbers."""
     chance: float
-    cost: float
+    cost: Cost
 
     def offer(self, sequence: Sequence) -> Offer | None:
         """A model with its own cache reads a sequence only when it is first asked, and only if that can pay."""

@@ -25,8 +25,8 @@ class _Account:
     def __init__(self, name: str, proposer: Proposer) -> None:
         self.name, self.proposer = name, proposer
         self.acceptance = cache(lambda offer: Acceptance(offer.chance))
-        self.share = proposer.cost
-        """The cost of one round of guesses, as a share of a step without any."""
+        self.corrections: dict[int, float] = {}
+        """Of the proposer's cost, by the bit length of the number of sequences."""
         self.credit = 0.0
         """Seconds that it may waste."""
 
@@ -96,9 +96,15 @@ class Speculator:
         account.credit = min(account.credit, plan.waste) - plan.waste
         if self.adaptive and captures == self.stats.graph_captures:
             rounds = max(max(len(each.guesses) for each in counts), 1)
-            share = (self.clock() - began) / rounds / float(self._steps(np.array([sequences]))[0])
-            account.share += 0.3 * (min(share, 2 * account.share + 0.1) - account.share)
+            ratio, load = (self.clock() - began) / rounds / self._round(account, sequences), sequences.bit_length()
+            account.corrections[load] = account.corrections.get(load, 1) * min(max(ratio, 0.5), 2) ** 0.4
         self._guessed = plan, [(each, each.computed, len(each.guesses)) for each in counts]
+
+    def _round(self, account: _Account, sequences: int) -> float:
+        """The seconds that one guess for each sequence is expected to take."""
+        step, (reading, arithmetic) = float(self._steps(np.array([sequences]))[0]), account.proposer.cost
+        expected = max(reading * step, arithmetic * sequences * self._steps.least_per_unit)
+        return expected * account.corrections.get(sequences.bit_length(), 1)
 
     def _plan(self, chunks: list[Chunk]) -> _Plan | None:
         policy = self.scheduler.policy
@@ -134,7 +140,7 @@ class Speculator:
         ]
         chances, depths, owners = zip(*sorted(guesses, key=lambda guess: -guess[0]), strict=True)
         steps = self._steps(np.arange(sequences, sequences + len(guesses) + 1))
-        seconds = steps[1:] + np.maximum.accumulate(depths) * account.share * steps[0]
+        seconds = steps[1:] + np.maximum.accumulate(depths) * self._round(account, sequences)
         speedups = (1 + np.cumsum(chances) / sequences) * steps[0] / seconds
         best = int(speedups.argmax())
         waste = max(seconds[best] * (1 - speedups[best]), 0.05 * steps[0])
