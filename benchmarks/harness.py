@@ -43,9 +43,10 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def serve(model: str, *flags: str) -> Iterator[Server]:
+def serve(model: str, *flags: str, cores: set[int] | None = None) -> Iterator[Server]:
     command, started = [sys.executable, "-m", "xllm", "serve", model, "--port=0", "--log-format=json"], time.monotonic()
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen([*command, *flags], stderr=log) as process:
+    pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen([*pinning, *command, *flags], stderr=log) as process:
         try:
             while not (ready := [line for line in Path(log.name).read_text().splitlines() if '"ready"' in line]):
                 if process.poll() is not None:

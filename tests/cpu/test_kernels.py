@@ -1,6 +1,9 @@
 import os
+import platform
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +28,24 @@ def test_the_tiles_for_avx512_conform():
     command = [sys.executable, "-m", "xllm", "backend", "check", "cpu", "--no-timing"]
     result = subprocess.run(command, env={**os.environ, "XLLM_CPU_TILES": "avx512"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_integer_products_conform_without_x86s_instruction():
+    code = """
+from xllm.backend.discovery import discover, select
+from xllm.conformance.trial import Trial
+trial = Trial(*select(discover(), "cpu"), "bfloat16", timed=False)
+weight = trial.quantized("int8", 32, 41, 75)
+trial.agree(*trial.make("int8", lambda backend: backend.linear(weight)), trial.random(9, 75))
+"""
+    subprocess.run([sys.executable, "-c", code], env={**os.environ, "XLLM_CPU_TILES": "neon"}, check=True)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
+def test_the_integer_tile_compiles_to_vnni_on_whole_registers():
+    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni"
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), "sapphirerapids", features]
+    assert re.search(r"vpdpwssd.*zmm", subprocess.check_output(command, text=True))
 
 
 @pytest.mark.parametrize("threads", [1, 5])

@@ -10,9 +10,11 @@ from support.accelerators import (
     assert_conforms,
     assert_matches_transformers,
     assert_real_greedy_text,
+    assert_speculates,
     models,
     on_hardware,
 )
+from support.checkpoints import write_checkpoint
 from xllm import conformance
 
 HARDWARE = on_hardware("cuda")
@@ -39,6 +41,10 @@ def test_the_validation_script_runs(request):
     output = subprocess.check_output([sys.executable, script, "cpu", "--small"], text=True)
     for line in ("Mean logprob error", "one stream, eager", "8 requests, xllm", "8 requests, Transformers"):
         assert line in output
+
+
+def test_speculation(device, tmp_path):
+    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16")
 
 
 @models

@@ -4,9 +4,11 @@ from support.accelerators import (
     assert_conforms,
     assert_matches_transformers,
     assert_real_greedy_text,
+    assert_speculates,
     models,
     on_hardware,
 )
+from support.checkpoints import write_checkpoint
 from xllm import LLM, conformance
 from xllm.errors import BackendError
 
@@ -15,6 +17,10 @@ from xllm.errors import BackendError
 @pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype, fallen_back=["sampler", "quantized"])
+
+
+def test_speculation(device, tmp_path):
+    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16")
 
 
 @models

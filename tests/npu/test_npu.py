@@ -9,7 +9,14 @@ import zipfile
 import pytest
 import torch
 
-from support.accelerators import assert_conforms, assert_matches_transformers, assert_real_greedy_text, models
+from support.accelerators import (
+    assert_conforms,
+    assert_matches_transformers,
+    assert_real_greedy_text,
+    assert_speculates,
+    models,
+)
+from support.checkpoints import write_checkpoint
 from xllm import LLM, SamplingParams, conformance
 
 
@@ -17,6 +24,10 @@ from xllm import LLM, SamplingParams, conformance
 @pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype, fallen_back=["sampler", "quantized"])
+
+
+def test_speculation(device, tmp_path):
+    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16")
 
 
 @models

@@ -52,6 +52,14 @@ def assert_matches_transformers(device, folder, family, dtype, **settings):
         assert llm.stats().device.graph_replays >= 5
 
 
+def assert_speculates(device, model, dtype):
+    """The model's int8 copy shares its cache, so were that handled wrongly, logprobs or acceptance would show it."""
+    settings = {"speculative_algorithm": "quantized", "num_speculative_tokens": 2, "enable_adaptive_speculation": False}
+    with LLM(model, device=device, dtype=dtype, max_cache_size=2**23, **settings) as llm:
+        assert max(logprob_errors(llm, model, PROSE[:20], new_tokens=7)) < TOLERANCE[dtype]
+        assert llm.stats().device.accepted_tokens["quantized"] >= 3
+
+
 def assert_real_greedy_text(device, dtype, **settings):
     """Each token is the reference's own choice, or within the dtype's tolerance of it."""
     prompts, params = (

@@ -11,6 +11,7 @@ from support.accelerators import (
     assert_conforms,
     assert_matches_transformers,
     assert_real_greedy_text,
+    assert_speculates,
     models,
     on_hardware,
 )
@@ -29,6 +30,10 @@ without_hardware = pytest.mark.skipif(on_hardware("tpu"), reason="the hardware r
 )
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype)
+
+
+def test_speculation(device, tmp_path):
+    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float32")
 
 
 @models

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from support.checkpoints import PROSE, REAL, logprob_errors
 from support.plugins import register
@@ -151,9 +153,13 @@ def test_two_nodes_serve_until_one_is_lost(tiny, llm, network, fault):
     assert all(node.wait(30) for node in nodes)
 
 
-def test_nodes_that_differ_say_how(tiny, network):
-    nodes = [network.serve(0, tiny), network.serve(1, tiny, "--max-model-len=99")]
+@pytest.mark.parametrize("difference", ["max_model_len is .*99 on rank 1", "the digest of the weights is"])
+def test_nodes_that_differ_say_how(tiny, network, tmp_path, difference):
+    other = [tiny, "--max-model-len=99"]
+    if "weights" in difference:
+        other = [shutil.copytree(tiny, tmp_path / "tuned")]
+        weights = load_file(tiny / "model.safetensors")
+        save_file(weights | {"lm_head.weight": weights["lm_head.weight"] * 1.01}, other[0] / "model.safetensors")
+    nodes = [network.serve(0, tiny), network.serve(1, *other)]
     assert [node.wait(180) for node in nodes] == [1, 1]
-    for log in network.logs:
-        assert "max_model_len is" in log.read_text()
-        assert "99 on rank 1" in log.read_text()
+    assert all(re.search(difference, log.read_text()) for log in network.logs)

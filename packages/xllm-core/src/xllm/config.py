@@ -8,6 +8,12 @@ from attrs import Attribute, evolve, field, frozen
 from xllm.checks import FLAG, TEXT, Check, integer, number, one_of
 from xllm.errors import ConfigError
 
+TORCH_ENVIRONMENT = {
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # one broken vendor runtime would break `import torch`
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # or a lost rank fills the log with stack traces
+}
+"""Defaults for the processes that are xllm's own."""
+
 _DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "half": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
 _KIND = Check(

@@ -9,12 +9,13 @@ from importlib_metadata import version
 
 from xllm.cli import backend, batch, bench, chat, devices, serve
 from xllm.cli.flags import Parser, follow_if_asked
+from xllm.config import TORCH_ENVIRONMENT
 from xllm.console import configure_logging, log
 from xllm.errors import XllmError, describe
 
 _COMMANDS = {"serve": serve, "chat": chat, "batch": batch, "bench": bench, "devices": devices, "backend": backend}
 _ENVIRONMENT = {
-    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # one broken vendor runtime would break `import torch`
+    **TORCH_ENVIRONMENT,
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_VERBOSITY": "error",
 }

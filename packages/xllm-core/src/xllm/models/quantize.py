@@ -52,7 +52,7 @@ def _fit(values: Tensor, kind: Code) -> tuple[Tensor, Tensor, Tensor]:
             [(coded(scales).sub_(zeros).mul_(scales) - values).square_().sum(-1) for scales in tried], -1
         )
         tried = [torch.cat(tried, -1).gather(-1, errors.argmin(-1, keepdim=True))]
-    return coded(tried[0]), tried[0], zeros
+    return coded(tried[0]).short(), tried[0], zeros
 
 
 def by_rows(matrix: Quantized, change: Callable[[Tensor], Tensor]) -> Quantized:

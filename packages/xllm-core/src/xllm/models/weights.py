@@ -58,7 +58,10 @@ class Weights(ABC):
         for target, tensor in zip(
             staging.split_with_sizes([x.shape[axis] for x in tensors], axis), tensors, strict=True
         ):
-            target.copy_(tensor)
+            if tensor.dtype == self._dtype:  # not by torch, whose threads would go on spinning while a backend packs
+                target.view(torch.uint8).numpy()[:] = tensor.view(torch.uint8).numpy()
+            else:
+                target.copy_(tensor)
         return staging
 
     def __contains__(self, name: str) -> bool:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NoReturn
 from xllm.backend.discovery import discover, select
 from xllm.config import EngineConfig
 from xllm.console import configure_logging, log
-from xllm.errors import RankError, describe
 from xllm.parallel.place import Place
 
 if TYPE_CHECKING:
@@ -28,6 +27,7 @@ def follow(config: EngineConfig, place: Place) -> None:
 
     def abandon(failure: str) -> NoReturn:
         log.error("exiting", rank=place.rank, reason=failure)
+        team.meeting.report(failure)
         team.close(cleanly=False)
         os._exit(1)  # the main thread may be stuck in a collective
 
@@ -44,17 +44,14 @@ def _obey(team: "Team", runners: list["Runner"]) -> None:
     from xllm.parallel import wire
 
     unchecked = None
-    try:
-        while order := wire.receive(team.orders):
-            runner = runners[int(order.pop("runner")[0])]
-            if "tokens" in order:
-                runner.forward(wire.to_step(order))
-                continue
-            if unchecked:
-                unchecked.collect()  # for the device's status
-            (unchecked := runner).sample(wire.to_samplings(order), [])
-    except RuntimeError as error:
-        raise RankError(team.meeting.diagnosis() or describe(error)) from error
+    while order := wire.receive(team.orders):
+        runner = runners[int(order.pop("runner")[0])]
+        if "tokens" in order:
+            runner.forward(wire.to_step(order))
+            continue
+        if unchecked:
+            unchecked.collect()  # for the device's status
+        (unchecked := runner).sample(wire.to_samplings(order), [])
 
 
 def _work() -> None:

@@ -1,7 +1,6 @@
 """Rank 0, which has the others do whatever its own device does."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import numpy as np
 from attrs import frozen
@@ -13,7 +12,7 @@ from xllm.engine.device import Device, load_device, start_backend
 from xllm.engine.load import load_engine
 from xllm.engine.loop import EngineLoop
 from xllm.engine.step import Executor, Results, Sampling, Step
-from xllm.errors import ConfigError, RankError
+from xllm.errors import ConfigError
 from xllm.models.checkpoint import Checkpoint
 from xllm.parallel import wire
 from xllm.parallel.place import place_of
@@ -29,25 +28,20 @@ class Leader:
     own: Executor
 
     def forward(self, step: Step) -> None:
-        with self._ordering(wire.from_step(step)):
+        with self.team.meeting.explaining():
+            self._order(wire.from_step(step))
             self.own.forward(step)
 
     def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
-        with self._ordering(wire.from_samplings(samplings)):
+        with self.team.meeting.explaining():
+            self._order(wire.from_samplings(samplings))
             self.own.sample(samplings, pooled_rows)
 
     def collect(self) -> Results:
         return self.own.collect()
 
-    @contextmanager
-    def _ordering(self, order: wire.Order) -> Iterator[None]:
-        try:
-            wire.send(self.team.orders, order | {"runner": np.array([self.number])})
-            yield
-        except RuntimeError as error:
-            if failure := self.team.meeting.diagnosis():
-                raise RankError(failure) from error
-            raise
+    def _order(self, order: wire.Order) -> None:
+        wire.send(self.team.orders, order | {"runner": np.array([self.number])})
 
 
 def start(

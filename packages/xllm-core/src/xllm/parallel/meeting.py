@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -42,7 +42,7 @@ class Meeting:
             raise RankError(f"cannot meet the other ranks at {self._host}:{self.port}: {describe(error)}") from error
 
     def begin(self) -> None:
-        if self.store.add(f"joined/{self.rank}", 1) > 1:
+        if self.store.add(f"pulse/{self.rank}", 1) > 1:
             raise ConfigError(f"two processes are rank {self.rank}; each machine needs a node_rank of its own")
         # Two threads, since a call to the store blocks for as long as the link is down.
         threading.Thread(target=self._beat, args=(self._connect(),), name="xllm-pulse", daemon=True).start()
@@ -84,10 +84,16 @@ class Meeting:
         (writer := threading.Thread(target=write, daemon=True)).start()
         writer.join(1)
 
-    def diagnosis(self) -> str | None:
-        """Why a connection has just broken, if that comes to light in a moment."""
-        self._over.wait(1)
-        return self.failure
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """torch.distributed says only that a connection broke. The reason usually comes to light in a moment."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not (isinstance(error, distributed.DistError) or "gloo" in str(error)):
+                raise
+            self._over.wait(1)
+            raise RankError(self.failure or "the connection to another rank has broken") from error
 
     def end(self) -> None:
         self._over.set()

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from attrs import asdict, evolve
@@ -15,10 +15,10 @@ from importlib_metadata import version
 from torch import distributed
 
 from xllm.backend.discovery import Plugin
-from xllm.config import EngineConfig
+from xllm.config import TORCH_ENVIRONMENT, EngineConfig
 from xllm.engine.device import Device, load_device, start_backend
 from xllm.engine.models import Ranks
-from xllm.errors import BackendError, RankError, XllmError, describe
+from xllm.errors import BackendError, describe
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.sharding import Shard
 from xllm.parallel.groups import gloo_group, vendor_group
@@ -49,33 +49,20 @@ class Team:
     @contextmanager
     def loading(self, checkpoint: Checkpoint) -> Iterator[Device]:
         """Threads that start within this stay on the rank's cores. A failure within it ends every rank."""
-        config, meeting, collective = self._config, self.meeting, self._plugin.detection.capabilities.collective
+        meeting = self.meeting
         try:
-            with ExitStack() as stack:
+            with meeting.explaining():
                 meeting.begin()
                 meeting.agree(self._facts(checkpoint))
                 machines = meeting.gather(here := [socket.gethostname(), allowed_cpus()])
                 rivals = [rank for rank, machine in enumerate(machines) if machine == here]
-                if self._on_host:
-                    stack.enter_context(pinned(rivals.index(meeting.rank), len(rivals)))
-                backend = start_backend(config, checkpoint, self._plugin, self._index)
-                group = self.orders = gloo_group(meeting, self._place)
-                if collective != "gloo":
-                    with backend.stream.scope():
-                        group = self._global_group = vendor_group(meeting, self._place, collective)
-                neighbours = sum(machine[0] == here[0] for machine in machines)
-                shard = Shard(meeting.rank, config.tp_size, config.ep_size)
-                yield load_device(
-                    config, checkpoint, backend, Ranks(shard, group, neighbours, meeting.gather, meeting.agree)
-                )
+                with pinned(rivals.index(meeting.rank), len(rivals) if self._on_host else 1):
+                    yield self._load(checkpoint, sum(machine[0] == here[0] for machine in machines))
         except BaseException as error:
-            known = meeting.diagnosis() if isinstance(error, RuntimeError) else None
-            if not meeting.failure:
-                meeting.report(describe(error))
-                time.sleep(0.5 * isinstance(error, XllmError) * (self._place.hosts_store and not self._place.all_local))
+            meeting.report(describe(error))
+            if self._place.hosts_store and not self._place.all_local:
+                time.sleep(0.5)  # for other machines to read why
             self.close(cleanly=False)
-            if known:
-                raise RankError(known) from error
             raise
 
     def close(self, *, cleanly: bool) -> None:
@@ -90,6 +77,18 @@ class Team:
         self.meeting.end()
         if self._global_group is not None and cleanly:
             distributed.destroy_process_group()
+
+    def _load(self, checkpoint: Checkpoint, on_this_machine: int) -> Device:
+        config, meeting = self._config, self.meeting
+        backend = start_backend(config, checkpoint, self._plugin, self._index)
+        group = self.orders = gloo_group(meeting, self._place)
+        if (collective := backend.capabilities.collective) != "gloo":
+            with backend.stream.scope():
+                group = self._global_group = vendor_group(meeting, self._place, collective)
+        shard = Shard(meeting.rank, config.tp_size, config.ep_size)
+        return load_device(
+            config, checkpoint, backend, Ranks(shard, group, on_this_machine, meeting.gather, meeting.agree)
+        )
 
     def _facts(self, checkpoint: Checkpoint) -> dict[str, Any]:
         settings = {name: value for name, value in asdict(self._config).items() if name not in _OWN_SETTINGS}
@@ -107,8 +106,12 @@ class Team:
         place = evolve(self._place, rank=self._place.rank + offset, local_rank=offset, port=self.meeting.port)
         config = evolve(self._config, device=f"{self._plugin.name}:{index}")
         job = {"config": asdict(config), "place": asdict(evolve(place, hosts_store=False, workers=0))}
-        environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "PYTHONSAFEPATH": "1"}
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        environment = {
+            **TORCH_ENVIRONMENT,
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "PYTHONSAFEPATH": "1",
+        }
         command = [sys.executable, "-m", "xllm.parallel.follower"]
         worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
         assert worker.stdin is not None
@@ -117,6 +120,5 @@ class Team:
         return worker
 
     def _dead_worker(self) -> str | None:
-        """One that fails with an error says why in the store, and leaves that a moment to be read."""
         dead = ((rank, worker.returncode) for rank, worker in self._workers.items() if worker.poll())
         return next((f"rank {rank} has ended with status {status}" for rank, status in dead), None)

@@ -18,7 +18,7 @@ _HINTS = 2
 class Offer(NamedTuple):
     """How often guesses stand is measured for each kind of offer on its own."""
 
-    count: int
+    most: int
     chance: float
     """That a guess stands, until that has been measured."""
 
@@ -56,7 +56,7 @@ class PromptLookup:
     def propose(self, counts: dict[Sequence, int]) -> None:
         for sequence, count in counts.items():
             start, offer = self._match(sequence)
-            for place in range(start, start + min(count, offer.count if offer else 0)):
+            for place in range(start, start + min(count, offer.most if offer else 0)):
                 if not sequence.guess(sequence.tokens[place]):
                     break
 

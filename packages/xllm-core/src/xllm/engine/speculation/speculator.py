@@ -122,7 +122,7 @@ class Speculator:
                 each: offer for each, limit in limits.items() if limit > 0 and (offer := account.proposer.offer(each))
             }
             if offers:
-                plan = _Plan(account, offers, {each: min(limits[each], offer.count) for each, offer in offers.items()})
+                plan = _Plan(account, offers, {each: min(limits[each], offer.most) for each, offer in offers.items()})
                 if not self.adaptive:
                     return plan
                 plans.append(self._trimmed(plan, len(chunks)))
