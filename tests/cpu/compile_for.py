@@ -18,7 +18,8 @@ def assembly():
     from xllm_cpu.jit.tiles import product
 
     floats, words, weights, number = *map(PointerType, ("float32", "int32", "fixed16")), numba.int64
-    product.compile(signature := (floats, words, number, weights, number, number, number, numba.boolean, weights))
+    shape = numba.types.UniTuple(number, 4)
+    product.compile(signature := (floats, words, number, weights, shape, numba.boolean, weights))
     return product.inspect_asm(signature)
 
 

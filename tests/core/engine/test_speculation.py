@@ -1,11 +1,13 @@
 """How much is guessed, on a simulated clock, and the settings. That guesses change nothing is in test_scheduler."""
 
+import numpy as np
 import pytest
 
 from support.checkpoints import PROSE, VOCAB, write_checkpoint
 from support.rig import Device, Oracle, Rig
 from support.servers import in_thread, metrics
 from xllm import LLM, SamplingParams
+from xllm.engine.speculation.estimates import Curve
 from xllm.engine.speculation.proposers import PromptLookup
 from xllm.errors import ConfigError
 
@@ -51,6 +53,16 @@ def test_good_cheap_guesses_are_used_as_far_as_rows_are_free(overlap):
 )
 def test_guesses_that_cannot_help_cost_little(free_rows, sequences, right, cost):
     assert seconds(free_rows, sequences, right, cost) < 1.03 * seconds(free_rows, sequences)
+
+
+def test_a_size_that_was_sampled_during_a_stall_gets_another_chance():
+    curve, sizes = Curve(), np.array([1, 4])
+    curve.note(4, 3.2)
+    for _ in range(400):
+        curve.note(1, 1.0)
+    assert curve(sizes)[1] < 2
+    curve.note(4, 1.1)
+    assert curve(sizes) == pytest.approx([1.0, 1.1], rel=0.01)
 
 
 def test_lookup_continues_the_longest_repeat():

@@ -34,6 +34,12 @@ def strided(b: Builder, p: Address, stride: Value) -> Value:
     return b.insert_value(p.value, stride, 1)
 
 
+@primitive(_same)
+def every(b: Builder, p: Address, step: Value) -> Value:
+    """The same address, with only each `step`th row."""
+    return b.insert_value(p.value, b.mul(p.stride, step), 1)
+
+
 @primitive(PointerType("float32"))
 def as_floats(b: Builder, p: Address) -> Value:
     return p.value

@@ -5,6 +5,7 @@ describes. Every output is summed in order of depth, so its bits do not depend o
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -13,14 +14,15 @@ from numba.core import cgutils
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.fixed import BITS, ROUND, bits_of, fixed_tile
 from xllm_cpu.jit.language import ELEMENTS, FLOATS, I8, I16, I32, I64, Address, Builder, Pointer, Value, call, primitive
-from xllm_cpu.jit.pointers import at, strided
+from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import fma, load, store
 from xllm_cpu.machine import TILE_ROWS, WIDTH
 
 _LINE = 64
-_STREAMS = 4  # a core draws more from memory when it reads in several places at once
+STREAMS = 2  # a core draws the most from memory when it reads on and on in a few places at once
 # A tile of few rows takes several panels, to have enough independent sums in flight.
-_PANELS = tuple(2 if rows <= 3 else 1 for rows in range(TILE_ROWS + 1))
+SIDE_BY_SIDE_ROWS = 3
+_PANELS = tuple(STREAMS if rows <= SIDE_BY_SIDE_ROWS else 1 for rows in range(TILE_ROWS + 1))
 
 
 def _prefetcher(b: Builder, ahead: Address, share: Value) -> Callable[[int], None]:
@@ -28,8 +30,8 @@ def _prefetcher(b: Builder, ahead: Address, share: Value) -> Callable[[int], Non
     done, per_line = cgutils.alloca_once_value(b, I64(0)), _LINE // (2 if ELEMENTS[ahead.element] == I16 else 4)
 
     def prefetch(vectors: int) -> None:
-        stretch = vectors * WIDTH // _STREAMS
-        for stream in range(_STREAMS):
+        stretch = vectors * WIDTH // STREAMS
+        for stream in range(STREAMS):
             start = ahead.moved(b.add(b.mul(I64(stream), ahead.stride), b.load(done)))
             for offset in range(0, stretch, per_line):
                 call(b, "llvm.prefetch.p0", ir.VoidType(), start.of(I64(offset), I8), I32(0), I32(3), I32(1))
@@ -73,7 +75,7 @@ def _float_tile(
 @primitive(types.void)
 def _tile(b: Builder, rows: Value, panels: Value, out: Address, x: Address, w: Address, *rest: Value) -> None:
     """Jump to the code for this shape."""
-    depth, group, add, ahead, share = rest
+    apart, depth, group, add, ahead, share = rest
     done = b.append_basic_block()
     switch = b.switch(b.add(b.mul(panels, I64(TILE_ROWS)), rows), done)
     for height in range(1, TILE_ROWS + 1):
@@ -81,7 +83,7 @@ def _tile(b: Builder, rows: Value, panels: Value, out: Address, x: Address, w: A
             case = b.append_basic_block()
             switch.add_case(I64(span * TILE_ROWS + height), case)
             b.position_at_end(case)
-            outputs = [[out.row(r).moved(I64(p * WIDTH)) for p in range(span)] for r in range(height)]
+            outputs = [[out.row(r).moved(b.mul(I64(p), apart)) for p in range(span)] for r in range(height)]
             operands = outputs, list(map(x.row, range(height))), list(map(w.row, range(span))), depth
             if w.element in BITS:
                 with b.if_then(b.not_(add)):
@@ -95,24 +97,24 @@ def _tile(b: Builder, rows: Value, panels: Value, out: Address, x: Address, w: A
 
 
 @function
-def product(
-    out: Pointer, x: Pointer, rows: int, w: Pointer, panels: int, depth: int, group: int, add: bool, ahead: Pointer
-) -> None:
-    """`out[:rows, :panels * WIDTH] = x[:rows, :depth] @ w`, or `+=`. A row of `w` is a panel. Floats have no `group`.
+def product(out: Pointer, x: Pointer, rows: int, w: Pointer, shape: Any, add: bool, ahead: Pointer) -> None:
+    """`out[:rows] = x[:rows, :depth] @ w`, or `+=`. A row of `w` is a panel.
 
-    Meanwhile as much as it reads of `w` is prefetched from `ahead`, at an even pace, so that memory
-    stays busy while the arithmetic runs.
+    `shape` is the panels, how far apart their outputs lie, the depth, and the group if they are integers.
+    Meanwhile as much as it reads of `w` is prefetched from the first `STREAMS` rows of `ahead`, at an even pace,
+    so that memory stays busy while the arithmetic runs.
     """
+    panels, apart, depth, group = shape
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    share = (256 + tiles - 1) // tiles
+    row, share = 0, (256 + tiles - 1) // tiles
     size = (depth * bits_of(w) // 32 + depth // group if bits_of(w) else depth) * WIDTH
-    row, ahead = 0, strided(ahead, panels * size // _STREAMS)
     for tile in range(tiles):
         height = (rows - row) // (tiles - tile)
         panel = 0
         while panel < panels:
             span = _PANELS[height] if panel + _PANELS[height] <= panels else 1
-            fetch = ahead + (tile * panels + panel) * size * share // (256 * _STREAMS)
-            _tile(height, span, at(out, row) + panel * WIDTH, at(x, row), at(w, panel), depth, group, add, fetch, share)
+            fetch = ahead + (tile * panels + panel) * size * share // (256 * STREAMS)
+            target = at(out, row) + panel * apart
+            _tile(height, span, target, at(x, row), at(w, panel), apart, depth, group, add, fetch, share)
             panel += span
         row += height

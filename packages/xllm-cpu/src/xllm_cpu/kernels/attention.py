@@ -17,7 +17,7 @@ from xllm.backend import AttentionSpec, BatchLayout, Bucket
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at, lane, strided
-from xllm_cpu.jit.tiles import product
+from xllm_cpu.jit.tiles import STREAMS, product
 from xllm_cpu.jit.vectors import copy, exp, load, load_part, max_of, maximum, splat, store, store_part, sum_of
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.machine import WIDTH
@@ -105,15 +105,15 @@ def _mix(mixed: Pointer, scores: Pointer, rows: int, source: Any, keys: int, siz
     panels = (size + WIDTH - 1) // WIDTH
     for i in range(0, keys, WIDTH):
         values = strided(_strip(cache, pages, page_size, block + i) + size * WIDTH, WIDTH * WIDTH)
-        fetch = _strip(cache, later_pages, page_size, min(later + i, later_end - 1))
+        fetch = strided(_strip(cache, later_pages, page_size, min(later + i, later_end - 1)), size * WIDTH // STREAMS)
         if rows <= _GATHER_ABOVE:
-            product(mixed, scores + i, rows, values, panels, min(WIDTH, keys - i), 0, True, fetch)
+            product(mixed, scores + i, rows, values, (panels, WIDTH, min(WIDTH, keys - i), 0), True, fetch)
             continue
         for panel in range(panels):
             for token in range(WIDTH):
                 copy(at(gathered, panel) + (i + token) * WIDTH, at(values, panel) + token * WIDTH)
     if rows > _GATHER_ABOVE:
-        product(mixed, scores, rows, gathered, panels, keys, 0, True, gathered)
+        product(mixed, scores, rows, gathered, (panels, WIDTH, keys, 0), True, gathered)
 
 
 @function
@@ -157,7 +157,8 @@ def _attend(arguments: Any, row: int, stop: int, head: int, thread: int) -> None
             own = pages + at(plan, first)[_FIRST_PAGE]
             for i in range(0, keys, WIDTH):
                 strip = _strip(cache, own, page_size, block + i)
-                product(at(scores, top) + i, at(queries, top), rows, strip, 1, size, 0, False, strip + size * WIDTH)
+                values = strided(strip + size * WIDTH, size * WIDTH // STREAMS)
+                product(at(scores, top) + i, at(queries, top), rows, strip, (1, WIDTH, size, 0), False, values)
             for r in range(top, top + rows):
                 visible, whole = at(plan, r // group)[_POSITION] + 1 - block, (keys + WIDTH - 1) // WIDTH * WIDTH
                 _soften(at(scores, r), whole, visible - window, visible, cap, at(mixed, r), size)

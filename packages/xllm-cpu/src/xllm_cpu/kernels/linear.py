@@ -8,8 +8,8 @@ from torch import Tensor
 from xllm.backend import GatedActivation, Quantized
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer
-from xllm_cpu.jit.pointers import at
-from xllm_cpu.jit.tiles import product
+from xllm_cpu.jit.pointers import at, every
+from xllm_cpu.jit.tiles import SIDE_BY_SIDE_ROWS, STREAMS, product
 from xllm_cpu.jit.vectors import load, store
 from xllm_cpu.kernels.packing import Panels
 from xllm_cpu.kernels.rounding import round_rows
@@ -17,44 +17,41 @@ from xllm_cpu.launcher import ALL_ROWS, Launcher
 from xllm_cpu.machine import WIDTH
 from xllm_cpu.memory import WeightStore
 
-_PANELS_PER_TASK = 2
+_LEAD = 16 * WIDTH
 _ROWS_PER_TASK = 96
 
 
 @function
-def _multiply(out: Pointer, x: Pointer, rows: int, packed: Pointer, first: int, shape: Any, add: bool) -> None:
-    """One task's panels, from `first`, while the next task's are fetched."""
-    panels, depth, group = shape
-    count = min(_PANELS_PER_TASK, panels - first)
-    product(out + first * WIDTH, x, rows, at(packed, first), count, depth, group, add, at(packed, first + count))
-
-
-@function
-def _locate(column: int, panels: int) -> tuple[int, int]:
-    """The matrix and the first panel of a column of the grid."""
-    matrix, task = divmod(column, (panels + _PANELS_PER_TASK - 1) // _PANELS_PER_TASK)
-    return matrix, task * _PANELS_PER_TASK
+def _multiply(out: Pointer, x: Pointer, rows: int, packed: Pointer, task: int, shape: Any, add: bool) -> None:
+    """A task has a panel from each part of the matrix, so that a thread's tasks read on where the last left off."""
+    panels, tasks, depth, group = shape
+    w, count = every(at(packed, task), tasks), (panels - task + tasks - 1) // tasks
+    # Few rows read their panels side by side and just once; more have time to fetch the next task's.
+    ahead = w + _LEAD if rows <= SIDE_BY_SIDE_ROWS else every(at(packed, task + 1), tasks)
+    product(out + task * WIDTH, x, rows, w, (count, tasks * WIDTH, depth, group), add, ahead)
 
 
 def _project(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    out, x, head_stride, bias, biased, packed, panels, depth, group = arguments[0]
-    head, first = _locate(column, panels)
+    out, x, head_stride, bias, biased, packed = arguments[0][:6]
+    panels, tasks, _, _ = shape = arguments[0][6:]
+    head, task = divmod(column, tasks)
     out, x = at(out, start) + head * panels * WIDTH, at(x, start) + head * head_stride
     if biased:
         for row in range(stop - start):
-            for i in range(first * WIDTH, min(first + _PANELS_PER_TASK, panels) * WIDTH, WIDTH):
+            for i in range(task * WIDTH, panels * WIDTH, tasks * WIDTH):
                 store(at(out, row) + i, load(bias + i))
-    _multiply(out, x, stop - start, at(packed, head * panels), first, (panels, depth, group), biased != 0)
+    _multiply(out, x, stop - start, at(packed, head * panels), task, shape, biased != 0)
 
 
 def _project_experts(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
     """The grid counts only the experts that have rows, so the others' weights are never read."""
-    out, x, counts, experts, packed, panels, depth, group = arguments[0]
-    skip, first = _locate(column, panels)
+    out, x, counts, experts, packed = arguments[0][:5]
+    panels, tasks, _, _ = shape = arguments[0][5:]
+    skip, task = divmod(column, tasks)
     for expert in range(experts):
         if counts[expert] and skip == 0:
             weights = at(packed, expert * panels)
-            _multiply(at(out, start), at(x, start), counts[expert], weights, first, (panels, depth, group), False)
+            _multiply(at(out, start), at(x, start), counts[expert], weights, task, shape, False)
             return
         start, skip = start + counts[expert], skip - (counts[expert] > 0)
 
@@ -70,8 +67,8 @@ class _Product:
     def __init__(self, launch: Launcher, weights: WeightStore, weight: Tensor | Quantized) -> None:
         self._launch, self._panels = launch, (panels := Panels(launch, weights, weight))
         self._order = weight.order if isinstance(weight, Quantized) else None
-        self._weights = panels.packed, panels.count, panels.depth, panels.group
-        self._width, self._tasks = panels.count * WIDTH, -(-panels.count // _PANELS_PER_TASK)
+        self._width, self._tasks = panels.count * WIDTH, -(-panels.count // STREAMS)
+        self._weights = panels.packed, panels.count, self._tasks, panels.depth, panels.group
 
     def _prepared(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self._panels.inputs:
