@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from support.checkpoints import PROSE, judge, logprob_errors
+from support.ranks import reading_about_half
 from support.servers import as_process
 from xllm import LLM
 
@@ -37,7 +38,7 @@ def test_a_mixture_of_experts_calls_a_tool_of_its_own_accord(tmp_path):
 
 
 def test_a_mixture_of_experts_on_two_processes_matches_transformers():
-    with LLM(MOE, device="cpu", dtype="float32", tp_size=2, ep_size=2) as llm:
+    with reading_about_half(), LLM(MOE, device="cpu", dtype="float32", tp_size=2, ep_size=2) as llm:
         assert max(logprob_errors(llm, MOE, PROSE[5000:5400], new_tokens=6)) < 0.001
     judge.cache_clear()
 

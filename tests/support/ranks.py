@@ -4,8 +4,19 @@ import gc
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 from xllm import LLM
+from xllm.models.weights import Weights
+
+
+@contextmanager
+def reading_about_half():
+    """Of the checkpoint's parameters, in this process, which leaves about half to the other of two ranks."""
+    with mock.patch.object(Weights, "read", autospec=True, side_effect=Weights.read) as read:
+        yield
+    weights = read.call_args_list[0].args[0]
+    assert 0.42 < weights.loaded / weights.stored < 0.58
 
 
 def free_address():

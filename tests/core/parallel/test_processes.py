@@ -16,11 +16,10 @@ from safetensors.torch import load_file, save_file
 
 from support.checkpoints import PROSE, REAL, logprob_errors
 from support.plugins import register
-from support.ranks import free_address
+from support.ranks import free_address, reading_about_half
 from support.servers import child_environment, until
 from xllm import LLM, SamplingParams
 from xllm.errors import GenerationError
-from xllm.models.weights import Weights
 
 LONG = SamplingParams(max_tokens=1000, n=64, ignore_eos=True)
 
@@ -30,14 +29,11 @@ def workers():
 
 
 @pytest.mark.real
-def test_a_real_model_on_two_pinned_processes_that_listen_on_loopback_until_one_is_killed(monkeypatch):
-    read, allowed = [], os.sched_getaffinity(0)
-    monkeypatch.setattr(
-        Weights, "read", lambda self, *args, plain=Weights.read: read.append(self) or plain(self, *args)
-    )
-    llm = LLM(REAL, device="cpu", dtype="float32", tp_size=2, num_speculative_tokens=0)
+def test_a_real_model_on_two_pinned_processes_that_listen_on_loopback_until_one_is_killed():
+    allowed = os.sched_getaffinity(0)
+    with reading_about_half():
+        llm = LLM(REAL, device="cpu", dtype="float32", tp_size=2)
     assert max(logprob_errors(llm, REAL, PROSE[5000:6000])) < 0.001
-    assert 0.4 < read[0].loaded / read[0].stored < 0.6
 
     [worker] = workers()
     sockets = [*worker.net_connections(), *psutil.Process().net_connections()]

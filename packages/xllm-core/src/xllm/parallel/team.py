@@ -86,20 +86,15 @@ class Team:
             with backend.stream.scope():
                 group = self._global_group = vendor_group(meeting, self._place, collective)
         shard = Shard(meeting.rank, config.tp_size, config.ep_size)
-        return load_device(
-            config, checkpoint, backend, Ranks(shard, group, on_this_machine, meeting.gather, meeting.agree)
-        )
+        ranks = Ranks(shard, group, on_this_machine, meeting.gather, meeting.agree)
+        return load_device(config, checkpoint, backend, ranks)
 
     def _facts(self, checkpoint: Checkpoint) -> dict[str, Any]:
         settings = {name: value for name, value in asdict(self._config).items() if name not in _OWN_SETTINGS}
         model = {f"the model's {name}": value for name, value in checkpoint.settings.items() if name[0] != "_"}
         versions = {f"the version of {name}": version(name) for name in ("xllm-core", "torch")}
-        return (
-            settings
-            | model
-            | versions
-            | {"the backend": self._plugin.name, "draft_model": bool(self._config.draft_model)}
-        )
+        others = {"the backend": self._plugin.name, "draft_model": bool(self._config.draft_model)}
+        return settings | model | versions | others
 
     def _start(self, offset: int, index: int) -> subprocess.Popen[bytes]:
         """In a session of its own, so that Ctrl-C lets rank 0 finish its requests."""

@@ -94,30 +94,32 @@ class DraftModel:
 
     def propose(self, counts: dict[Sequence, int]) -> None:
         """A lone sequence leaves the draft arithmetic to spare, so there it speculates too, on any hint from lookup."""
-        starts = {
-            sequence: self._catch_up(sequence, self.policy.max_tokens // len(counts) - _HINTS) for sequence in counts
-        }
+        most = self.policy.max_tokens // len(counts) - _HINTS
+        starts = {sequence: self._catch_up(sequence, most) for sequence in counts}
         while starts:
             settled = {sequence: len(sequence.tokens) for sequence in starts}
             if len(counts) == 1:
-                PromptLookup().propose(
-                    {each: min(count - len(each.guesses) - 1, _HINTS) for each, count in counts.items()}
-                )
-            self._forward([Chunk(sequence, start, len(sequence.tokens)) for sequence, start in starts.items()])
-            rows, samples, first_row = [], [], 0
-            for sequence, start in starts.items():
-                for position in range(settled[sequence] - 1, len(sequence.tokens)):
-                    rows.append(first_row + position - start)
-                    samples.append(sequence.sampling_after(position).row())
-                first_row += len(sequence.tokens) - start
-            self.executor.sample([Sampling(np.array(rows, np.int32), sample_batch(samples))], [])
-            tokens, starts = iter(self.executor.collect().tokens), {}
+                [(lone, count)] = counts.items()
+                PromptLookup().propose({lone: min(count - len(lone.guesses) - 1, _HINTS)})
+            tokens, starts = iter(self._sample(starts, settled)), {}
             for sequence, length in settled.items():
                 own = list(islice(tokens, len(sequence.tokens) - length + 1))
                 agreed = next((i for i, hint in enumerate(sequence.tokens[length:]) if hint != own[i]), len(own) - 1)
                 sequence.keep(length + agreed)
                 if own[agreed] >= 0 and sequence.guess(own[agreed]) and len(sequence.guesses) < counts[sequence]:
                     starts[sequence] = length + agreed
+
+    def _sample(self, starts: dict[Sequence, int], settled: dict[Sequence, int]) -> list[int]:
+        """Compute each sequence from its start, and sample after its last settled token and after each hint."""
+        self._forward([Chunk(sequence, start, len(sequence.tokens)) for sequence, start in starts.items()])
+        rows, samples, first_row = [], [], 0
+        for sequence, start in starts.items():
+            for position in range(settled[sequence] - 1, len(sequence.tokens)):
+                rows.append(first_row + position - start)
+                samples.append(sequence.sampling_after(position).row())
+            first_row += len(sequence.tokens) - start
+        self.executor.sample([Sampling(np.array(rows, np.int32), sample_batch(samples))], [])
+        return self.executor.collect().tokens
 
     def _catch_up(self, sequence: Sequence, most: int) -> int:
         """Compute all but at most so many of the sequence's last tokens, and return where those start."""

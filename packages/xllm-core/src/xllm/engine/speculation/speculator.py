@@ -109,9 +109,8 @@ class Speculator:
     def _plan(self, chunks: list[Chunk]) -> _Plan | None:
         policy = self.scheduler.policy
         most = min(self.most + 1, policy.max_tokens // len(chunks), policy.max_chunk or policy.max_tokens) - 1
-        if len(chunks) > MOST_SEQUENCES or not all(
-            each.generated and start + 1 == each.committed for each, start, _ in chunks
-        ):
+        decoding = (each.generated and start + 1 == each.committed for each, start, _ in chunks)
+        if len(chunks) > MOST_SEQUENCES or not all(decoding):
             return None
         if self.adaptive and not self._steps.knows(len(chunks)):
             return None
