@@ -48,11 +48,12 @@ def available(session: nox.Session) -> set[str]:
 @nox.session
 def everything(session: nox.Session) -> None:
     """All the sessions below but bench, two at a time."""
+    environment = {**os.environ, "XLLM_ONE_OF_SEVERAL": "1", "OMP_NUM_THREADS": "1"}
 
     def fails(name: str) -> bool:
         command = [sys.executable, "-m", "nox", "--session", name, "--", *session.posargs]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        result = subprocess.run(command, env={**os.environ, "XLLM_ONE_OF_SEVERAL": "1"}, **options)
+        result = subprocess.run(command, env=environment, **options)
         print(result.stdout, flush=True)
         return result.returncode != 0
 

@@ -23,22 +23,23 @@ def test_conformance(name, dtype):
     assert (result.status, result.detail) == ("passed", "")
 
 
-def test_the_tiles_for_avx512_conform():
-    """LLVM splits their vectors to fit whatever this CPU has."""
-    command = [sys.executable, "-m", "xllm", "backend", "check", "cpu", "--no-timing"]
-    result = subprocess.run(command, env={**os.environ, "XLLM_CPU_TILES": "avx512"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
-def test_integer_products_conform_without_x86s_instruction():
-    code = """
+@pytest.mark.parametrize(
+    ("tiles", "checks"),
+    [("avx512", sorted(conformance.CHECKS.keys() - {"grouped_matmul", "quantized"})), ("neon", [])],
+)
+def test_other_processors_tiles_conform(tiles, checks):
+    """LLVM splits their vectors to fit whatever this CPU has. Experts use the same tile, which is slow to compile."""
+    code = f"""
 from xllm.backend.discovery import discover, select
+from xllm.conformance import check
 from xllm.conformance.trial import Trial
+for name in {checks}:
+    assert (result := check("cpu", name)).status == "passed", result
 trial = Trial(*select(discover(), "cpu"), "bfloat16", timed=False)
-weight = trial.quantized("int8", 32, 41, 75)
-trial.agree(*trial.make("int8", lambda backend: backend.linear(weight)), trial.random(9, 75))
+weight = trial.quantized("int4", 32, 41, 75)
+trial.agree(*trial.make("int4", lambda backend: backend.linear(weight)), trial.random(9, 75))
 """
-    subprocess.run([sys.executable, "-c", code], env={**os.environ, "XLLM_CPU_TILES": "neon"}, check=True)
+    subprocess.run([sys.executable, "-c", code], env={**os.environ, "XLLM_CPU_TILES": tiles}, check=True)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
@@ -120,3 +121,11 @@ def test_weights_keep_the_checkpoints_type(tmp_path, dtype):
 def test_real_weights_match_transformers(dtype, bound):
     with LLM(REAL, device="cpu", dtype=dtype) as llm:
         assert max(logprob_errors(llm, REAL, PROSE[5000:9000], new_tokens=64)) < bound
+
+
+def test_the_validation_script_runs(request):
+    """On a small model, since its real work takes an accelerator."""
+    script = request.config.rootpath / "benchmarks" / "validate.py"
+    output = subprocess.check_output([sys.executable, script, "cpu", "--small"], text=True)
+    for line in ("Mean logprob error", "one stream, eager", "8 requests, xllm", "8 requests, Transformers"):
+        assert line in output

@@ -35,14 +35,6 @@ def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype)
 
 
-def test_the_validation_script_runs(request):
-    """On the CPU backend and a small model, since its real work takes a GPU."""
-    script = request.config.rootpath / "benchmarks" / "validate.py"
-    output = subprocess.check_output([sys.executable, script, "cpu", "--small"], text=True)
-    for line in ("Mean logprob error", "one stream, eager", "8 requests, xllm", "8 requests, Transformers"):
-        assert line in output
-
-
 def test_speculation(device, tmp_path):
     assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16")
 

@@ -66,24 +66,21 @@ class Loader:
         config, memory = self.config, self._memory()
         if checkpoint.pooling and config.draft_model:
             raise ConfigError("draft_model is for models that generate, and this one embeds")
-        other = (
-            self._draft_checkpoint(checkpoint) if config.draft_model and config.num_speculative_tokens != 0 else None
-        )
+        drafts, kind = config.draft_model and config.num_speculative_tokens != 0, cast(Code | None, config.quantization)
+        other = self._draft_checkpoint(checkpoint) if drafts else None
         weights, attention = self._weights(checkpoint), self._attention(checkpoint)
         other_attention = other and self._attention(other)
         page = attention.bytes_per_page + (other_attention.bytes_per_page if other_attention else 0)
         pages_beside = partial(count_pages, config, self._spec(checkpoint), memory, page)
-        bits = {"int4": 4, "int8": 8}.get(config.quantization or "", 8 if checkpoint.scheme else 8 * weights.itemsize)
+        bits = {"int4": 4, "int8": 8}.get(kind or "", 8 if checkpoint.scheme else 8 * weights.itemsize)
         pages_beside(weights.stored * bits // 8 // config.tp_size)  # refuses before reading what cannot fit
 
-        main = self._model(checkpoint, weights, attention, cast(Code | None, config.quantization), vision=True)
+        main = self._model(checkpoint, weights, attention, kind, vision=True)
         draft = None
         if other and other_attention:
-            draft = self._model(other, self._weights(other), other_attention, cast(Code | None, config.quantization))
+            draft = self._model(other, self._weights(other), other_attention, kind)
         elif all(self._of_each_rank(self._wants_copy(checkpoint, main, memory))):
-            draft = self._model(
-                checkpoint, self._weights(checkpoint), attention, "int4" if config.quantization else "int8"
-            )
+            draft = self._model(checkpoint, self._weights(checkpoint), attention, "int4" if kind else "int8")
         on_each = (main.bytes + (draft.bytes if draft else 0)) // self.backend.target.devices
         axes = main.vision.rope_axes if main.vision else None
         listed = self._of_each_rank(None if axes is None else axes.tolist())[0]

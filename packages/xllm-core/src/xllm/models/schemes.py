@@ -4,7 +4,7 @@ Only weights are read. Scales for activations or the KV cache are left aside, an
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,20 @@ from xllm.errors import CheckpointError
 Fetch = Callable[[str], Tensor | None]
 """One of a projection's tensors by the last part of its name, if it is there."""
 
+_INTEGERS: dict[int, Code] = {4: "int4", 8: "int8"}
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of eight neighbouring outputs
 _COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+
+
+class _Stored(NamedTuple):
+    """With outputs on the first axis. Scales and zeros may each serve several rows."""
+
+    kind: Code
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
+    groups: Tensor | None
+    """Of each input."""
 
 
 class Scheme:
@@ -34,44 +46,30 @@ class Scheme:
 
     def read(self, fetch: Fetch, outputs: int, inputs: int) -> Quantized | None:
         """`None` for a projection that the checkpoint has left unquantized."""
-
-        def needed(name: str) -> Tensor:
-            if (tensor := fetch(name)) is None:
-                raise ValueError(f"it has no {name}")
-            return tensor
-
-        kind: Code
         if (words := fetch("qweight")) is not None:
-            bits, scales, groups = self._settings.get("bits", 4), needed("scales").T, fetch("g_idx")
-            if self._method == "awq":
-                codes, zeros = (_unpack(x, 4).view(len(x), -1, 8)[..., _AWQ_PLACES] for x in (words, needed("qzeros")))
-                codes, zeros = codes.flatten(1).T, zeros.flatten(1).T
-            else:  # the first version of GPTQ's files stores each zero less one
-                codes, less = _unpack(words.T, bits), self._layout("gptq") == "gptq"
-                zeros = (_unpack(needed("qzeros"), bits).T + less) & 2**bits - 1
+            stored = _awq(fetch, words) if self._method == "awq" else self._gptq(fetch, words)
         elif (words := fetch("weight_packed")) is not None:
-            bits = 4 if words.shape[1] == -(-inputs // 8) else 8
-            codes, scales, groups = _unpack(words, bits)[:, :inputs], needed("weight_scale"), fetch("weight_g_idx")
-            stored = fetch("weight_zero_point")
-            zeros = torch.tensor(2 ** (bits - 1)) if stored is None else _unpack(stored.T, bits).T[:outputs]
-        elif (codes := needed("weight")).itemsize == 1:
-            scales = needed("weight_scale" if fetch("weight_scale_inv") is None else "weight_scale_inv")
-            bits, groups, stored = 8, fetch("weight_g_idx"), fetch("weight_zero_point")
-            zeros = torch.tensor(0) if stored is None or codes.is_floating_point() else stored.int()
-            if codes.dtype == torch.int8:
-                codes, zeros = codes.view(torch.uint8) ^ 128, zeros + 128
+            stored = _packed(fetch, words, outputs, inputs)
+        elif (weight := _needed(fetch, "weight")).itemsize == 1:
+            stored = _bytes(fetch, weight)
         else:
             return None
+        kind, codes, scales, zeros, groups = stored
         if codes.shape != (outputs, inputs) or codes.dtype not in (torch.uint8, torch.float8_e4m3fn):
             raise ValueError(f"it is {tuple(codes.shape)} of {codes.dtype}, but config.json implies {outputs, inputs}")
-        kind = "fp8" if codes.is_floating_point() else "int4" if bits == 4 else "int8"
         scales = scales.float().reshape(-1, 1) if scales.ndim < 2 else scales.float()
         zeros = zeros.to(torch.uint8).reshape(scales.shape if zeros.numel() > 1 else ()).expand(scales.shape)
         height, group = self._block(outputs, len(scales)), self._block(inputs, scales.shape[1])
         scales, zeros = (x.repeat_interleave(height, 0)[:outputs] for x in (scales, zeros))
-        order = _input_order(groups, group)
+        order = None if groups is None else _input_order(groups, group)
         codes = codes if order is None else codes[:, order]
         return Quantized(kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order)
+
+    def _gptq(self, fetch: Fetch, words: Tensor) -> _Stored:
+        """The first version of its files stores each zero less one."""
+        bits, less = self._settings.get("bits", 4), self._layout("gptq") == "gptq"
+        zeros = (_unpack(_needed(fetch, "qzeros"), bits).T + less) & 2**bits - 1
+        return _Stored(_INTEGERS[bits], _unpack(words.T, bits), _needed(fetch, "scales").T, zeros, fetch("g_idx"))
 
     def _layout(self, default: str) -> str:
         names = "checkpoint_format", "format", "version" if self._method == "awq" else "fmt"
@@ -84,10 +82,8 @@ class Scheme:
             return str(method)
         if (layout := self._layout(layouts[method][0])) not in layouts[method]:
             return f"{method} in the layout {layout}"
-        if (
-            settings.get("transform_config")
-            or (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
-        ):
+        sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
+        if sparse or settings.get("transform_config"):
             return f"{method}, with transforms or sparsity"
         if settings.get("dynamic"):
             return f"{method}, with settings that vary by layer"
@@ -101,13 +97,40 @@ class Scheme:
         """How many of `length` rows or columns share each of so many scales."""
         sizes = [length, 1]
         for weights in self._weights:
-            sizes += [
-                weights.get("group_size") or 1,
-                *(weights.get("block_structure") or weights.get("weight_block_size") or ()),
-            ]
+            block = weights.get("block_structure") or weights.get("weight_block_size") or ()
+            sizes += [weights.get("group_size") or 1, *block]
         if fitting := [size for size in sizes if size > 0 and -(-length // size) == scales]:
             return fitting[0]
         raise ValueError(f"it has {scales} scales along {length} weights, which fits no group size in config.json")
+
+
+def _awq(fetch: Fetch, words: Tensor) -> _Stored:
+    both = words, _needed(fetch, "qzeros")
+    codes, zeros = (_unpack(x, 4).view(len(x), -1, 8)[..., _AWQ_PLACES].flatten(1).T for x in both)
+    return _Stored("int4", codes, _needed(fetch, "scales").T, zeros, None)
+
+
+def _packed(fetch: Fetch, words: Tensor, outputs: int, inputs: int) -> _Stored:
+    """compressed-tensors' words. One checkpoint may have both widths."""
+    bits, points = 4 if words.shape[1] == -(-inputs // 8) else 8, fetch("weight_zero_point")
+    zeros = torch.tensor(2 ** (bits - 1)) if points is None else _unpack(points.T, bits).T[:outputs]
+    codes = _unpack(words, bits)[:, :inputs]
+    return _Stored(_INTEGERS[bits], codes, _needed(fetch, "weight_scale"), zeros, fetch("weight_g_idx"))
+
+
+def _bytes(fetch: Fetch, weight: Tensor) -> _Stored:
+    scales = _needed(fetch, "weight_scale" if fetch("weight_scale_inv") is None else "weight_scale_inv")
+    groups, points = fetch("weight_g_idx"), fetch("weight_zero_point")
+    if weight.is_floating_point():
+        return _Stored("fp8", weight, scales, torch.tensor(0), groups)
+    zeros, shift = torch.tensor(0) if points is None else points.int(), 128 if weight.dtype == torch.int8 else 0
+    return _Stored("int8", weight.view(torch.uint8) ^ shift, scales, zeros + shift, groups)
+
+
+def _needed(fetch: Fetch, name: str) -> Tensor:
+    if (tensor := fetch(name)) is None:
+        raise ValueError(f"it has no {name}")
+    return tensor
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
@@ -116,13 +139,10 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2) if bits == 4 else pairs
 
 
-def _input_order(groups: Tensor | None, size: int) -> Tensor | None:
+def _input_order(groups: Tensor, size: int) -> Tensor | None:
     """GPTQ may group inputs by importance instead of by place. This order brings each group together."""
-    if (
-        groups is None
-        or groups.equal(usual := torch.arange(len(groups), dtype=groups.dtype) // size)
-        or groups.max() < 0
-    ):
+    usual = torch.arange(len(groups), dtype=groups.dtype) // size
+    if groups.equal(usual) or groups.max() < 0:
         return None
     ranked, order = groups.sort(stable=True)
     if not ranked.equal(usual):
