@@ -32,6 +32,7 @@ class Meeting:
         self.suspect: Callable[[], str | None] = lambda: None
         """A failure that this process knows of by other means."""
         self._exchanges, self._over = itertools.count(), threading.Event()
+        self._pulse: threading.Thread | None = None
         self._heard: dict[int, tuple[int, float]] = {}
         launched = "TORCHELASTIC_RUN_ID" in os.environ  # its store outlives a restart, and serves every model
         self._prefix = f"xllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}" if launched else "xllm"
@@ -45,7 +46,8 @@ class Meeting:
         if self.store.add(f"pulse/{self.rank}", 1) > 1:
             raise ConfigError(f"two processes are rank {self.rank}; each machine needs a node_rank of its own")
         # Two threads, since a call to the store blocks for as long as the link is down.
-        threading.Thread(target=self._beat, args=(self._connect(),), name="xllm-pulse", daemon=True).start()
+        self._pulse = threading.Thread(target=self._beat, args=(self._connect(),), name="xllm-pulse", daemon=True)
+        self._pulse.start()
         threading.Thread(target=self._watch, name="xllm-watch", daemon=True).start()
 
     def exchange(self, value: Any) -> Iterator[tuple[int, Any]]:
@@ -97,6 +99,8 @@ class Meeting:
 
     def end(self) -> None:
         self._over.set()
+        if self._pulse and self._pulse is not threading.current_thread():
+            self._pulse.join(0.5)  # torch prints a stack trace if the store goes during a call
         self._server = None
 
     def _serve(self) -> Any:
@@ -104,9 +108,9 @@ class Meeting:
         family, *_, address = socket.getaddrinfo(self._host, self.port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
         self.port = listener.getsockname()[1]
-        return distributed.TCPStore(
-            self._host, self.port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        # In torch 2.7, only the store without libuv takes a socket.
+        options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "use_libuv": False}
+        return distributed.TCPStore(self._host, self.port, master_listen_fd=listener.detach(), **options)
 
     def _connect(self) -> Any:
         client = distributed.TCPStore(self._host, self.port, timeout=timedelta(seconds=JOIN_SECONDS))
