@@ -6,8 +6,8 @@ from typing import Any
 
 from xllm import SamplingParams
 from xllm.engine.admission import Admission
+from xllm.engine.cache.pages import PagePool
 from xllm.engine.core import Engine
-from xllm.engine.pages import PagePool
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.step import Results
 

@@ -32,7 +32,7 @@ def test_other_processors_tiles_conform(tiles, checks):
     code = f"""
 from xllm.backend.discovery import discover, select
 from xllm.conformance import check
-from xllm.conformance.trial import Trial
+from xllm.conformance.context import Trial
 for name in {checks}:
     assert (result := check("cpu", name)).status == "passed", result
 trial = Trial(*select(discover(), "cpu"), "bfloat16", timed=False)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from xllm import LLM
-from xllm.models.weights import Weights
+from xllm.checkpoint.weights import Weights
 
 
 @contextmanager

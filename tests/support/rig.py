@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 
 from xllm import SamplingParams
 from xllm.engine.admission import Admission
+from xllm.engine.cache.pages import PagePool
 from xllm.engine.core import Engine
-from xllm.engine.pages import PagePool
-from xllm.engine.request import Score
+from xllm.engine.messages import Score
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.proposers import Cost, Offer
 from xllm.engine.speculation.speculator import Speculator

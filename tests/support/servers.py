@@ -14,7 +14,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from xllm.server.app import create_app
-from xllm.server.exchange import Service
+from xllm.server.handler import Service
 from xllm.server.settings import ServerConfig
 
 

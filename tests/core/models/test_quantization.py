@@ -7,8 +7,8 @@ from support.checkpoints import PROSE, logprob_errors, write_checkpoint
 from support.families import FAMILIES
 from support.quantized import SCHEMES, SIZES, compressed, quantize_checkpoint
 from xllm import LLM
+from xllm.checkpoint.quantize import quantize
 from xllm.errors import CheckpointError
-from xllm.models.quantize import quantize
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

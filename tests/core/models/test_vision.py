@@ -78,7 +78,7 @@ def judged(folder, family, tokens, images):
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_two_images_in_chunks_match_transformers(checkpoints, family, device):
     llm, images = LLM(checkpoints[family], device=device, max_tokens_per_batch=7), [picture(1), picture(2, (50, 130))]
-    bias = {llm.intake.tokenizer.token_id(VISION_FAMILIES[family]): -100}
+    bias = {llm.input_processor.tokenizer.token_id(VISION_FAMILIES[family]): -100}
     [output] = llm.chat(
         ask(*images), SamplingParams(seed=0, max_tokens=8, logprobs=0, prompt_logprobs=0, logit_bias=bias)
     )

@@ -12,7 +12,7 @@ import pytest
 
 from support.servers import as_process, events, in_thread, log_lines, metrics, until
 from xllm import LLM
-from xllm.text.grammar import GrammarCompiler
+from xllm.frontend.text.grammar import GrammarCompiler
 
 PATH = "/v1/completions"
 LONG = {"prompt": "a secret", "max_tokens": 1000, "ignore_eos": True}
@@ -45,7 +45,7 @@ def test_a_client_that_hangs_up_is_aborted_whether_queued_or_running(order, tiny
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(llm, monkeypatch):
-    monkeypatch.setattr("xllm.server.exchange.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("xllm.server.handler.STALL_SECONDS", 0.5)
     with in_thread(llm) as client, connect(client, LONG | {"stream": True, "n": 8, "logprobs": 100}, 1024):
         until(lambda: llm.stats().running)
         assert client.post(PATH, json={"prompt": "b"}).status_code == 200

@@ -5,7 +5,7 @@ import pytest
 
 from support.checkpoints import VOCAB
 from support.servers import in_thread
-from xllm.server.guard import MAX_BODY_BYTES
+from xllm.server.middleware import MAX_BODY_BYTES
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BASES = {

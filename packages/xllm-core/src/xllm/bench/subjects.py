@@ -14,8 +14,8 @@ from xllm.bench.workload import Prompt
 from xllm.config import dtype_name
 from xllm.engine.stats import ModelSize
 from xllm.errors import XllmError, describe
+from xllm.frontend.text.conversation import ChatOptions
 from xllm.params import SamplingParams
-from xllm.text.conversation import ChatOptions
 
 if TYPE_CHECKING:
     from xllm.llm import LLM
@@ -59,9 +59,11 @@ class Local:
 
     def complete(self, prompt: Prompt, tokens: int) -> Timing:
         started, params = time.perf_counter(), SamplingParams(max_tokens=tokens, temperature=1, ignore_eos=True)
-        intake = self._llm.intake
+        input_processor = self._llm.input_processor
         generation = (
-            intake.completion(prompt, params) if isinstance(prompt, str) else intake.chat(prompt, params, ChatOptions())
+            input_processor.completion(prompt, params)
+            if isinstance(prompt, str)
+            else input_processor.chat(prompt, params, ChatOptions())
         )
         arrivals = [time.perf_counter() for _ in self._llm.batch([generation])]
         usage = generation.output.usage

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import attrs
 
 from xllm.config import EngineConfig
+from xllm.distributed.placement import follows
 from xllm.errors import ConfigError
-from xllm.parallel.place import follows
 
 if TYPE_CHECKING:
     from xllm.llm import LLM

@@ -15,10 +15,10 @@ from attrs import frozen
 
 from xllm.backend.discovery import discover, select
 from xllm.conformance import attention, device, model, ops, sampler
-from xllm.conformance.trial import Mismatch, Trial
+from xllm.conformance.context import CheckContext, Mismatch
 from xllm.errors import describe
 
-CHECKS: dict[str, Callable[[Trial], None]] = {
+CHECKS: dict[str, Callable[[CheckContext], None]] = {
     "stream": device.check_stream,
     "memory_info": device.check_memory,
     "embedding": ops.check_embedding,
@@ -50,7 +50,7 @@ class Result:
 
 def check(device: str, name: str, *, dtype: str = "auto", timed: bool = False) -> Result:
     """Run one of `CHECKS` on `NAME[:INDEX]`."""
-    trial = Trial(*select(discover(), device), dtype, timed)
+    trial = CheckContext(*select(discover(), device), dtype, timed)
     if name not in ("model", "quantized") and name not in trial.backend.served:
         return Result(name, "fallen back")
     try:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from xllm.backend import Attention, AttentionSpec, BatchLayout
 from xllm.backend.active import Backend
-from xllm.conformance.trial import Trial, require
+from xllm.conformance.context import CheckContext, require
 from xllm.engine.step import batch_layout
 
 _LONG = 300  # past the blocks in which kernels usually take keys
 
 
-def check_attention(trial: Trial) -> None:
+def check_attention(trial: CheckContext) -> None:
     sizes = trial.backend.capabilities.page_sizes
     base = AttentionSpec(
         heads=6, kv_heads=2, head_size=64, scale=0.2, page_size=sizes[0], max_context=2048, windows=(None, None)
@@ -38,7 +38,7 @@ def check_attention(trial: Trial) -> None:
     _race(trial, evolve(base, heads=16, kv_heads=4, windows=(None,)))
 
 
-def _compare(trial: Trial, spec: AttentionSpec, op: Attention, judge: Attention) -> None:
+def _compare(trial: CheckContext, spec: AttentionSpec, op: Attention, judge: Attention) -> None:
     page = spec.page_size
     least = spec.page_values * trial.target.dtype.itemsize
     require(op.bytes_per_page >= least, f"bytes_per_page is {op.bytes_per_page}, but a page holds {least}")
@@ -78,7 +78,7 @@ def _layouts(steps: Sequence[tuple[int, ...]], page_size: int) -> tuple[int, Ite
     return tables.size + 1, map(layout, steps, np.cumsum(steps, axis=0))
 
 
-def _race(trial: Trial, spec: AttentionSpec) -> None:
+def _race(trial: CheckContext, spec: AttentionSpec) -> None:
     """Eight sequences decode at a context of 512."""
     pages, (prompts, decode) = _layouts([(511,) * 8, (1,) * 8], spec.page_size)
     widths = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]

@@ -4,10 +4,10 @@ import copy
 
 import torch
 
-from xllm.conformance.trial import Trial, require
+from xllm.conformance.context import CheckContext, require
 
 
-def check_stream(trial: Trial) -> None:
+def check_stream(trial: CheckContext) -> None:
     trial.case, trial.accepted = "copies in a row, then one wait", 1
     sent = [trial.integers(1000, 300) for _ in range(12)]
     with trial.stream.scope():
@@ -32,7 +32,7 @@ def check_stream(trial: Trial) -> None:
     require(status.seconds >= 0, "the time waited is negative")
 
 
-def check_memory(trial: Trial) -> None:
+def check_memory(trial: CheckContext) -> None:
     trial.case, trial.accepted = "the figures", 1
     free, total = (memory := trial.backend.memory_info()).free, memory.total
     require(all(count is None or isinstance(count, int) for count in (free, total)), f"{memory} is not in whole bytes")

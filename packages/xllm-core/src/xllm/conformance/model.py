@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from xllm.config import dtype_name
-from xllm.conformance.trial import Trial, require
+from xllm.conformance.context import CheckContext, require
 from xllm.engine.stats import DeviceStats
 from xllm.llm import LLM
 from xllm.outputs import RequestOutput
@@ -29,12 +29,12 @@ _CONFIG = {
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 
 
-def check_model(trial: Trial) -> None:
+def check_model(trial: CheckContext) -> None:
     trial.case, trial.accepted = "eagerly", 1
     _generate(trial, enable_graph=False)
 
 
-def check_graphs(trial: Trial) -> None:
+def check_graphs(trial: CheckContext) -> None:
     trial.case = "replayed with other lengths, pages and padding"
     stats, fallbacks = _generate(trial, enable_graph=True)
     if stats.eager_steps["unsupported"] or (stats.eager_steps["capture_failed"] and fallbacks):
@@ -45,7 +45,7 @@ def check_graphs(trial: Trial) -> None:
     require(stats.graph_replays > stats.graph_captures, "no graph was replayed a second time")
 
 
-def _generate(trial: Trial, *, enable_graph: bool) -> tuple[DeviceStats, set[str]]:
+def _generate(trial: CheckContext, *, enable_graph: bool) -> tuple[DeviceStats, set[str]]:
     """Sequences cross a page's end and finish one by one; a second round takes the pages of the first."""
     page = trial.backend.capabilities.page_sizes[0]
     lengths, counts = (page - 2, 3, 2 * page + 1, 1, 9), (7, 2, 5, 8, 3)
@@ -67,7 +67,7 @@ def _generate(trial: Trial, *, enable_graph: bool) -> tuple[DeviceStats, set[str
             return llm.stats().device, llm.backend.fallbacks
 
 
-def _compare(trial: Trial, output: RequestOutput, judge: LLM) -> None:
+def _compare(trial: CheckContext, output: RequestOutput, judge: LLM) -> None:
     tokens, logprobs = output.outputs[0].token_ids, output.outputs[0].logprobs or []
     scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
     [scored] = judge.generate(output.prompt_token_ids + tokens, scoring, use_tqdm=False)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from xllm.backend import Activation, Code, Router, RouterSpec
-from xllm.conformance.trial import Trial
+from xllm.conformance.context import CheckContext
 
 _ROWS = (1, 2, 3, 7, 33, 101)
 _ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 
 
-def check_embedding(trial: Trial) -> None:
+def check_embedding(trial: CheckContext) -> None:
     for vocab, width in [(67, 37), (257, 128)]:
         if ops := trial.make(f"{vocab} tokens of width {width}", methodcaller("embedding", trial.matrix(vocab, width))):
             tokens = torch.cat([torch.tensor([0, vocab - 1], dtype=torch.int32), trial.integers(vocab, 31)])
@@ -24,7 +24,7 @@ def check_embedding(trial: Trial) -> None:
     trial.race(methodcaller("embedding", trial.weight(16384, 1024)), trial.random(4, 1024))
 
 
-def check_linear(trial: Trial) -> None:
+def check_linear(trial: CheckContext) -> None:
     for inputs, outputs, biased in [(1, 1, False), (37, 83, True), (131, 17, False), (256, 320, True)]:
         factory = methodcaller("linear", trial.matrix(outputs, inputs), trial.weight(outputs) if biased else None)
         if ops := trial.make(f"{inputs} to {outputs}", factory):
@@ -33,7 +33,7 @@ def check_linear(trial: Trial) -> None:
     trial.race(methodcaller("linear", trial.weight(4096, 2048)), trial.random(16, 2048))
 
 
-def check_grouped_matmul(trial: Trial) -> None:
+def check_grouped_matmul(trial: CheckContext) -> None:
     for (inputs, outputs), activation in product([(37, 42), (128, 256)], (None, *_ACTIVATIONS)):
         weight = trial.matrix(5, outputs, inputs)
         case = f"{inputs} to {outputs} with {activation or 'no activation'}"
@@ -51,7 +51,7 @@ def check_grouped_matmul(trial: Trial) -> None:
     trial.race(methodcaller("grouped_matmul", trial.weight(16, 1024, 1024), "silu"), trial.random(64, 1024), evenly)
 
 
-def check_quantized(trial: Trial) -> None:
+def check_quantized(trial: CheckContext) -> None:
     """A last group that is short, one group for a whole row, and inputs out of order."""
     for kind in (kind for kind in get_args(Code) if kind in trial.backend.capabilities.features):
         for inputs, group, ordered in [(75, 32, True), (300, 300, True), (128, 64, False)]:
@@ -68,7 +68,7 @@ def check_quantized(trial: Trial) -> None:
         trial.race(methodcaller("linear", trial.quantized(weight.kind, 64, 4096, 2048)), trial.random(1, 2048))
 
 
-def check_head_linear(trial: Trial) -> None:
+def check_head_linear(trial: CheckContext) -> None:
     for heads, outputs, inputs in [(3, 21, 37), (2, 128, 64)]:
         if ops := trial.make(
             f"{inputs} to {outputs}", methodcaller("head_linear", trial.matrix(heads, outputs, inputs))
@@ -78,7 +78,7 @@ def check_head_linear(trial: Trial) -> None:
     trial.race(methodcaller("head_linear", trial.weight(16, 512, 128)), trial.random(16, 16, 128))
 
 
-def check_router(trial: Trial) -> None:
+def check_router(trial: CheckContext) -> None:
     cases = {
         "softmax": RouterSpec(experts=7, chosen=3),
         "groups, scaled": RouterSpec(experts=12, chosen=3, normalize=False, scale=2.5, groups=4, chosen_groups=2),
@@ -103,7 +103,7 @@ def _through_experts(router: Router) -> Callable[[Tensor, Tensor], Tensor]:
     return route
 
 
-def check_norm(trial: Trial) -> None:
+def check_norm(trial: CheckContext) -> None:
     for width in (1, 37, 960):
         if ops := trial.make(
             f"width {width}", methodcaller("norm", trial.random(width).to(trial.target.activation_dtype), 1e-5)
@@ -117,7 +117,7 @@ def check_norm(trial: Trial) -> None:
     trial.race(methodcaller("norm", trial.weight(2048), 1e-5), trial.random(256, 2048), trial.random(256, 2048))
 
 
-def check_rope(trial: Trial) -> None:
+def check_rope(trial: CheckContext) -> None:
     for size in (6, 80, 128):
         angles = trial.random(500, size // 2, scale=3)
         factory = methodcaller("rope", torch.cat([angles.cos(), angles.sin()], dim=1))
@@ -128,7 +128,7 @@ def check_rope(trial: Trial) -> None:
     trial.race(factory, trial.random(256, 2048), trial.random(256, 512), trial.integers(500, 256))
 
 
-def check_gated_activation(trial: Trial) -> None:
+def check_gated_activation(trial: CheckContext) -> None:
     for activation in _ACTIVATIONS:
         if ops := trial.make(activation, methodcaller("gated_activation", activation)):
             for rows, width, scale in [(1, 1, 1), (7, 37, 3), (3, 2560, 30)]:
@@ -138,7 +138,7 @@ def check_gated_activation(trial: Trial) -> None:
 
 
 def _tell_activations_apart(
-    trial: Trial, op: Callable[..., Tensor], judge: Callable[..., Tensor], *rest: Tensor
+    trial: CheckContext, op: Callable[..., Tensor], judge: Callable[..., Tensor], *rest: Tensor
 ) -> None:
     """Around -3 the two GELUs differ by a tenth, which even bfloat16 shows if small values count in full."""
     x = torch.cat([torch.linspace(-3.5, -2, 128).bfloat16().float(), torch.ones(128)])[None]

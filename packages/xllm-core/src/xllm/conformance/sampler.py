@@ -5,11 +5,11 @@ from operator import methodcaller
 
 import torch
 
-from xllm.conformance.trial import Trial, require
+from xllm.conformance.context import CheckContext, require
 from xllm.engine.sampling import Edits, SampleRow, sample_batch
 
 
-def check_sampler(trial: Trial) -> None:
+def check_sampler(trial: CheckContext) -> None:
     for vocab in (7, 333, 5003):
         if ops := trial.make(f"a vocabulary of {vocab}", methodcaller("sampler", vocab)):
             rows = _rows(trial, vocab)
@@ -33,7 +33,7 @@ def check_sampler(trial: Trial) -> None:
     trial.race(methodcaller("sampler", 65536), trial.random(16, 65536, scale=2), batch)
 
 
-def _rows(trial: Trial, vocab: int) -> list[SampleRow]:
+def _rows(trial: CheckContext, vocab: int) -> list[SampleRow]:
     edits, words = Edits(), -(-vocab // 32)
     for token in range(0, vocab, 2):
         edits.set(token, 1.5, [0.0, 3.0, -math.inf][token % 3])

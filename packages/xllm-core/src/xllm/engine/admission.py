@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import frozen
 
-from xllm.engine.request import Request
+from xllm.engine.messages import Request
 from xllm.errors import TOO_LONG, RequestError
 from xllm.params import SamplingParams
 

@@ -6,11 +6,11 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from xllm.engine.request import Request, Score, TokenEvent
+from xllm.engine.messages import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import Sequence
 from xllm.engine.speculation.speculator import Speculator
-from xllm.engine.step import Executor, Readout, build_readout, build_step
+from xllm.engine.step import Executor, SamplePlan, build_sample_plan, build_step
 from xllm.errors import GenerationError
 
 _NOT_FINITE = "the model's output is not finite, or every token is ruled out; float16 may have overflowed"
@@ -23,7 +23,7 @@ class Engine:
         self, scheduler: Scheduler, executor: Executor, *, overlap: bool = False, speculator: Speculator | None = None
     ) -> None:
         self.scheduler, self._executor, self._overlap, self._speculator = scheduler, executor, overlap, speculator
-        self._readout: Readout | None = None  # of the step in flight
+        self._in_flight: SamplePlan | None = None  # of the step in flight
         self.requests: dict[str, dict[int, Sequence]] = {}
         """The unfinished choices of each unfinished request."""
 
@@ -50,11 +50,11 @@ class Engine:
         if not chunks:
             return self._retire()
         if speculator:
-            chunks = speculator.extend(chunks, may_guess=self._readout is None)
+            chunks = speculator.extend(chunks, may_guess=self._in_flight is None)
         self._executor.forward(build_step(chunks, self.scheduler.policy.page_size))
         events = self._retire()
-        self._readout = build_readout(chunks)
-        self._executor.sample(self._readout.samplings, self._readout.pooled_rows)
+        self._in_flight = build_sample_plan(chunks)
+        self._executor.sample(self._in_flight.samplings, self._in_flight.pooled_rows)
         if not self._overlap or (speculator and speculator.needs_tokens(chunks)):
             events += self._retire()
         if speculator:
@@ -62,11 +62,11 @@ class Engine:
         return events
 
     def _retire(self) -> list[TokenEvent]:
-        if self._readout is None:
+        if self._in_flight is None:
             return []
-        readout, self._readout, (tokens, scores, hidden) = self._readout, None, self._executor.collect()
-        events = [] if hidden is None else list(self._pool(readout.pooled_for, hidden))
-        for (sequence, guess), token, score in zip(readout.sampled_for, tokens, scores, strict=True):
+        sample_plan, self._in_flight, (tokens, scores, hidden) = self._in_flight, None, self._executor.collect()
+        events = [] if hidden is None else list(self._pool(sample_plan.pooled_for, hidden))
+        for (sequence, guess), token, score in zip(sample_plan.sampled_for, tokens, scores, strict=True):
             request, scored = sequence.request, sequence.prompt_scores
             if sequence.finished or (guess and not sequence.confirm(guess)):
                 continue

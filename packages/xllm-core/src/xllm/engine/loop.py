@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from xllm.console import log
 from xllm.engine.core import Engine
-from xllm.engine.request import Request, TokenEvent
+from xllm.engine.messages import Request, TokenEvent
 from xllm.errors import GenerationError, describe
 
 Sink = Callable[[TokenEvent], object]

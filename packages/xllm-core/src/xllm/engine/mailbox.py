@@ -6,7 +6,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from xllm.engine.loop import Sink
-from xllm.engine.request import TokenEvent
+from xllm.engine.messages import TokenEvent
 
 
 class _Mailbox:

@@ -12,7 +12,7 @@ import numpy as np
 from attrs import evolve
 
 from xllm.backend import SampleBatch
-from xllm.engine.request import Constraint, Request
+from xllm.engine.messages import Constraint, Request
 from xllm.errors import GenerationError
 
 _GREEDY_BELOW = 1e-5

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from attrs import Factory, define, frozen
 
-from xllm.engine.pages import PagePool
+from xllm.engine.cache.pages import PagePool
 from xllm.engine.sequence import Sequence
 from xllm.params import PRIORITIES
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xllm.engine.request import Request, Score
+from xllm.engine.messages import Request, Score
 from xllm.engine.sampling import SamplingState
 from xllm.params import PRIORITIES
 

@@ -7,7 +7,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from xllm.backend import BatchLayout, SampleBatch
-from xllm.engine.request import Score
+from xllm.engine.messages import Score
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
 from xllm.engine.sequence import Guess, Sequence
@@ -91,7 +91,7 @@ def _visuals(chunks: list[tuple[int, Chunk]], layout: BatchLayout) -> tuple[NDAr
     return positions, StepImages(np.concatenate(rows), np.concatenate(features)) if rows else None
 
 
-class Readout(NamedTuple):
+class SamplePlan(NamedTuple):
     """What is read from a step, and for whom."""
 
     samplings: list[Sampling]
@@ -102,11 +102,11 @@ class Readout(NamedTuple):
     """With how many of the rows are each one's."""
 
 
-def build_readout(chunks: list[Chunk]) -> Readout:
+def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
     """Sequences that get a new token are given a placeholder for it, in the place of their guesses."""
     rows: list[int] = []
     samples: list[SampleRow] = []
-    readout, first_row = Readout([], [], [], []), 0
+    sample_plan, first_row = SamplePlan([], [], [], []), 0
     for sequence, start, end in chunks:
         tokens, known, guessed = sequence.tokens, end - len(sequence.guesses), None
         if known < end:
@@ -114,8 +114,8 @@ def build_readout(chunks: list[Chunk]) -> Readout:
             sequence.keep(known)
         needed = range(known if sequence.finished else sequence.first_needed, known)
         if sequence.request.pooling and needed:
-            readout.pooled_rows.extend(first_row + position - start for position in needed)
-            readout.pooled_for.append((sequence, len(needed)))
+            sample_plan.pooled_rows.extend(first_row + position - start for position in needed)
+            sample_plan.pooled_for.append((sequence, len(needed)))
             needed = range(0)
         for position in needed:
             if position + 1 < len(tokens):
@@ -125,15 +125,17 @@ def build_readout(chunks: list[Chunk]) -> Readout:
                 sequence.in_flight = len(rows)
                 tokens.append(0)
             rows.append(first_row + position - start)
-            readout.sampled_for.append((sequence, None))
+            sample_plan.sampled_for.append((sequence, None))
         for guess, state in guessed or ():
             samples.append(state.row())
             rows.append(first_row + guess.position - start)
-            readout.sampled_for.append((sequence, guess))
+            sample_plan.sampled_for.append((sequence, guess))
         first_row += end - start
     parts = (slice(i, i + LOGIT_ROWS) for i in range(0, len(rows), LOGIT_ROWS))
-    readout.samplings.extend(Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts)
-    return readout
+    sample_plan.samplings.extend(
+        Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts
+    )
+    return sample_plan
 
 
 def batch_layout(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from xllm.backend import Activation, Code, Embedding, GroupedMatmul, Linear, Norm, Quantized, Router, RouterSpec
 from xllm.backend.active import Backend
+from xllm.checkpoint.quantize import Matrix, arranged, quantize, widened
+from xllm.checkpoint.weights import Part, Weights
 from xllm.errors import CheckpointError
-from xllm.models.quantize import Matrix, arranged, quantize, widened
-from xllm.models.weights import Part, Weights
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from xllm.checkpoint.hub import Location, read_json
+from xllm.checkpoint.pooling import Pooling, declared_pooling
+from xllm.checkpoint.quantized_formats import Scheme
 from xllm.config import dtype_name
 from xllm.errors import CheckpointError, RequestError, describe
 from xllm.models import registry
-from xllm.models.locate import Location, read_json
-from xllm.models.pooling import Pooling, declared_pooling
-from xllm.models.schemes import Scheme
 from xllm.params import NEUTRAL, SamplingParams
 
 

@@ -10,10 +10,10 @@ from attrs import evolve, field, frozen
 from torch import Tensor
 
 from xllm.backend import Collectives, Embedding, Linear, Router, RouterSpec
+from xllm.checkpoint.weights import Part
 from xllm.errors import ConfigError
 from xllm.models.builder import Builder
 from xllm.models.design import Design
-from xllm.models.weights import Part
 
 _BY_QUERY_HEADS, _BY_KV_HEADS = {"q_proj", "q_b_proj", "kv_b_proj"}, {"k_proj", "v_proj"}
 _WIDENING, _FUSED_WIDENING = {"gate_proj", "up_proj", "w1", "w3"}, {"gate_up_proj", "input_linear"}

@@ -11,16 +11,16 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from xllm.errors import RequestError
-from xllm.server.anthropic import CountBody, MessagesBody
-from xllm.server.chat import ChatBody
-from xllm.server.completions import CompletionBody
 from xllm.server.errors import ApiError, json_response
-from xllm.server.exchange import Exchange, Service
-from xllm.server.guard import Guard
-from xllm.server.protocol import Body
-from xllm.server.responses import ResponsesBody
-from xllm.server.retrieval import EmbeddingsBody, RerankBody
-from xllm.server.tokens import DetokenizeBody, TokenizeBody
+from xllm.server.handler import RequestHandler, Service
+from xllm.server.middleware import GuardMiddleware
+from xllm.server.protocols.anthropic import CountBody, MessagesBody
+from xllm.server.protocols.base import Body
+from xllm.server.protocols.chat import ChatBody
+from xllm.server.protocols.completions import CompletionBody
+from xllm.server.protocols.responses import ResponsesBody
+from xllm.server.protocols.retrieval import EmbeddingsBody, RerankBody
+from xllm.server.protocols.tokens import DetokenizeBody, TokenizeBody
 
 PROTOCOLS: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
@@ -35,7 +35,7 @@ PROTOCOLS: dict[str, type[Body]] = {
 def create_app(service: Service) -> ASGIApp:
     app, served = FastAPI(title="xllm", docs_url=None, redoc_url=None), service.served
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "xllm"}
-    card["max_model_len"] = served.intake.admission.context
+    card["max_model_len"] = served.input_processor.admission.context
 
     for path, kind in PROTOCOLS.items():
         app.post(path, name=kind.__name__)(_endpoint(service, kind))
@@ -78,12 +78,12 @@ def create_app(service: Service) -> ASGIApp:
 
     for failure in (ApiError, RequestError, RequestValidationError, HTTPException):
         app.add_exception_handler(failure, refuse)
-    return Guard(app, service.config.api_key)
+    return GuardMiddleware(app, service.config.api_key)
 
 
 def _endpoint(service: Service, kind: Any) -> Callable[..., Awaitable[Response]]:
     async def generate(body: kind) -> Response:
-        return Exchange(service, body)
+        return RequestHandler(service, body)
 
     return generate
 

@@ -13,8 +13,8 @@ from xllm.llm import LLM
 from xllm.server.app import PROTOCOLS
 from xllm.server.batch_files import Line, Results
 from xllm.server.errors import ApiError, Json
-from xllm.server.guard import MAX_BODY_BYTES, check_nesting
-from xllm.server.protocol import Served
+from xllm.server.middleware import MAX_BODY_BYTES, check_nesting
+from xllm.server.protocols.base import Served
 
 _IN_FLIGHT = 256
 
@@ -23,7 +23,7 @@ async def run_batch(llm: LLM, lines: list[Line], results: Results) -> None:
     """Results are written as they finish. If the engine fails, what it left gets no record, and runs next time."""
     if others := results.models - {llm.name}:
         raise ConfigError(f"{results.path} holds results of {min(others)}; name another output")
-    served = Served(llm.intake, llm.name)
+    served = Served(llm.input_processor, llm.name)
 
     async def work(queue: Iterator[Line]) -> None:
         for line in queue:
@@ -72,7 +72,7 @@ async def _answer(llm: LLM, served: Served, request_id: str, entry: Json) -> Jso
         raise ApiError(400, "stream: a batch cannot stream", "stream")
     reply = await asyncio.to_thread(body.start, served, request_id)
     try:
-        async with aclosing(llm.batch(reply.generations).__aiter__()) as deltas:
+        async with aclosing(llm.batch(reply.states).__aiter__()) as deltas:
             async for place, delta in deltas:
                 list(reply.events(place, delta))
     except GenerationError as error:

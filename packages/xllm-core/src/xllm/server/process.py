@@ -10,7 +10,7 @@ import uvicorn
 from xllm.console import log
 from xllm.llm import LLM
 from xllm.server.app import create_app
-from xllm.server.exchange import Service
+from xllm.server.handler import Service
 from xllm.server.settings import ServerConfig
 
 LINGER_SECONDS = 5
@@ -20,7 +20,7 @@ LINGER_SECONDS = 5
 def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
     """Serve until a signal, or until the engine fails, in which case the reason is returned."""
     if llm.kind != "embedding":
-        llm.intake.grammars  # noqa: B018  # built now, since that would stall every stream
+        llm.input_processor.grammars  # noqa: B018  # built now, since that would stall every stream
     server = _Server(Service(llm, config))
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)

@@ -1,0 +1,1 @@
+"""Reading checkpoints: the hub, safetensors files and quantized formats."""

@@ -1,0 +1,1 @@
+"""The bookkeeping of the KV cache: pages and the prefix cache."""

@@ -1,0 +1,1 @@
+"""A module for each HTTP API: its request body and its reply."""

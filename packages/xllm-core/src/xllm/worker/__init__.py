@@ -1,0 +1,1 @@
+"""The torch side of the engine: loading, memory sizing, and running steps on one device."""

@@ -1,0 +1,116 @@
+"""The forward pass of a step: as a graph where that is possible, and otherwise eagerly."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from attrs import define, evolve, field
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xllm.backend import Attention, Bucket, Graphs, ImageRows, StepFunction, StepInputs, StepOutputs
+from xllm.config import EngineConfig
+from xllm.console import log
+from xllm.engine.stats import DeviceStats
+from xllm.engine.step import Step
+from xllm.errors import describe
+from xllm.worker.stream import CheckedStream
+
+
+class _Graph(NamedTuple):
+    buffers: Tensor
+    """Its tokens and its positions."""
+    replay: StepFunction
+
+
+@define(kw_only=True)
+class GraphRunner:
+    model: StepFunction
+    attention: Attention
+    caches: list[Any]
+    """Updated in place, so that two models can share them."""
+    graphs: Graphs | None
+    stream: CheckedStream
+    device: torch.device
+    activation_dtype: torch.dtype
+    angles: Callable[[NDArray[np.int32]], Tensor]
+    """RoPE's cosines and sines on the host, for positions in three axes."""
+    config: EngineConfig
+    page_size: int
+    stats: DeviceStats
+    _captured: dict[Bucket, _Graph | None] = field(factory=dict, init=False)
+    """`None` where capture has failed, which is not tried again."""
+    _sampled: list[Tensor] = field(init=False)
+    """The tokens last sampled, on the device."""
+
+    def __call__(self, step: Step, sampled: list[Tensor]) -> Tensor:
+        """The hidden state of each row. More rows may follow, which mean nothing."""
+        self._sampled = sampled
+        outputs = self._replay(step)
+        if isinstance(outputs, str):
+            self.stats.eager_steps[outputs] += 1
+            outputs = self.model(self._inputs(step, self._buffers(len(step.tokens)), None))
+        hidden, self.caches[:] = outputs
+        return hidden
+
+    def _replay(self, step: Step) -> StepOutputs | str:
+        """The outputs, or the reason to run eagerly."""
+        if not self.config.enable_graph:
+            return "disabled"
+        if self.graphs is None:
+            return "unsupported"
+        if step.images:
+            return "images"
+        if len(step.tokens) > self.config.max_tokens_for_graph_mode > 0:
+            return "too_many_tokens"
+        bucket = self.graphs.bucket(step.layout)
+        if bucket is None:
+            return "no_bucket"
+        if bucket not in self._captured:
+            self._captured[bucket] = self._capture(self.graphs, step, bucket)
+        graph = self._captured[bucket]
+        if graph is None:
+            return "capture_failed"
+        self.stats.graph_replays += 1
+        return graph.replay(self._inputs(step, graph.buffers, bucket))
+
+    def _capture(self, graphs: Graphs, step: Step, bucket: Bucket) -> _Graph | None:
+        try:
+            buffers = self._buffers(bucket.tokens)
+            graph = _Graph(buffers, graphs.capture(self.model, self._inputs(step, buffers, bucket), bucket))
+        except Exception as error:
+            log.warning("graph capture failed, so these steps run eagerly", bucket=bucket, reason=describe(error))
+            return None
+        self.stats.graph_captures += 1
+        return graph
+
+    def _buffers(self, rows: int) -> Tensor:
+        return torch.empty(2, rows, dtype=torch.int32, device=self.device)
+
+    def _inputs(self, step: Step, buffers: Tensor, bucket: Bucket | None) -> StepInputs:
+        """Padding rows are written anew on every step, so none keeps the slot of an earlier one."""
+        live, rows, layout = len(step.tokens), buffers.shape[1], step.layout
+        values = np.zeros((2, rows), np.int32)
+        values[:, :live] = step.tokens, step.positions[0]
+        if rows > live:
+            scratch = np.arange(rows - live, dtype=np.int32) % self.page_size
+            layout = evolve(
+                layout,
+                positions=np.pad(layout.positions, (0, rows - live)),
+                slots=np.concatenate([layout.slots, scratch]),
+            )
+        tokens, positions = self.stream.upload(buffers, values).unbind()
+        if step.carried.size:
+            rows_carried, places = self.stream.place(torch.from_numpy(step.carried).long(), self.device)
+            sampled = torch.cat(self._sampled) if len(self._sampled) > 1 else self._sampled[0]
+            tokens.index_copy_(0, rows_carried, sampled.index_select(0, places).clamp_(min=0).int())
+        return StepInputs(tokens, positions, self.attention.plan(layout, bucket), self.caches, live, self._images(step))
+
+    def _images(self, step: Step) -> ImageRows | None:
+        if step.images is None:
+            return None
+        rows, features = map(torch.from_numpy, step.images)
+        features = features.to(self.activation_dtype)
+        angles = self.stream.place(self.angles(step.positions), self.device) if len(step.positions) > 1 else None
+        return ImageRows(self.stream.place(rows, self.device), self.stream.place(features, self.device), angles)
