@@ -23,11 +23,15 @@ ACCELERATORS = {
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["everything"]
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes would compile torch's source anew
+os.environ.pop(
+    "PYTHONDONTWRITEBYTECODE", None
+)  # or each of many processes would compile torch's source anew
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
-SIDE_BY_SIDE = () if "XLLM_ONE_OF_SEVERAL" in os.environ else ("--numprocesses=2", "--dist=worksteal")
+SIDE_BY_SIDE = (
+    () if "XLLM_ONE_OF_SEVERAL" in os.environ else ("--numprocesses=2", "--dist=worksteal")
+)
 LONGEST_FIRST = "tests", "cuda", "cpu", "tpu", "clients", "wheels", "types", "npu", "mlu", "lint"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -41,7 +45,9 @@ def pytest(session: nox.Session, *arguments: str) -> None:
 
 
 def available(session: nox.Session) -> set[str]:
-    listing = python(session, "-m", "xllm", "devices", "--json", "--device=reference", silent=True, stderr=None)
+    listing = python(
+        session, "-m", "xllm", "devices", "--json", "--device=reference", silent=True, stderr=None
+    )
     return {row["name"] for row in json.loads(listing) if row["available"]}
 
 
@@ -86,13 +92,22 @@ def tests(session: nox.Session) -> None:
 def cpu(session: nox.Session) -> None:
     """The CPU backend, and a short soak on it."""
     pytest(session, "tests/cpu", *SIDE_BY_SIDE)
-    python(session, "benchmarks/soak.py", "--seconds=12", "--clients=40", "--cases=8", "--cache-bytes=12000000")
+    python(
+        session,
+        "benchmarks/soak.py",
+        "--seconds=12",
+        "--clients=40",
+        "--cases=8",
+        "--cache-bytes=12000000",
+    )
 
 
 def accelerator(session: nox.Session) -> None:
     """An accelerator's backend: on its hardware if this machine has it, and otherwise as far as a CPU can go."""
     hardware = session.name in available(session)
-    session.log(f"running on {'real hardware' if hardware else f'no hardware, with {ACCELERATORS[session.name]}'}")
+    session.log(
+        f"running on {'real hardware' if hardware else f'no hardware, with {ACCELERATORS[session.name]}'}"
+    )
     pytest(session, f"tests/{session.name}", *(() if hardware else SIDE_BY_SIDE))
 
 
@@ -121,9 +136,21 @@ def wheels(session: nox.Session) -> None:
             session.run(tools / "pip", "install", "--no-compile", *arguments, silent=True)
 
         def answers(device: str) -> None:
-            command = [tools / "xllm", "chat", SMALL_MODEL, "--temperature=0", "--max-tokens=12", "--log-level=info"]
-            question, environment = "What is the capital of France?", {**os.environ, "XLLM_DEVICE": device}
-            result = subprocess.run(command, input=question, capture_output=True, text=True, env=environment)
+            command = [
+                tools / "xllm",
+                "chat",
+                SMALL_MODEL,
+                "--temperature=0",
+                "--max-tokens=12",
+                "--log-level=info",
+            ]
+            question, environment = (
+                "What is the capital of France?",
+                {**os.environ, "XLLM_DEVICE": device},
+            )
+            result = subprocess.run(
+                command, input=question, capture_output=True, text=True, env=environment
+            )
             if "Paris" not in result.stdout or f"device={device}" not in result.stderr:
                 session.error(result.stdout + result.stderr)
             session.log(f"on {device}: {result.stdout.strip()}")
@@ -131,11 +158,19 @@ def wheels(session: nox.Session) -> None:
         install(f"torch=={version('torch').partition('+')[0]}", *dist.glob("xllm_core-*.whl"))
         answers("reference")
         install("--find-links", dist, *(package.name for package in PACKAGES))
-        rows = json.loads(session.run(tools / "xllm", "devices", "--json", "--device=cpu", silent=True, stderr=None))
+        rows = json.loads(
+            session.run(
+                tools / "xllm", "devices", "--json", "--device=cpu", silent=True, stderr=None
+            )
+        )
         if len(rows) != len(PACKAGES) or not all(row["available"] or row["reason"] for row in rows):
-            session.error(f"each package should add a backend that is available or says why not: {rows}")
+            session.error(
+                f"each package should add a backend that is available or says why not: {rows}"
+            )
         answers("cpu")
-        urls = [f"git+{ROOT.as_uri()}#subdirectory=packages/xllm-{name}" for name in ("core", "cpu")]
+        urls = [
+            f"git+{ROOT.as_uri()}#subdirectory=packages/xllm-{name}" for name in ("core", "cpu")
+        ]
         install("--force-reinstall", "--no-deps", *urls)
         answers("cpu")
 

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_PROSE = [word for topic in sorted(topics) for word in topics[topic].split() if word.strip(".,").isalpha()]
+_PROSE = [
+    word for topic in sorted(topics) for word in topics[topic].split() if word.strip(".,").isalpha()
+]
 
 
 def prose(rng: random.Random, words: int) -> str:
@@ -30,7 +32,9 @@ class Server(NamedTuple):
 
     def open(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         return urllib.request.urlopen(request, timeout=1800)
 
     def stream(self, body: dict[str, Any]) -> Iterator[Any]:
@@ -39,16 +43,28 @@ class Server(NamedTuple):
 
     def metric(self, name: str) -> float:
         with self.open("/metrics") as response:
-            return next(float(line.split()[-1]) for line in response if line.startswith(f"{name} ".encode()))
+            return next(
+                float(line.split()[-1]) for line in response if line.startswith(f"{name} ".encode())
+            )
 
 
 @contextmanager
 def serve(model: str, *flags: str, cores: set[int] | None = None) -> Iterator[Server]:
-    command, started = [sys.executable, "-m", "xllm", "serve", model, "--port=0", "--log-format=json"], time.monotonic()
+    command, started = (
+        [sys.executable, "-m", "xllm", "serve", model, "--port=0", "--log-format=json"],
+        time.monotonic(),
+    )
     pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen([*pinning, *command, *flags], stderr=log) as process:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([*pinning, *command, *flags], stderr=log) as process,
+    ):
         try:
-            while not (ready := [line for line in Path(log.name).read_text().splitlines() if '"ready"' in line]):
+            while not (
+                ready := [
+                    line for line in Path(log.name).read_text().splitlines() if '"ready"' in line
+                ]
+            ):
                 if process.poll() is not None:
                     raise SystemExit(Path(log.name).read_text())
                 time.sleep(0.05)

@@ -35,12 +35,22 @@ class NullDevice:
 
 def microseconds_per_token(requests: int) -> float:
     """Scheduling, building the step and its sampling, and making events, with all requests queued at the start."""
-    rng, engine = random.Random(0), Engine(Scheduler(PagePool(20_000), POLICY), NullDevice(), overlap=True)
+    rng, engine = (
+        random.Random(0),
+        Engine(Scheduler(PagePool(20_000), POLICY), NullDevice(), overlap=True),
+    )
     admission = Admission(
-        vocab_size=50_000, context=8192, pool_tokens=10**6, eos_tokens=frozenset(), sampling_defaults={}, seeds=rng
+        vocab_size=50_000,
+        context=8192,
+        pool_tokens=10**6,
+        eos_tokens=frozenset(),
+        sampling_defaults={},
+        seeds=rng,
     )
     params = SamplingParams(max_tokens=TOKENS, temperature=0.7, top_k=40)
-    admitted = [admission.admit(rng.choices(range(50_000), k=PROMPT), params) for _ in range(requests)]
+    admitted = [
+        admission.admit(rng.choices(range(50_000), k=PROMPT), params) for _ in range(requests)
+    ]
     started = time.perf_counter()
     for request in admitted:
         engine.add(request)

@@ -23,7 +23,9 @@ class Peers(NamedTuple):
 
     def ask(self, question: str, *arguments: Any) -> Any:
         request = json.dumps([question, self.gguf, *arguments]).encode()
-        return json.loads(subprocess.check_output([self.python, __file__], input=request).splitlines()[-1])
+        return json.loads(
+            subprocess.check_output([self.python, __file__], input=request).splitlines()[-1]
+        )
 
 
 def _llama(gguf: str, **options: Any) -> Any:
@@ -31,7 +33,13 @@ def _llama(gguf: str, **options: Any) -> Any:
 
     threads = len(os.sched_getaffinity(0))
     return Llama(
-        gguf, n_ctx=8192, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False, **options
+        gguf,
+        n_ctx=8192,
+        n_threads=threads,
+        n_threads_batch=threads,
+        flash_attn=True,
+        verbose=False,
+        **options,
     )
 
 
@@ -50,7 +58,12 @@ def llama_cpp(gguf: str) -> Callable[[Workload], None]:
 
 
 def openvino(gguf: str) -> Callable[[Workload], None]:
-    from openvino_genai import ContinuousBatchingPipeline, GenerationConfig, GenerationStatus, SchedulerConfig
+    from openvino_genai import (
+        ContinuousBatchingPipeline,
+        GenerationConfig,
+        GenerationStatus,
+        SchedulerConfig,
+    )
 
     options = SchedulerConfig()
     options.enable_prefix_caching, options.cache_size = True, 2
@@ -60,9 +73,15 @@ def openvino(gguf: str) -> Callable[[Workload], None]:
     def run(workload: Workload) -> None:
         queue, handles = deque(enumerate(workload.jobs)), []
         while queue or pipeline.has_non_finished_requests():
-            if queue and sum(each.get_status() == GenerationStatus.RUNNING for each in handles) < workload.clients:
+            if (
+                queue
+                and sum(each.get_status() == GenerationStatus.RUNNING for each in handles)
+                < workload.clients
+            ):
                 number, (prompt, count) = queue.popleft()
-                config = GenerationConfig(max_new_tokens=count, do_sample=True, apply_chat_template=False, **SAMPLING)
+                config = GenerationConfig(
+                    max_new_tokens=count, do_sample=True, apply_chat_template=False, **SAMPLING
+                )
                 handles.append(pipeline.add_request(number, prompt, config))
             else:
                 pipeline.step()

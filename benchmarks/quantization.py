@@ -18,10 +18,15 @@ from xllm import LLM, SamplingParams
 TOKENS = 128
 
 
-def by_xllm(model: str, kind: str, tokens: list[int], **settings: int) -> tuple[torch.Tensor, float]:
+def by_xllm(
+    model: str, kind: str, tokens: list[int], **settings: int
+) -> tuple[torch.Tensor, float]:
     with LLM(model, quantization=kind, **settings) as llm:
         params = SamplingParams(max_tokens=TOKENS + 1, seed=0, **SAMPLING)
-        runs = [[time.perf_counter() for _ in llm.stream(tokens[30 * i :][:30], params)] for i in range(7)]
+        runs = [
+            [time.perf_counter() for _ in llm.stream(tokens[30 * i :][:30], params)]
+            for i in range(7)
+        ]
         runner, logits = llm._loop.engine._executor, []  # no interface gives whole rows of logits
         head = runner.head
         runner.head = lambda hidden: logits.append(head(hidden)) or logits[-1]
@@ -52,7 +57,10 @@ def main() -> None:
     print("| | KL | tokens/s |\n|---|---|---|")
     for own, theirs in (("int8", "Q8_0"), ("int4", "Q4_0")):
         report(f"xllm, {own}", *by_xllm(arguments.model, own, tokens))
-        report(f"xllm, {own}, no speculation", *by_xllm(arguments.model, own, tokens, num_speculative_tokens=0))
+        report(
+            f"xllm, {own}, no speculation",
+            *by_xllm(arguments.model, own, tokens, num_speculative_tokens=0),
+        )
         if arguments.peers:
             report(f"llama.cpp, {theirs}", *by_llama_cpp(Peers(*arguments.peers), theirs, tokens))
 

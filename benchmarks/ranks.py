@@ -8,12 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from harness import MODEL, serve
 from workloads import SAMPLING, workloads
 
-LAYOUTS = {"One rank on one core": (1, 1), "Two ranks, a core each": (2, 2), "One rank on two cores": (1, 2)}
+LAYOUTS = {
+    "One rank on one core": (1, 1),
+    "Two ranks, a core each": (2, 2),
+    "One rank on two cores": (1, 2),
+}
 
 
 def seconds(ranks: int, cores: int, seed: int) -> float:
     clients, jobs = workloads(seed)["batch"]
-    with serve(MODEL, f"--tp-size={ranks}", cores=set(sorted(os.sched_getaffinity(0))[:cores])) as server:
+    with serve(
+        MODEL, f"--tp-size={ranks}", cores=set(sorted(os.sched_getaffinity(0))[:cores])
+    ) as server:
 
         def complete(prompt: str, count: int) -> None:
             list(server.stream({"prompt": prompt, "max_tokens": count, **SAMPLING}))

@@ -16,7 +16,14 @@ import psutil
 
 from harness import Server, prose, serve
 
-BAD = [{"prompt": ""}, {"prompt": [10**7]}, {"n": 10**8}, {"temperature": "hot"}, {"regex": "("}, {"max_tokens": 10**6}]
+BAD = [
+    {"prompt": ""},
+    {"prompt": [10**7]},
+    {"n": 10**8},
+    {"temperature": "hot"},
+    {"regex": "("},
+    {"max_tokens": 10**6},
+]
 GROWTH_ALLOWED = 1.03
 
 
@@ -42,7 +49,9 @@ def seeded_requests(count: int) -> list[dict[str, Any]]:
     ]
 
 
-def answer(server: Server, body: dict[str, Any], stream: bool) -> dict[int, tuple[str, list[float]]]:
+def answer(
+    server: Server, body: dict[str, Any], stream: bool
+) -> dict[int, tuple[str, list[float]]]:
     """The text and the logprobs of each choice."""
     if stream:
         events = list(server.stream(body))
@@ -52,11 +61,16 @@ def answer(server: Server, body: dict[str, Any], stream: bool) -> dict[int, tupl
     choices: dict[int, tuple[str, list[float]]] = {}
     for choice in (choice for event in events for choice in event["choices"]):
         text, logprobs = choices.get(choice["index"], ("", []))
-        choices[choice["index"]] = text + choice["text"], logprobs + choice["logprobs"]["token_logprobs"]
+        choices[choice["index"]] = (
+            text + choice["text"],
+            logprobs + choice["logprobs"]["token_logprobs"],
+        )
     return choices
 
 
-def client(server: Server, cases: list[tuple[dict[str, Any], object]], number: int, deadline: float) -> Counter[str]:
+def client(
+    server: Server, cases: list[tuple[dict[str, Any], object]], number: int, deadline: float
+) -> Counter[str]:
     rng, seen = random.Random(number), Counter[str]()
     while time.monotonic() < deadline:
         (body, expected), dice = rng.choice(cases), rng.random()
@@ -69,9 +83,15 @@ def client(server: Server, cases: list[tuple[dict[str, Any], object]], number: i
                     list(islice(events, rng.randint(1, 4)))
                 seen["hung up"] += 1
             else:
-                seen["equal" if answer(server, body, dice < 0.65) == expected else "FAULT: a reply differs"] += 1
+                seen[
+                    "equal"
+                    if answer(server, body, dice < 0.65) == expected
+                    else "FAULT: a reply differs"
+                ] += 1
         except HTTPError as error:
-            seen["refused" if error.code == 400 and dice < 0.1 else f"FAULT: status {error.code}"] += 1
+            seen[
+                "refused" if error.code == 400 and dice < 0.1 else f"FAULT: status {error.code}"
+            ] += 1
     return seen
 
 
@@ -85,11 +105,22 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # A hang-up frees its place a moment after its client has come back for another.
-    flags = f"--max_cache_size={arguments.cache_bytes}", f"--max_concurrent_requests={2 * arguments.clients}"
-    with serve(arguments.model, "--device=cpu", *flags) as server, ThreadPoolExecutor(arguments.clients) as pool:
-        cases = [(body, answer(server, body, stream=False)) for body in seeded_requests(arguments.cases)]
+    flags = (
+        f"--max_cache_size={arguments.cache_bytes}",
+        f"--max_concurrent_requests={2 * arguments.clients}",
+    )
+    with (
+        serve(arguments.model, "--device=cpu", *flags) as server,
+        ThreadPoolExecutor(arguments.clients) as pool,
+    ):
+        cases = [
+            (body, answer(server, body, stream=False)) for body in seeded_requests(arguments.cases)
+        ]
         deadline, resident = time.monotonic() + arguments.seconds, []
-        futures = [pool.submit(client, server, cases, number, deadline) for number in range(arguments.clients)]
+        futures = [
+            pool.submit(client, server, cases, number, deadline)
+            for number in range(arguments.clients)
+        ]
         while time.monotonic() < deadline:
             resident.append(psutil.Process(server.pid).memory_info().rss / 1e6)
             time.sleep(arguments.seconds / 100)

@@ -18,10 +18,23 @@ from pathlib import Path
 from typing import Any
 
 PACKAGES = Path(__file__).resolve().parent.parent / "packages"
-LLAMA = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192, "dtype": "bfloat16"}
-SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "dtype": "bfloat16",
+}
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 SHAPES = {
-    "Llama-3.2-1B": LLAMA | dict(zip(SIZES, (2048, 8192, 16, 32, 8), strict=True)) | {"tie_word_embeddings": True},
+    "Llama-3.2-1B": LLAMA
+    | dict(zip(SIZES, (2048, 8192, 16, 32, 8), strict=True))
+    | {"tie_word_embeddings": True},
     "Llama-3.1-8B": LLAMA | dict(zip(SIZES, (4096, 14336, 32, 32, 8), strict=True)),
 }
 SMALL = LLAMA | dict(zip(SIZES, (256, 688, 3, 4, 2), strict=True)) | {"vocab_size": 2000}
@@ -56,15 +69,25 @@ def agreement(scratch: Path, device: str) -> float:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMALL, initializer_range=0.06))
     model.save_pretrained(folder := scratch / "small")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE({"a": 0}, []))).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE({"a": 0}, []))).save_pretrained(
+        folder
+    )
     prompt = torch.randint(2000, (600,)).tolist()
     with LLM(folder, device=device, max_cache_size=2**26, max_tokens_per_batch=256) as llm:
-        params = SamplingParams(max_tokens=40, logprobs=0, prompt_logprobs=0, ignore_eos=True, seed=0)
+        params = SamplingParams(
+            max_tokens=40, logprobs=0, prompt_logprobs=0, ignore_eos=True, seed=0
+        )
         [output] = llm.generate(prompt, params, use_tqdm=False)
-    tokens, entries = prompt + output.outputs[0].token_ids, output.prompt_logprobs + output.outputs[0].logprobs
+    tokens, entries = (
+        prompt + output.outputs[0].token_ids,
+        output.prompt_logprobs + output.outputs[0].logprobs,
+    )
     with torch.no_grad():
         expected = model.float()(torch.tensor([tokens])).logits[0].log_softmax(-1)
-    return float(sum(abs(entries[i][t].logprob - expected[i - 1, t]) for i, t in enumerate(tokens) if i) / len(tokens))
+    return float(
+        sum(abs(entries[i][t].logprob - expected[i - 1, t]) for i, t in enumerate(tokens) if i)
+        / len(tokens)
+    )
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -88,7 +111,10 @@ def copy_bandwidth(llm: Any) -> float:
     with llm.backend.stream.scope():
         source = torch.ones(2**28, device=llm.backend.target.device)
         target, rounds = torch.empty_like(source), 10
-        seconds = [timed(lambda: [target.copy_(source) for _ in range(rounds)][-1][0].item()) for _ in range(3)]
+        seconds = [
+            timed(lambda: [target.copy_(source) for _ in range(rounds)][-1][0].item())
+            for _ in range(3)
+        ]
     return 2 * rounds * source.nbytes / min(seconds)
 
 
@@ -101,7 +127,9 @@ def one_stream(folder: str, device: str, *, graphs: bool) -> tuple[float, float]
         for _ in range(2):  # the first compiles and captures
             times = [
                 time.perf_counter()
-                for _ in llm.stream([7] * 32, SamplingParams(max_tokens=257, ignore_eos=True, temperature=0))
+                for _ in llm.stream(
+                    [7] * 32, SamplingParams(max_tokens=257, ignore_eos=True, temperature=0)
+                )
             ]
         rate, size = 256 / (times[-1] - times[0]), llm.model_size
         return rate, rate * (size.body + size.head) * size.bytes_per_parameter / copy_bandwidth(llm)
@@ -126,18 +154,26 @@ def many_requests(folder: str, device: str, count: int, lengths: range) -> dict[
     if where.type == "jax":  # Transformers does not run there
         return seconds
     with torch.device(where):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(folder), dtype=dtype
+        ).eval()
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0, eos_token_id=-1)
 
     def static(size: int) -> None:
         order = sorted(range(count), key=counts.__getitem__)
         for batch in (order[i : i + size] for i in range(0, count, size)):
             width = max(len(prompts[i]) for i in batch)
-            tokens = torch.tensor([[0] * (width - len(prompts[i])) + prompts[i] for i in batch], device=where)
-            model.generate(tokens, attention_mask=tokens != 0, max_new_tokens=counts[batch[-1]]).cpu()
+            tokens = torch.tensor(
+                [[0] * (width - len(prompts[i])) + prompts[i] for i in batch], device=where
+            )
+            model.generate(
+                tokens, attention_mask=tokens != 0, max_new_tokens=counts[batch[-1]]
+            ).cpu()
 
     def continuous() -> None:
-        with model.continuous_batching_context_manager(generation_config=model.generation_config) as manager:
+        with model.continuous_batching_context_manager(
+            generation_config=model.generation_config
+        ) as manager:
             for prompt, tokens in zip(prompts, counts, strict=True):
                 manager.add_request(prompt, max_new_tokens=tokens)
             results = [manager.get_result(timeout=300) for _ in prompts]
@@ -156,7 +192,9 @@ def many_requests(folder: str, device: str, count: int, lengths: range) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", metavar="NAME[:INDEX]")
-    parser.add_argument("--small", action="store_true", help="time a small model only, to try this script")
+    parser.add_argument(
+        "--small", action="store_true", help="time a small model only, to try this script"
+    )
     arguments = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with tempfile.TemporaryDirectory() as name:
@@ -166,20 +204,28 @@ def main() -> None:
         device = arguments.device
         if cli.run(["devices", "--device", device]) or cli.run(["backend", "check", device]):
             raise SystemExit(1)
-        print(f"\nMean logprob error against Transformers in fp32: {(error := agreement(scratch, device)):.2g}")
+        print(
+            f"\nMean logprob error against Transformers in fp32: {(error := agreement(scratch, device)):.2g}"
+        )
         if not error < ALLOWED_ERROR:
             raise SystemExit(f"That is above {ALLOWED_ERROR}.")
         folders = {
-            name: folder_with(scratch, c) for name, c in ({"small": SMALL} if arguments.small else SHAPES).items()
+            name: folder_with(scratch, c)
+            for name, c in ({"small": SMALL} if arguments.small else SHAPES).items()
         }
         for name, folder in folders.items():
             for graphs in (True, False):
                 release_memory()
                 rate, share = one_stream(folder, device, graphs=graphs)
                 mode = "graphs" if graphs else "eager"
-                print(f"{name}, one stream, {mode}: {rate:.0f} tokens/s, {share:.0%} of copy bandwidth")
+                print(
+                    f"{name}, one stream, {mode}: {rate:.0f} tokens/s, {share:.0%} of copy bandwidth"
+                )
         release_memory()
-        name, (count, lengths) = next(iter(folders)), (8, range(4, 12)) if arguments.small else (256, range(100, 1025))
+        name, (count, lengths) = (
+            next(iter(folders)),
+            (8, range(4, 12)) if arguments.small else (256, range(100, 1025)),
+        )
         for engine, seconds in many_requests(folders[name], device, count, lengths).items():
             print(f"{name}, {count} requests, {engine}: {seconds:.2f} s")
 

@@ -10,7 +10,12 @@ from support import checkpoints, plugins, puppet
 from xllm import LLM
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:

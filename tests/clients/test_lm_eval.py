@@ -28,7 +28,10 @@ def test_local_completions_scores_a_task_as_the_hf_back_end_does(url, tmp_path, 
 
     data = tmp_path / "questions.jsonl"
     data.write_text(
-        "\n".join(json.dumps({"question": question, "choices": choices}) for question, choices in QUESTIONS)
+        "\n".join(
+            json.dumps({"question": question, "choices": choices})
+            for question, choices in QUESTIONS
+        )
     )
     task = {
         "task": "facts",
@@ -44,9 +47,17 @@ def test_local_completions_scores_a_task_as_the_hf_back_end_does(url, tmp_path, 
 
     def evaluate(back_end, arguments):
         manager = TaskManager(include_defaults=False)
-        result = lm_eval.simple_evaluate(back_end, arguments, tasks=[dict(task)], task_manager=manager, device="cpu")
-        scores = [score for sample in result["samples"]["facts"] for score in sample["filtered_resps"]]
-        return result["results"]["facts"]["acc,none"], [greedy for _, greedy in scores], [value for value, _ in scores]
+        result = lm_eval.simple_evaluate(
+            back_end, arguments, tasks=[dict(task)], task_manager=manager, device="cpu"
+        )
+        scores = [
+            score for sample in result["samples"]["facts"] for score in sample["filtered_resps"]
+        ]
+        return (
+            result["results"]["facts"]["acc,none"],
+            [greedy for _, greedy in scores],
+            [value for value, _ in scores],
+        )
 
     ours = evaluate("local-completions", {"model": REAL, "base_url": f"{url}/v1/completions"})
     theirs = evaluate("hf", {"pretrained": REAL, "dtype": "float32"})

@@ -31,10 +31,17 @@ def answer(model, log, content, **options):
 
 def test_a_mixture_of_experts_calls_a_tool_of_its_own_accord(tmp_path):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    weather = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
+    weather = {
+        "name": "get_weather",
+        "description": "Get the current weather in a city",
+        "parameters": city,
+    }
     tools = [{"type": "function", "function": weather}]
     [call] = answer(MOE, tmp_path / "log", "What is the weather in Paris?", tools=tools).tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"})
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "get_weather",
+        {"city": "Paris"},
+    )
 
 
 def test_a_mixture_of_experts_on_two_processes_matches_transformers():
@@ -46,5 +53,11 @@ def test_a_mixture_of_experts_on_two_processes_matches_transformers():
 def test_an_image(tmp_path):
     Image.new("RGB", (400, 100), "red").save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What colour is this?"}]
-    assert "red" in answer("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "log", content).content.lower()
+    content = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What colour is this?"},
+    ]
+    assert (
+        "red"
+        in answer("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "log", content).content.lower()
+    )

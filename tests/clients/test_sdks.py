@@ -23,28 +23,45 @@ def client(url):
 
 @pytest.fixture
 def messages(url):
-    return anthropic.Anthropic(base_url=url, api_key="key", _strict_response_validation=True).messages
+    return anthropic.Anthropic(
+        base_url=url, api_key="key", _strict_response_validation=True
+    ).messages
 
 
 def test_chat(client):
-    text = client.chat.completions.create(**ASK, logprobs=True, top_logprobs=2).choices[0].message.content
-    *chunks, last = client.chat.completions.create(**ASK, stream=True, stream_options={"include_usage": True})
+    text = (
+        client.chat.completions.create(**ASK, logprobs=True, top_logprobs=2)
+        .choices[0]
+        .message.content
+    )
+    *chunks, last = client.chat.completions.create(
+        **ASK, stream=True, stream_options={"include_usage": True}
+    )
     assert "Paris" in text == "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert last.usage.prompt_tokens_details.cached_tokens > 0
 
 
 def test_completions(client):
     [model] = client.models.list()
-    reply = client.completions.create(model=model.id, prompt="1, 2, 3, 4,", temperature=0, stop=", 7")
+    reply = client.completions.create(
+        model=model.id, prompt="1, 2, 3, 4,", temperature=0, stop=", 7"
+    )
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" 5, 6", "stop")
 
 
 def test_parsed_output(client, messages):
-    assert client.chat.completions.parse(**ASK, response_format=Capital).choices[0].message.parsed.city == "Paris"
+    assert (
+        client.chat.completions.parse(**ASK, response_format=Capital).choices[0].message.parsed.city
+        == "Paris"
+    )
     response = client.responses.parse(model="m", input=QUESTION, temperature=0, text_format=Capital)
     assert response.output_parsed.city == "Paris"
     reply = messages.parse(
-        model="m", messages=QUESTION, max_tokens=60, output_format=Capital, extra_body={"temperature": 0}
+        model="m",
+        messages=QUESTION,
+        max_tokens=60,
+        output_format=Capital,
+        extra_body={"temperature": 0},
     )
     assert reply.parsed_output.city == "Paris"
 
@@ -62,22 +79,41 @@ def test_a_tool_is_called_and_its_result_read(client):
 
 
 def test_responses(client):
-    ask = {"model": "m", "input": QUESTION, "instructions": "Be brief.", "temperature": 0, "max_output_tokens": 40}
+    ask = {
+        "model": "m",
+        "input": QUESTION,
+        "instructions": "Be brief.",
+        "temperature": 0,
+        "max_output_tokens": 40,
+    }
     with client.responses.stream(**ask) as stream:
-        assert "Paris" in stream.get_final_response().output_text == client.responses.create(**ask).output_text
+        assert (
+            "Paris"
+            in stream.get_final_response().output_text
+            == client.responses.create(**ask).output_text
+        )
 
 
 def test_messages(messages):
-    ask = {"model": "claude", "messages": QUESTION, "system": [{"type": "text", "text": "Be brief."}]}
+    ask = {
+        "model": "claude",
+        "messages": QUESTION,
+        "system": [{"type": "text", "text": "Be brief."}],
+    }
     generate = {**ask, "max_tokens": 40, "extra_body": {"temperature": 0}}
     reply = messages.create(**generate)
     with messages.stream(**generate) as stream:
         assert "Paris" in reply.content[0].text == "".join(stream.text_stream)
-    assert messages.count_tokens(**ask).input_tokens == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    assert (
+        messages.count_tokens(**ask).input_tokens
+        == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    )
     begun = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
     assert messages.create(**generate | {"messages": begun}).content[0].text.startswith(" Paris")
     tool = {"name": "answer", "input_schema": Capital.model_json_schema()}
-    [call] = messages.create(**generate, tools=[tool], tool_choice={"type": "tool", "name": "answer"}).content
+    [call] = messages.create(
+        **generate, tools=[tool], tool_choice={"type": "tool", "name": "answer"}
+    ).content
     assert Capital(**call.input).city == "Paris"
 
 

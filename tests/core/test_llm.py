@@ -17,9 +17,15 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def test_prompts_come_as_text_ids_or_mappings_one_or_many(llm):
     [first] = llm.generate("The value", GREEDY)
     ids = first.prompt_token_ids
-    outputs = llm.generate(["The value", ids, {"prompt_token_ids": ids}], [GREEDY] * 3) + llm.generate(ids, GREEDY)
+    outputs = llm.generate(
+        ["The value", ids, {"prompt_token_ids": ids}], [GREEDY] * 3
+    ) + llm.generate(ids, GREEDY)
     assert [output.outputs for output in outputs] == [first.outputs] * 4
-    assert (first.prompt, first.finished, first.usage.num_generated_tokens) == ("The value", True, 8)
+    assert (first.prompt, first.finished, first.usage.num_generated_tokens) == (
+        "The value",
+        True,
+        8,
+    )
     assert llm.generate([]) == []
 
 
@@ -33,14 +39,20 @@ def test_a_stream_adds_up_to_the_whole(llm):
 
 
 def test_a_chat_has_one_bos(llm):
-    assert [output.prompt_token_ids.count(BOS) for output in llm.chat([HELLO, HELLO], GREEDY)] == [1, 1]
+    assert [output.prompt_token_ids.count(BOS) for output in llm.chat([HELLO, HELLO], GREEDY)] == [
+        1,
+        1,
+    ]
 
 
 def test_scoring_gives_an_entry_for_each_prompt_token_also_on_a_repeat(llm):
     prompt, params = list(range(10, 400)), SamplingParams(max_tokens=0, prompt_logprobs=1, n=2)
     for _ in range(2):
         [output] = llm.generate(prompt, params)
-        assert [entry and next(iter(entry)) for entry in output.prompt_logprobs] == [None, *prompt[1:]]
+        assert [entry and next(iter(entry)) for entry in output.prompt_logprobs] == [
+            None,
+            *prompt[1:],
+        ]
         assert output.usage.num_generated_tokens == output.num_cached_tokens == 0
     assert llm.generate(prompt, GREEDY)[0].num_cached_tokens == 384
 
@@ -70,21 +82,35 @@ def test_what_can_never_fit_the_pool_is_refused_and_no_limit_means_until_it_is_f
     with LLM(tiny, device="reference", max_cache_size=5 * 10240) as small:
         with pytest.raises(RequestError, match="KV cache holds 64 tokens"):
             small.generate([5] * 60, GREEDY)
-        assert small.generate([5] * 50, SamplingParams(ignore_eos=True))[0].usage.num_total_tokens == 64
+        assert (
+            small.generate([5] * 50, SamplingParams(ignore_eos=True))[0].usage.num_total_tokens
+            == 64
+        )
 
 
 @pytest.mark.parametrize(("chunk", "expected"), [(None, 24), (-1, 24), (10, 10)])
 def test_the_prefill_chunk_defaults_to_the_batch(tiny, chunk, expected):
-    with LLM(tiny, device="reference", max_tokens_per_batch=24, max_tokens_per_chunk_for_prefill=chunk) as llm:
+    with LLM(
+        tiny, device="reference", max_tokens_per_batch=24, max_tokens_per_chunk_for_prefill=chunk
+    ) as llm:
         llm.generate([5] * 120, SamplingParams(max_tokens=1))
-        assert (llm.config.max_tokens_per_chunk_for_prefill, llm.stats().device.stream_waits - 1) == (
+        assert (
+            llm.config.max_tokens_per_chunk_for_prefill,
+            llm.stats().device.stream_waits - 1,
+        ) == (
             expected,
             120 // expected,
         )
 
 
 @pytest.mark.parametrize(
-    "setting", [{"max_tokens_per_batch": 0}, {"enable_graph": "no"}, {"max_model_len": 2000}, {"dtype": "int3"}]
+    "setting",
+    [
+        {"max_tokens_per_batch": 0},
+        {"enable_graph": "no"},
+        {"max_model_len": 2000},
+        {"dtype": "int3"},
+    ],
 )
 def test_a_bad_setting_is_refused_by_name(tiny, setting):
     with pytest.raises(ConfigError, match=next(iter(setting))):
@@ -94,7 +120,10 @@ def test_a_bad_setting_is_refused_by_name(tiny, setting):
 def test_random_seed_makes_unseeded_requests_repeat(tiny):
     def run():
         with LLM(tiny, device="reference", random_seed=3) as llm:
-            return [output.outputs[0].text for output in llm.generate(["a", "a"], SamplingParams(max_tokens=8))]
+            return [
+                output.outputs[0].text
+                for output in llm.generate(["a", "a"], SamplingParams(max_tokens=8))
+            ]
 
     first = run()
     assert first == run()
@@ -119,7 +148,9 @@ def test_logits_that_are_not_finite_fail_their_own_request_only(order, tiny):
             llm.generate("a", GREEDY)
         assert llm.generate("a", GREEDY)[0].finished
         with pytest.raises(GenerationError, match="ruled out") as failure:
-            llm.generate(["a", "b"], [SamplingParams(min_tokens=1, stop_token_ids=range(VOCAB)), GREEDY])
+            llm.generate(
+                ["a", "b"], [SamplingParams(min_tokens=1, stop_token_ids=range(VOCAB)), GREEDY]
+            )
         assert [output.finished for output in failure.value.outputs] == [False, True]
         assert not llm.stats().used_pages
 
@@ -127,7 +158,9 @@ def test_logits_that_are_not_finite_fail_their_own_request_only(order, tiny):
 def test_threads_share_the_engine(llm):
     prompts = [f"Number {i}" for i in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        texts = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY)[0].outputs[0].text, prompts))
+        texts = list(
+            pool.map(lambda prompt: llm.generate(prompt, GREEDY)[0].outputs[0].text, prompts)
+        )
     assert texts == [output.outputs[0].text for output in llm.generate(prompts, GREEDY)]
 
 

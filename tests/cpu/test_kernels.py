@@ -39,13 +39,20 @@ trial = Trial(*select(discover(), "cpu"), "bfloat16", timed=False)
 weight = trial.quantized("int4", 32, 41, 75)
 trial.agree(*trial.make("int4", lambda backend: backend.linear(weight)), trial.random(9, 75))
 """
-    subprocess.run([sys.executable, "-c", code], env={**os.environ, "XLLM_CPU_TILES": tiles}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code], env={**os.environ, "XLLM_CPU_TILES": tiles}, check=True
+    )
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
 def test_the_integer_tile_compiles_to_vnni_on_whole_registers():
     features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni"
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), "sapphirerapids", features]
+    command = [
+        sys.executable,
+        Path(__file__).with_name("compile_for.py"),
+        "sapphirerapids",
+        features,
+    ]
     assert re.search(r"vpdpwssd.*zmm", subprocess.check_output(command, text=True))
 
 
@@ -71,13 +78,19 @@ print(len(passes.buffer))
 
 def test_sixteen_bit_products_beat_float16_and_cannot_overflow():
     """The worst case for the 32-bit sums is a row that is parallel to the weight's."""
-    backend, generator = Backend(*select(discover(), "cpu"), "bfloat16"), torch.Generator().manual_seed(0)
+    backend, generator = (
+        Backend(*select(discover(), "cpu"), "bfloat16"),
+        torch.Generator().manual_seed(0),
+    )
     weight = torch.randn(64, 1024, generator=generator).bfloat16()
     weight[0], weight[1, 1:], weight[2] = 1.984375, 0, weight[2] * 1e-12
     linear, x = backend.linear(weight), torch.randn(64, 1024, generator=generator)
     x[:, 7] *= 30
     for rows in (x, weight.float() * -3.7):
-        exact, bound = rows.double() @ weight.double().T, rows.norm(dim=1)[:, None] * weight.double().norm(dim=1)
+        exact, bound = (
+            rows.double() @ weight.double().T,
+            rows.norm(dim=1)[:, None] * weight.double().norm(dim=1),
+        )
         assert ((linear(rows) - exact).abs() <= 5e-5 * bound).all()
     exact = x.double() @ weight.double().T
     assert (linear(x) - exact).std() < (x.half().double() @ weight.double().T - exact).std()
@@ -90,7 +103,9 @@ class TestCapture:
     inputs = StepInputs(None, None, None, [], 8)
 
     def capture(self, function, x):
-        return self.backend.graphs().capture(lambda _: StepOutputs(function(x), []), self.inputs, Bucket(8))
+        return self.backend.graphs().capture(
+            lambda _: StepOutputs(function(x), []), self.inputs, Bucket(8)
+        )
 
     @pytest.mark.parametrize("between", [torch.neg, lambda x: x.mul_(2), lambda x: x.double()])
     def test_a_torch_op_between_kernels_is_refused_not_dropped(self, between):
@@ -112,7 +127,11 @@ class TestCapture:
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_weights_keep_the_checkpoints_type(tmp_path, dtype):
     llm = LLM(write_checkpoint(tmp_path, dtype=dtype), device="cpu")
-    assert (llm.backend.target.dtype, llm.backend.fallbacks, llm.backend.batch_invariant) == (dtype, set(), True)
+    assert (llm.backend.target.dtype, llm.backend.fallbacks, llm.backend.batch_invariant) == (
+        dtype,
+        set(),
+        True,
+    )
     assert max(logprob_errors(llm, tmp_path, PROSE[:500])) < 0.02
 
 
@@ -127,5 +146,10 @@ def test_the_validation_script_runs(request):
     """On a small model, since its real work takes an accelerator."""
     script = request.config.rootpath / "benchmarks" / "validate.py"
     output = subprocess.check_output([sys.executable, script, "cpu", "--small"], text=True)
-    for line in ("Mean logprob error", "one stream, eager", "8 requests, xllm", "8 requests, Transformers"):
+    for line in (
+        "Mean logprob error",
+        "one stream, eager",
+        "8 requests, xllm",
+        "8 requests, Transformers",
+    ):
         assert line in output

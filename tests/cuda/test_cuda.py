@@ -36,7 +36,9 @@ def test_conformance(device, name, dtype):
 
 
 def test_speculation(device, tmp_path):
-    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16")
+    assert_speculates(
+        device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16"
+    )
 
 
 @models
@@ -68,4 +70,6 @@ def test_every_kernel_compiles_and_fits_any_ampere(architecture):
     for each in kernels:
         assert each["cubin"]
         assert each["shared"] <= (99 if architecture == 80 else 227) * 1024, each
-        assert each["mma"] == (each["kernel"] in ("attend", "_multiply", "_project") and each["dtype"] != "*fp32"), each
+        assert each["mma"] == (
+            each["kernel"] in ("attend", "_multiply", "_project") and each["dtype"] != "*fp32"
+        ), each

@@ -25,7 +25,10 @@ mlu = Mlu()
 
 
 def _indices(*tensors):
-    demand(all(x.dtype == torch.int32 and x.is_contiguous() for x in tensors), "indices are contiguous int32")
+    demand(
+        all(x.dtype == torch.int32 and x.is_contiguous() for x in tensors),
+        "indices are contiguous int32",
+    )
 
 
 def _context(cache, pages, length):
@@ -36,7 +39,10 @@ def _context(cache, pages, length):
 @vendor_op
 def reshape_paged_cache(k, v, k_cache, v_cache, slots, /):
     _indices(slots)
-    demand(k.shape == v.shape == (len(slots), k_cache.shape[1], k_cache.shape[3]), "the cache is [pages, N, page, D]")
+    demand(
+        k.shape == v.shape == (len(slots), k_cache.shape[1], k_cache.shape[3]),
+        "the cache is [pages, N, page, D]",
+    )
     demand(k.dtype == k_cache.dtype, "the types match")
     for cache, new in ((k_cache, k), (v_cache, v)):
         cache[slots // cache.shape[2], :, slots % cache.shape[2]] = new
@@ -66,13 +72,19 @@ def flash_attention(
     _indices(query_starts, key_starts, table)
     demand(k.shape[2] == 16, "paged prefill has pages of 16")
     demand(
-        (alibi, bias, causal, right, compute, lse) == (None, None, True, -1, torch.float32, False), "it is plain causal"
+        (alibi, bias, causal, right, compute, lse) == (None, None, True, -1, torch.float32, False),
+        "it is plain causal",
     )
-    demand(query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys, "the maxima hold")
+    demand(
+        query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys,
+        "the maxima hold",
+    )
     for (start, end), length, pages in zip(
         pairwise(query_starts.tolist()), key_starts.diff().tolist(), table, strict=True
     ):
-        out[start:end] = attend(q[start:end], _context(k, pages, length), _context(v, pages, length), scale, left)
+        out[start:end] = attend(
+            q[start:end], _context(k, pages, length), _context(v, pages, length), scale, left
+        )
 
 
 @vendor_op
@@ -80,7 +92,10 @@ def single_query_cached_kv_attn(
     q, k, v, out, table, lengths, k_scale, v_scale, alibi, most_keys, left, right, scale, /
 ):
     _indices(table, lengths)
-    demand(q.ndim == 4 and q.shape[1] * q.shape[2] <= 128 * k.shape[1], "queries are [B, S, N, D], few to a KV head")
+    demand(
+        q.ndim == 4 and q.shape[1] * q.shape[2] <= 128 * k.shape[1],
+        "queries are [B, S, N, D], few to a KV head",
+    )
     demand(k.shape[2] in (1, 2, 4, 8, 16, 32, 64), "a page is a power of two up to 64")
     demand((k_scale, v_scale, alibi, right) == (None, None, None, -1), "it is plain causal")
     demand(lengths.max() <= most_keys, "the maximum holds, also when a graph has frozen it")
@@ -99,16 +114,23 @@ def fused_rms_norm(x, residual, gamma, beta, bias, eps, store_sum, /):
 def apply_rotary(x, sin, cos, positions, starts, interleaved, discrete, dynamic, most_tokens, /):
     _indices(positions)
     demand(
-        x.dtype == sin.dtype == cos.dtype and x.shape[3] == cos.shape[1] <= 256, "the tables are [positions, D] like x"
+        x.dtype == sin.dtype == cos.dtype and x.shape[3] == cos.shape[1] <= 256,
+        "the tables are [positions, D] like x",
     )
-    demand((starts, interleaved, discrete, dynamic) == (None, False, True, False), "each token has its position")
+    demand(
+        (starts, interleaved, discrete, dynamic) == (None, False, True, False),
+        "each token has its position",
+    )
     demand(positions.shape == x.shape[:2] and x.shape[1] <= most_tokens, "x is [B, S, N, D]")
     x.copy_(rotate(x, cos[positions][:, :, None], sin[positions][:, :, None]))
 
 
 @vendor_op
 def active(x, mode, gated, /):
-    demand(mode in ("silu", "gelu") and gated and x.is_contiguous(), "the activation is one that it has")
+    demand(
+        mode in ("silu", "gelu") and gated and x.is_contiguous(),
+        "the activation is one that it has",
+    )
     gate, up = x.float().chunk(2, dim=-1)
     return (getattr(torch.nn.functional, mode)(gate) * up).to(x.dtype)
 
@@ -116,16 +138,25 @@ def active(x, mode, gated, /):
 @vendor_op
 def group_gemm(a, b, counts, expand, c, alpha, beta, most_rows, /):
     _indices(counts)
-    demand(a.shape[1] == b.shape[2] and a.dtype == b.dtype and a.is_contiguous(), "weights are [E, N, K]")
-    demand((expand, c, alpha, beta) == (None,) * 4 and counts.max() <= most_rows, "the maximum holds")
-    return torch.cat([rows.float() @ w.float().T for rows, w in zip(a.split(counts.tolist()), b, strict=True)]).to(
-        a.dtype
+    demand(
+        a.shape[1] == b.shape[2] and a.dtype == b.dtype and a.is_contiguous(),
+        "weights are [E, N, K]",
     )
+    demand(
+        (expand, c, alpha, beta) == (None,) * 4 and counts.max() <= most_rows, "the maximum holds"
+    )
+    return torch.cat(
+        [rows.float() @ w.float().T for rows, w in zip(a.split(counts.tolist()), b, strict=True)]
+    ).to(a.dtype)
 
 
 @hookimpl
 def xllm_detect():
-    return Detection(priority=-5, devices=("stand-in",), capabilities=evolve(xllm_mlu.CAPABILITIES, torch_device="cpu"))
+    return Detection(
+        priority=-5,
+        devices=("stand-in",),
+        capabilities=evolve(xllm_mlu.CAPABILITIES, torch_device="cpu"),
+    )
 
 
 @hookimpl

@@ -20,7 +20,9 @@ def test_conformance(device, name, dtype):
 
 
 def test_speculation(device, tmp_path):
-    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16")
+    assert_speculates(
+        device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16"
+    )
 
 
 @models

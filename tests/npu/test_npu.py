@@ -27,7 +27,9 @@ def test_conformance(device, name, dtype):
 
 
 def test_speculation(device, tmp_path):
-    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16")
+    assert_speculates(
+        device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16"
+    )
 
 
 @models
@@ -51,7 +53,18 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     target = ["--python-version=3.11", "--platform=manylinux_2_28_x86_64", "--only-binary=:all:"]
     subprocess.run(
-        [sys.executable, "-m", "pip", "download", "-q", "--no-deps", *target, "-d", folder, "torch-npu==2.13.0"],
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "-q",
+            "--no-deps",
+            *target,
+            "-d",
+            folder,
+            "torch-npu==2.13.0",
+        ],
         check=True,
     )
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as archive:
@@ -65,22 +78,35 @@ def standin(monkeypatch, request):
 
 
 def test_the_stand_ins_ops_have_the_published_signatures(wheel, standin):
-    schemas = dict(re.findall(r"func: (\w+)(\(.*)", wheel("csrc/aten/npu_native_functions_by_codegen.yaml")))
+    schemas = dict(
+        re.findall(r"func: (\w+)(\(.*)", wheel("csrc/aten/npu_native_functions_by_codegen.yaml"))
+    )
     ops = {name: op for name, op in vars(standin).items() if name.startswith("npu_")}
     assert len(ops) == 7
     for name, op in ops.items():
-        theirs, ours = torch._C.parse_schema(name + schemas[name]).arguments, inspect.signature(op).parameters
+        theirs, ours = (
+            torch._C.parse_schema(name + schemas[name]).arguments,
+            inspect.signature(op).parameters,
+        )
         positional = [each.name for each in ours.values() if each.kind != each.KEYWORD_ONLY]
-        assert positional == [each.name for each in theirs if not each.kwarg_only][: len(positional)]
+        assert (
+            positional == [each.name for each in theirs if not each.kwarg_only][: len(positional)]
+        )
         defaults = {
-            each.name: each.default_value if each.has_default_value() else inspect.Parameter.empty for each in theirs
+            each.name: each.default_value if each.has_default_value() else inspect.Parameter.empty
+            for each in theirs
         }
         assert {each.name: each.default for each in ours.values()}.items() <= defaults.items()
-        assert all(defaults[missing] is not inspect.Parameter.empty for missing in defaults.keys() - ours.keys())
+        assert all(
+            defaults[missing] is not inspect.Parameter.empty
+            for missing in defaults.keys() - ours.keys()
+        )
 
 
 def test_the_stand_ins_graphs_have_the_published_signatures(wheel, standin):
-    classes = [node for node in ast.parse(wheel("npu/graphs.py")).body if isinstance(node, ast.ClassDef)]
+    classes = [
+        node for node in ast.parse(wheel("npu/graphs.py")).body if isinstance(node, ast.ClassDef)
+    ]
     methods = {
         (c.name, f.name): [a.arg for a in f.args.args]
         for c in classes
@@ -88,4 +114,6 @@ def test_the_stand_ins_graphs_have_the_published_signatures(wheel, standin):
         if isinstance(f, ast.FunctionDef)
     }
     assert methods["graph", "__init__"] == list(inspect.signature(standin.Npu.graph).parameters)
-    assert methods["NPUGraph", "update"] == list(inspect.signature(standin.NPUGraph.update).parameters)
+    assert methods["NPUGraph", "update"] == list(
+        inspect.signature(standin.NPUGraph.update).parameters
+    )

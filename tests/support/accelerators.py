@@ -27,7 +27,9 @@ def device_fixture(name):
             yield name
             return
         with pytest.MonkeyPatch.context() as patch:
-            plugins.register(folder := tmp_path_factory.mktemp("standin"), "standin", f"{name}_standin")
+            plugins.register(
+                folder := tmp_path_factory.mktemp("standin"), "standin", f"{name}_standin"
+            )
             patch.syspath_prepend(folder)
             patch.syspath_prepend(request.config.rootpath / "tests" / name)
             patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
@@ -47,14 +49,20 @@ models = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 
 def assert_matches_transformers(device, folder, family, dtype, **settings):
     model = write_checkpoint(folder, family, **FAMILIES[family], head_dim=32)
-    with LLM(model, device=device, dtype=dtype, max_tokens_per_batch=32, max_cache_size=2**23, **settings) as llm:
+    with LLM(
+        model, device=device, dtype=dtype, max_tokens_per_batch=32, max_cache_size=2**23, **settings
+    ) as llm:
         assert max(logprob_errors(llm, model, PROSE[:100], new_tokens=6)) < TOLERANCE[dtype]
         assert llm.stats().device.graph_replays >= 5
 
 
 def assert_speculates(device, model, dtype):
     """The model's int8 copy shares its cache, so were that handled wrongly, logprobs or acceptance would show it."""
-    settings = {"speculative_algorithm": "quantized", "num_speculative_tokens": 2, "enable_adaptive_speculation": False}
+    settings = {
+        "speculative_algorithm": "quantized",
+        "num_speculative_tokens": 2,
+        "enable_adaptive_speculation": False,
+    }
     with LLM(model, device=device, dtype=dtype, max_cache_size=2**23, **settings) as llm:
         assert max(logprob_errors(llm, model, PROSE[:20], new_tokens=7)) < TOLERANCE[dtype]
         assert llm.stats().device.accepted_tokens["quantized"] >= 3
@@ -75,8 +83,12 @@ def assert_real_greedy_text(device, dtype, **settings):
         for output in outputs:
             tokens = output.outputs[0].token_ids
             scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
-            entries = reference.generate(output.prompt_token_ids + tokens, scoring)[0].prompt_logprobs[-len(tokens) :]
+            entries = reference.generate(output.prompt_token_ids + tokens, scoring)[
+                0
+            ].prompt_logprobs[-len(tokens) :]
             best = [max(each.logprob for each in entry.values()) for entry in entries]
             assert chosen(tokens, entries) == pytest.approx(best, abs=2 * TOLERANCE[dtype])
-            errors = torch.tensor(chosen(tokens, output.outputs[0].logprobs)) - torch.tensor(chosen(tokens, entries))
+            errors = torch.tensor(chosen(tokens, output.outputs[0].logprobs)) - torch.tensor(
+                chosen(tokens, entries)
+            )
             assert errors.abs().mean() < TOLERANCE[dtype]

@@ -10,7 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from xllm import SamplingParams
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROSE = " ".join(word for name in sorted(topics) for word in topics[name].split() if word.strip(".,").isalpha())
+PROSE = " ".join(
+    word for name in sorted(topics) for word in topics[name].split() if word.strip(".,").isalpha()
+)
 VOCAB = 419
 BOS, EOS, END_OF_TURN = 0, 1, 2
 CHAT_TEMPLATE = (
@@ -37,7 +39,9 @@ def _trained():
     codec = tokenizers.Tokenizer(tokenizers.models.BPE())
     codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     codec.decoder = tokenizers.decoders.ByteLevel()
-    codec.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    codec.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
     special = ["<s>", "</s>", "<|end|>", "<think>", "</think>", "[TOOL_CALLS]"]
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     trainer = tokenizers.trainers.BpeTrainer(
@@ -56,14 +60,27 @@ def make_tokenizer(template=CHAT_TEMPLATE):
 def randomize(model):
     """Large enough that attention, every norm and every bias change the result."""
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in [*model.named_parameters(), *(each for each in model.named_buffers() if "bias" in each[0])]:
+    for name, parameter in [
+        *model.named_parameters(),
+        *(each for each in model.named_buffers() if "bias" in each[0]),
+    ]:
         values = torch.randn(parameter.shape, generator=generator)
-        parameter.data = values * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else values * 0.2 + ("norm" in name)
+        parameter.data = (
+            values * parameter.shape[-1] ** -0.5
+            if parameter.ndim > 1
+            else values * 0.2 + ("norm" in name)
+        )
     return model
 
 
 def write_checkpoint(
-    folder, model_type="llama", *, dtype=torch.float32, shard="1GB", template=CHAT_TEMPLATE, **changes
+    folder,
+    model_type="llama",
+    *,
+    dtype=torch.float32,
+    shard="1GB",
+    template=CHAT_TEMPLATE,
+    **changes,
 ):
     config = AutoConfig.for_model(model_type, **{**AWKWARD, **changes})
     model = randomize(AutoModelForCausalLM.from_config(config)).to(dtype)
@@ -97,7 +114,11 @@ def logprob_errors(llm, model, prompt, new_tokens=12):
     [output] = llm.generate(prompt, params)
     prompt, [choice] = output.prompt_token_ids, output.outputs
     tokens = prompt + choice.token_ids
-    expected = judged_logits(model, tokens)[:-1].log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    expected = (
+        judged_logits(model, tokens)[:-1]
+        .log_softmax(-1)
+        .gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    )
     got = torch.tensor(chosen(tokens[1:], output.prompt_logprobs[1:] + choice.logprobs))
     errors = (got - expected).abs()
     return float(errors[: len(prompt) - 1].mean()), float(errors[len(prompt) - 1 :].mean())

@@ -43,7 +43,11 @@ def vendor_op(function):
 
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (aten._local_scalar_dense.default, aten.lift_fresh.default, aten.nonzero.default):
+        if func in (
+            aten._local_scalar_dense.default,
+            aten.lift_fresh.default,
+            aten.nonzero.default,
+        ):
             raise RuntimeError(f"{func} is not permitted while the stream is capturing")
         result = func(*args, **kwargs or {})
         if not func.is_view and "empty" not in func.__name__:
@@ -56,13 +60,19 @@ class Graph:
         self.launches = []
 
     def add(self, function, args, kwargs, result):
-        args, kwargs = pytree.tree_map(lambda x: x if isinstance(x, torch.Tensor) else copy.copy(x), (args, kwargs))
-        self.launches.append(SimpleNamespace(function=function, args=args, kwargs=kwargs, result=result))
+        args, kwargs = pytree.tree_map(
+            lambda x: x if isinstance(x, torch.Tensor) else copy.copy(x), (args, kwargs)
+        )
+        self.launches.append(
+            SimpleNamespace(function=function, args=args, kwargs=kwargs, result=result)
+        )
 
     def replay(self):
         for launch in self.launches:
             fresh = launch.function(*launch.args, **launch.kwargs)
-            for old, new in zip(pytree.tree_leaves(launch.result), pytree.tree_leaves(fresh), strict=True):
+            for old, new in zip(
+                pytree.tree_leaves(launch.result), pytree.tree_leaves(fresh), strict=True
+            ):
                 if isinstance(old, torch.Tensor) and old is not new:
                     old.copy_(new)
 
@@ -127,15 +137,23 @@ def demand(condition, rule):
 
 def attend(q, keys, values, scale, before):
     """Causal and aligned to the last key. `before` is how many earlier keys a query sees, or -1 for all."""
-    keys, values = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (keys, values))
+    keys, values = (
+        x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (keys, values)
+    )
     age = torch.arange(len(keys) - len(q), len(keys))[:, None] - torch.arange(len(keys))
     hidden = (age < 0) | ((age > before) if before >= 0 else False)
-    weights = (torch.einsum("qhd,khd->hqk", q.float(), keys) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
+    weights = (
+        (torch.einsum("qhd,khd->hqk", q.float(), keys) * scale)
+        .masked_fill(hidden, -torch.inf)
+        .softmax(-1)
+    )
     return torch.einsum("hqk,khd->qhd", weights, values).to(q.dtype)
 
 
 def rms_norm(x, weight, eps):
-    return (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(x.dtype)
+    return (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(
+        x.dtype
+    )
 
 
 def rotate(x, cos, sin):

@@ -3,7 +3,12 @@
 LONG = {"factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
 WINDOW = {"sliding_window": 37}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
-GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 1.7}
+GRANITE = {
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -30,12 +35,23 @@ YARN = {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 0.9, **LONG}
 
 FAMILIES = {
     "llama": {},
-    "llama with biases, tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama with biases, tied": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
     "llama with gelu": {"hidden_act": "gelu", "num_key_value_heads": 6},
-    "llama with linear RoPE": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    "llama with linear RoPE": {
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    },
     "llama with YaRN": {"rope_parameters": {"rope_type": "yarn", **LONG}},
     "llama with llama3 RoPE": {
-        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **LONG}
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            **LONG,
+        }
     },
     "mistral": WINDOW,
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
@@ -50,13 +66,22 @@ FAMILIES = {
         **WINDOW,
     },
     "phi3": {"partial_rotary_factor": 0.6, **WINDOW},
-    "phi3 with LongRoPE": {"hidden_size": 120, "rope_parameters": LONGROPE, "original_max_position_embeddings": 512},
+    "phi3 with LongRoPE": {
+        "hidden_size": 120,
+        "rope_parameters": LONGROPE,
+        "original_max_position_embeddings": 512,
+    },
     "granite": GRANITE,
     "glm4": {},
     "granitemoe": GRANITE | EXPERTS,
     "mixtral": EXPERTS | WINDOW,
     "mixtral with gelu": EXPERTS | {"hidden_act": "gelu"},
-    "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 33, "mlp_only_layers": [0]},
+    "qwen3_moe": {
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 33,
+        "mlp_only_layers": [0],
+    },
     "qwen3_moe with gelu_tanh": {
         "num_experts": 3,
         "num_experts_per_tok": 3,

@@ -24,7 +24,11 @@ def xllm_detect():
 def xllm_sampler():
     def dictate(logits, batch):
         sampled = sample(logits, batch)
-        return sampled._replace(tokens=torch.full_like(sampled.tokens, script.popleft())) if script else sampled
+        return (
+            sampled._replace(tokens=torch.full_like(sampled.tokens, script.popleft()))
+            if script
+            else sampled
+        )
 
     return dictate
 

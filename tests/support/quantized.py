@@ -10,13 +10,22 @@ GROUP = 32
 
 
 def compressed(layout, **weights):
-    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"all": {"weights": weights}}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "config_groups": {"all": {"weights": weights}},
+    }
 
 
 SCHEMES = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM"},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": GROUP},
-    "gptq reordered": {"quant_method": "gptq", "bits": 8, "group_size": GROUP, "checkpoint_format": "gptq_v2"},
+    "gptq reordered": {
+        "quant_method": "gptq",
+        "bits": 8,
+        "group_size": GROUP,
+        "checkpoint_format": "gptq_v2",
+    },
     "W4A16": compressed("pack-quantized", num_bits=4, type="int", group_size=GROUP),
     "W4A16 asymmetric": compressed("pack-quantized", num_bits=4, type="int", group_size=GROUP),
     "W8A8": compressed("int-quantized", num_bits=8, type="int"),
@@ -39,26 +48,44 @@ def store(name, outputs, inputs):
     if name == "gptq reordered":
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(0))]
     scales = ((torch.rand(outputs, groups.max() + 1) + 0.5) * 3 / 2**bits / inputs**0.5).half()
-    codes, zeros = torch.randint(2**bits, (outputs, inputs)), torch.randint(-2, 3, scales.shape) + 2 ** (bits - 1)
+    codes, zeros = (
+        torch.randint(2**bits, (outputs, inputs)),
+        torch.randint(-2, 3, scales.shape) + 2 ** (bits - 1),
+    )
     if name in ("W4A16", "W8A8"):
         zeros.fill_(2 ** (bits - 1))
     values = (codes - zeros[:, groups]) * scales.float()[:, groups]
     if name == "awq":
         places = [0, 2, 4, 6, 1, 3, 5, 7]
-        return {"qweight": pack(codes.T, 4, places), "qzeros": pack(zeros.T, 4, places), "scales": scales.T}, values
+        return {
+            "qweight": pack(codes.T, 4, places),
+            "qzeros": pack(zeros.T, 4, places),
+            "scales": scales.T,
+        }, values
     if name.startswith("gptq"):
-        stored = {"qweight": pack(codes, bits).T, "qzeros": pack(zeros.T - int(name == "gptq"), bits)}
+        stored = {
+            "qweight": pack(codes, bits).T,
+            "qzeros": pack(zeros.T - int(name == "gptq"), bits),
+        }
         return stored | {"scales": scales.T, "g_idx": groups.int()}, values
     if name.startswith("W4A16"):
         points = {"weight_zero_point": pack(zeros.T, 4).T} if "asymmetric" in name else {}
         return {"weight_packed": pack(codes, 4), "weight_scale": scales, **points}, values
     if name == "W8A8":
-        return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales, "input_scale": torch.ones(1)}, values
+        return {
+            "weight": (codes - 128).to(torch.int8),
+            "weight_scale": scales,
+            "input_scale": torch.ones(1),
+        }, values
     codes = (torch.randn(outputs, inputs) * 4).to(torch.float8_e4m3fn)
     if name == "FP8":
-        return {"weight": codes, "weight_scale": scales[0, :1]}, codes.float() * scales[0, 0].float()
+        return {"weight": codes, "weight_scale": scales[0, :1]}, codes.float() * scales[
+            0, 0
+        ].float()
     blocks = scales[::GROUP].float()
-    return {"weight": codes, "weight_scale_inv": blocks}, codes.float() * blocks.kron(torch.ones(GROUP, GROUP))
+    return {"weight": codes, "weight_scale_inv": blocks}, codes.float() * blocks.kron(
+        torch.ones(GROUP, GROUP)
+    )
 
 
 def quantize_checkpoint(plain, folder, name):
@@ -69,11 +96,16 @@ def quantize_checkpoint(plain, folder, name):
     for key, tensor in values.items():
         if key.endswith("proj.weight"):
             tensors, values[key] = store(name, *tensor.shape)
-            stored |= {key.removesuffix("weight") + last: each.contiguous() for last, each in tensors.items()}
+            stored |= {
+                key.removesuffix("weight") + last: each.contiguous()
+                for last, each in tensors.items()
+            }
         else:
             stored[key] = tensor
     save_file(stored, folder / "model.safetensors")
     save_file({key: tensor.clone() for key, tensor in values.items()}, plain / "model.safetensors")
-    config = json.loads((plain / "config.json").read_text()) | {"quantization_config": SCHEMES[name]}
+    config = json.loads((plain / "config.json").read_text()) | {
+        "quantization_config": SCHEMES[name]
+    }
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -26,9 +26,16 @@ def free_address():
 
 @contextmanager
 def as_threads(model, ranks, **settings):
-    settings = {"nnodes": ranks, "master_node_addr": free_address(), "max_cache_size": 2**22, **settings}
+    settings = {
+        "nnodes": ranks,
+        "master_node_addr": free_address(),
+        "max_cache_size": 2**22,
+        **settings,
+    }
     with ThreadPoolExecutor(ranks) as pool:
-        followers = [pool.submit(LLM, model, node_rank=rank, **settings) for rank in range(1, ranks)]
+        followers = [
+            pool.submit(LLM, model, node_rank=rank, **settings) for rank in range(1, ranks)
+        ]
         with LLM(model, **settings) as llm:
             yield llm
     gc.unfreeze()

@@ -101,7 +101,13 @@ class Rig:
         )
         self.device, self.scheduler = device or Device(), Scheduler(PagePool(pages), self.policy)
         self.stats, proposers = DeviceStats(), proposers(self) if callable(proposers) else proposers
-        guessing = {"proposers": proposers, "most": 5, "adaptive": adaptive, "stats": self.stats, **pacing}
+        guessing = {
+            "proposers": proposers,
+            "most": 5,
+            "adaptive": adaptive,
+            "stats": self.stats,
+            **pacing,
+        }
         speculator = proposers and Speculator(scheduler=self.scheduler, **guessing)
         self.engine = Engine(self.scheduler, self.device, overlap=overlap, speculator=speculator)
         self.events = defaultdict(list)
@@ -115,7 +121,9 @@ class Rig:
         )
 
     def add(self, prompt, max_tokens=1, **params):
-        request = self.admission.admit(list(prompt), SamplingParams(max_tokens=max_tokens, **params))
+        request = self.admission.admit(
+            list(prompt), SamplingParams(max_tokens=max_tokens, **params)
+        )
         self.engine.add(request)
         return request
 
@@ -124,7 +132,9 @@ class Rig:
         for event in events:
             self.events[event.request_id, event.choice].append(event)
         lanes, pool = self.scheduler.lanes.values(), self.scheduler.pool
-        assert pool.holders == Counter(page for lane in lanes for each in lane.running for page in each.pages)
+        assert pool.holders == Counter(
+            page for lane in lanes for each in lane.running for page in each.pages
+        )
         assert pool.free + len(pool.holders) == pool.size
         assert not any(each.pages for lane in lanes for each in lane.waiting)
         return [event.request_id for event in events]

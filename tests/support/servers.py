@@ -36,7 +36,9 @@ def in_thread(llm, **settings):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60) as client:
+            with httpx.Client(
+                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60
+            ) as client:
                 yield client
         finally:
             server.should_exit = True
@@ -51,8 +53,19 @@ def child_environment():
 @contextmanager
 def as_process(log, *flags):
     """Yields the process and a client. Its JSON log goes to the file `log`."""
-    command = [sys.executable, "-m", "xllm", "serve", *map(str, flags), "--port=0", "--log_format=json"]
-    with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=child_environment()) as process:
+    command = [
+        sys.executable,
+        "-m",
+        "xllm",
+        "serve",
+        *map(str, flags),
+        "--port=0",
+        "--log_format=json",
+    ]
+    with (
+        log.open("w") as stream,
+        subprocess.Popen(command, stderr=stream, env=child_environment()) as process,
+    ):
 
         def ready():
             assert process.poll() is None, log.read_text()
@@ -66,15 +79,25 @@ def as_process(log, *flags):
 
 
 def log_lines(log):
-    return [json.loads(line) for line in log.read_text().splitlines(keepends=True) if line.endswith("\n")]
+    return [
+        json.loads(line)
+        for line in log.read_text().splitlines(keepends=True)
+        if line.endswith("\n")
+    ]
 
 
 def events(response):
     assert response.status_code == 200, response.text
-    return [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")]
+    return [
+        json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")
+    ]
 
 
 def metrics(client, **options):
     """By name, with the values of the labels after it."""
     families = text_string_to_metric_families(client.get("/metrics", **options).text)
-    return {":".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
+    return {
+        ":".join([s.name, *s.labels.values()]): s.value
+        for family in families
+        for s in family.samples
+    }

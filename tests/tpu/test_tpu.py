@@ -33,7 +33,9 @@ def test_conformance(device, name, dtype):
 
 
 def test_speculation(device, tmp_path):
-    assert_speculates(device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float32")
+    assert_speculates(
+        device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float32"
+    )
 
 
 @models
@@ -42,27 +44,44 @@ def test_a_model_matches_transformers(device, tmp_path, family):
 
 
 @pytest.mark.skipif(jax.device_count() < 3, reason="needs three devices")
-def test_a_mesh_shares_out_weights_and_cache_and_matches_transformers(device, tmp_path, monkeypatch):
+def test_a_mesh_shares_out_weights_and_cache_and_matches_transformers(
+    device, tmp_path, monkeypatch
+):
     """Neither the two KV heads nor the vocabulary divide by three."""
     steps, trace = [], graphs.trace
     monkeypatch.setattr(graphs, "trace", lambda *step: steps.append(step) or trace(*step))
     assert_matches_transformers(device, tmp_path, "qwen3_moe", "float32", tp_size=3)
     model, inputs = steps[0]
-    matrices = [buffer.jax() for name, buffer in model.named_buffers() if name.endswith("weight") and buffer.ndim > 1]
+    matrices = [
+        buffer.jax()
+        for name, buffer in model.named_buffers()
+        if name.endswith("weight") and buffer.ndim > 1
+    ]
     for array in [*matrices, *inputs.caches]:
         assert 3 * np.prod(array.sharding.shard_shape(array.shape)) == array.size
 
 
 @pytest.mark.real
 def test_real_weights(device):
-    assert_real_greedy_text(device, "float32", max_tokens_per_batch=16, block_size=16)  # one bucket, so one compilation
+    assert_real_greedy_text(
+        device, "float32", max_tokens_per_batch=16, block_size=16
+    )  # one bucket, so one compilation
 
 
 def test_compilations_are_counted_and_stop_once_the_buckets_are_warm(device, tiny):
-    with LLM(tiny, device=device, max_cache_size=2**25, max_tokens_per_batch=32, enable_prefix_cache=False) as llm:
+    with LLM(
+        tiny,
+        device=device,
+        max_cache_size=2**25,
+        max_tokens_per_batch=32,
+        enable_prefix_cache=False,
+    ) as llm:
 
         def compilations(lengths):
-            params = [SamplingParams(max_tokens=n % 7 + 1, top_k=n, repetition_penalty=1.1) for n in lengths]
+            params = [
+                SamplingParams(max_tokens=n % 7 + 1, top_k=n, repetition_penalty=1.1)
+                for n in lengths
+            ]
             llm.generate([[9] * n for n in lengths], params)
             return llm.stats().backend["compilations"]
 
@@ -73,7 +92,9 @@ def test_compilations_are_counted_and_stop_once_the_buckets_are_warm(device, tin
 
 def test_a_replay_takes_over_the_cache_instead_of_copying_it(device, tiny, monkeypatch):
     given, arguments = [], graphs.arguments
-    monkeypatch.setattr(graphs, "arguments", lambda inputs: given.append(inputs.caches[0]) or arguments(inputs))
+    monkeypatch.setattr(
+        graphs, "arguments", lambda inputs: given.append(inputs.caches[0]) or arguments(inputs)
+    )
     LLM(tiny, device=device, max_cache_size=2**23).close()
     assert given[-1].is_deleted()
 
@@ -83,18 +104,31 @@ def test_the_stand_in_agrees_with_the_kernels_own_reference(device):
     import tpu_standin
 
     rng = np.random.default_rng(0)
-    q, pages = rng.standard_normal((8, 4, 128), np.float32), rng.standard_normal((7, 16, 4, 128), np.float32)
-    indices = [np.array(each, np.int32) for each in ([40, 3, 0], [[5, 1, 3], [2, 0, 0], [0, 0, 0]], [0, 5, 6, 6], [2])]
-    inputs, options = jax.device_put([q, pages, *indices]), {"sm_scale": 0.1, "sliding_window": 7, "soft_cap": 2.0}
+    q, pages = (
+        rng.standard_normal((8, 4, 128), np.float32),
+        rng.standard_normal((7, 16, 4, 128), np.float32),
+    )
+    indices = [
+        np.array(each, np.int32)
+        for each in ([40, 3, 0], [[5, 1, 3], [2, 0, 0], [0, 0, 0]], [0, 5, 6, 6], [2])
+    ]
+    inputs, options = (
+        jax.device_put([q, pages, *indices]),
+        {"sm_scale": 0.1, "sliding_window": 7, "soft_cap": 2.0},
+    )
     expected = ragged_paged_attention.ref_ragged_paged_attention(*inputs, **options)
-    np.testing.assert_allclose(tpu_standin.ragged_paged_attention(*inputs, **options)[:6], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        tpu_standin.ragged_paged_attention(*inputs, **options)[:6], expected, atol=1e-5
+    )
 
 
 def for_tpu(function, *arguments):
     chip = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
     jax.clear_caches()
     try:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        with jax.sharding.use_abstract_mesh(
+            jax.sharding.AbstractMesh((), (), abstract_device=chip)
+        ):
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
             return jax.export.export(function, platforms=["tpu"])(*shapes).mlir_module()
     finally:
@@ -103,12 +137,16 @@ def for_tpu(function, *arguments):
 
 @without_hardware
 @pytest.mark.parametrize(("dtype", "kv_heads"), [("bfloat16", 3), ("float32", 6)])
-def test_the_real_step_with_the_real_kernel_lowers_for_a_tpu(device, tmp_path, monkeypatch, dtype, kv_heads):
+def test_the_real_step_with_the_real_kernel_lowers_for_a_tpu(
+    device, tmp_path, monkeypatch, dtype, kv_heads
+):
     steps, trace = [], graphs.trace
     monkeypatch.setattr(graphs, "trace", lambda *step: steps.append(step) or trace(*step))
     model = write_checkpoint(tmp_path, num_key_value_heads=kv_heads)
     LLM(model, device=device, dtype=dtype, max_cache_size=2**24).close()
-    monkeypatch.setattr(attention, "ragged_paged_attention", ragged_paged_attention.ragged_paged_attention)
+    monkeypatch.setattr(
+        attention, "ragged_paged_attention", ragged_paged_attention.ragged_paged_attention
+    )
     with bridge.ENV:
         function, weights = trace(*steps[0])
         assert "tpu_custom_call" in for_tpu(function, weights, *graphs.arguments(steps[0][1]))
@@ -120,7 +158,9 @@ def test_the_real_grouped_matmul_lowers_for_a_tpu(device, monkeypatch):
     one = mesh.mesh_of(jax.devices()[:1])
 
     def multiply(weight, x, counts):
-        return experts.Experts(bridge.to_torch(weight), "gelu", one)(bridge.to_torch(x), bridge.to_torch(counts)).jax()
+        return experts.Experts(bridge.to_torch(weight), "gelu", one)(
+            bridge.to_torch(x), bridge.to_torch(counts)
+        ).jax()
 
     with bridge.ENV:
         shapes = [((4, 200, 300), torch.bfloat16), ((9, 200), torch.bfloat16), ((4,), torch.int32)]
@@ -156,4 +196,7 @@ def test_bench_works(device, tiny, capsys):
     flags = ["--prompt-words=3", "--output-tokens=3", "--clients=1", "--json"]
     assert cli.run(["bench", str(tiny), f"--device={device}", *flags]) == 0
     [run] = json.loads(capsys.readouterr().out)["runs"]
-    assert (run["output_tokens"], run["peak_device_memory_bytes"] is not None) == (12, on_hardware("tpu"))
+    assert (run["output_tokens"], run["peak_device_memory_bytes"] is not None) == (
+        12,
+        on_hardware("tpu"),
+    )

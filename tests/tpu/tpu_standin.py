@@ -18,7 +18,9 @@ def ragged_paged_attention(q, pages, lengths, table, starts, count, **options):
     kernel.static_validate_inputs(q, pages, lengths, table, starts, count, **options)
     rows = jnp.arange(len(q))
     sequence = jnp.minimum((rows[:, None] >= starts[1:]).sum(1), count[0] - 1)
-    age = (lengths[sequence] - starts[sequence + 1] + rows)[:, None] - jnp.arange(table.shape[1] * pages.shape[1])
+    age = (lengths[sequence] - starts[sequence + 1] + rows)[:, None] - jnp.arange(
+        table.shape[1] * pages.shape[1]
+    )
 
     def one(query, sequence, age):
         context = pages[table[sequence]].reshape(-1, *pages.shape[2:]).astype(jnp.float32)
@@ -26,7 +28,9 @@ def ragged_paged_attention(q, pages, lengths, table, starts, count, **options):
         scores = jnp.einsum("hgd,khd->hgk", query, context[:, 0::2]) * options["sm_scale"]
         if cap := options.get("soft_cap"):
             scores = cap * jnp.tanh(scores / cap)
-        weights = jax.nn.softmax(scores, where=(age >= 0) & (age < (options.get("sliding_window") or len(age))))
+        weights = jax.nn.softmax(
+            scores, where=(age >= 0) & (age < (options.get("sliding_window") or len(age)))
+        )
         return jnp.einsum("hgk,khd->hgd", weights, context[:, 1::2]).reshape(q.shape[1:])
 
     out = jax.lax.map(lambda each: one(*each), (q, sequence, age))

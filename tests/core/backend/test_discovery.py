@@ -80,25 +80,41 @@ def test_a_broken_plugin_is_reported_and_takes_nothing_down(install, source, rea
 
 def test_a_misspelled_hook_of_the_activated_object_is_refused(install):
     install(
-        "acme", "class H:\n    @hookimpl\n    def xllm_nrom(self): pass\n@hookimpl\ndef xllm_activate(): return H()"
+        "acme",
+        "class H:\n    @hookimpl\n    def xllm_nrom(self): pass\n@hookimpl\ndef xllm_activate(): return H()",
     )
     with pytest.raises(BackendError, match="xllm_nrom"):
         Backend(*select(discover(), "acme"))
 
 
-def test_what_the_winner_declines_goes_to_the_reference_not_to_another_plugin(install, tiny, llm, capsys):
+def test_what_the_winner_declines_goes_to_the_reference_not_to_another_plugin(
+    install, tiny, llm, capsys
+):
     install("first", "@hookimpl\ndef xllm_linear(): return None", priority=900)
     install("second", "@hookimpl\ndef xllm_linear(): raise AssertionError", priority=800)
     params = SamplingParams(temperature=0, max_tokens=5)
     with LLM(tiny) as first:
-        assert first.generate("Hello", params)[0].outputs == llm.generate("Hello", params)[0].outputs
+        assert (
+            first.generate("Hello", params)[0].outputs == llm.generate("Hello", params)[0].outputs
+        )
     assert "linear" in capsys.readouterr().err
 
 
 def test_an_op_is_not_offered_a_feature_that_its_plugin_does_not_declare(install):
-    install("acme", "@hookimpl\ndef xllm_attention(): return 'mine'", capabilities="batch_invariant=True")
+    install(
+        "acme",
+        "@hookimpl\ndef xllm_attention(): return 'mine'",
+        capabilities="batch_invariant=True",
+    )
     backend = Backend(*select(discover(), "acme"))
-    shape = {"heads": 1, "kv_heads": 1, "head_size": 8, "scale": 1.0, "page_size": 16, "max_context": 64}
+    shape = {
+        "heads": 1,
+        "kv_heads": 1,
+        "head_size": 8,
+        "scale": 1.0,
+        "page_size": 16,
+        "max_context": 64,
+    }
     assert backend.attention(AttentionSpec(**shape, windows=(None,))) == "mine"
     assert backend.batch_invariant
     assert backend.attention(AttentionSpec(**shape, windows=(4,))) != "mine"
@@ -108,7 +124,10 @@ def test_an_op_is_not_offered_a_feature_that_its_plugin_does_not_declare(install
 def test_dtype_and_page_size_are_negotiated(install, tiny):
     install("acme", capabilities="dtypes=('float16',), page_sizes=(128,)")
     with LLM(tiny, device="acme") as loaded:
-        assert (str(loaded.backend.target.dtype), loaded.config.block_size) == ("torch.float16", 128)
+        assert (str(loaded.backend.target.dtype), loaded.config.block_size) == (
+            "torch.float16",
+            128,
+        )
     for setting in ({"dtype": "float32"}, {"block_size": 16}):
         with pytest.raises(ConfigError, match=r"float16|128"):
             LLM(tiny, device="acme", **setting)

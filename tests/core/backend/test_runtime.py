@@ -35,7 +35,11 @@ def system(tmp_path, monkeypatch):
 
 
 def installed(name, release, *requirements):
-    lines = [f"Name: {name}", f"Version: {release}", *(f"Requires-Dist: {each}" for each in requirements)]
+    lines = [
+        f"Name: {name}",
+        f"Version: {release}",
+        *(f"Requires-Dist: {each}" for each in requirements),
+    ]
     return {f"{name}-{release}.dist-info/METADATA": "\n".join(["Metadata-Version: 2.1", *lines])}
 
 
@@ -45,7 +49,9 @@ def detection(name):
 
 @pytest.mark.parametrize("name", HARDWARE)
 def test_without_hardware_the_cpu_is_chosen_and_naming_the_device_says_why(system, name):
-    system({"sys/bus/pci/devices/b/vendor": "0x1ae0", "sys/bus/pci/devices/b/device": "0x0042"})  # a network card
+    system(
+        {"sys/bus/pci/devices/b/vendor": "0x1ae0", "sys/bus/pci/devices/b/device": "0x0042"}
+    )  # a network card
     assert select(discover())[0].name == "cpu"
     with pytest.raises(BackendError, match=r"not available: no .* found"):
         select(discover(), name)
@@ -90,6 +96,10 @@ def test_visible_devices(system, monkeypatch):
 )
 def test_a_runtime_that_does_not_load_is_diagnosed(system, monkeypatch, failure, message):
     monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
-    system(HARDWARE["npu"] | installed("torch_npu", TORCH) | {"torch_npu.py": f"raise ImportError({failure!r})"})
+    system(
+        HARDWARE["npu"]
+        | installed("torch_npu", TORCH)
+        | {"torch_npu.py": f"raise ImportError({failure!r})"}
+    )
     with pytest.raises(BackendError, match=message):
         Backend(*select(discover()))

@@ -10,7 +10,8 @@ BODIES = {
 }
 GOOD = [
     json.dumps(
-        {"custom_id": f"r{i}", "method": "POST", "url": url, "body": {**body, "seed": i}}, ensure_ascii=False
+        {"custom_id": f"r{i}", "method": "POST", "url": url, "body": {**body, "seed": i}},
+        ensure_ascii=False,
     ).encode()
     for i, (url, body) in enumerate(BODIES.items())
 ]
@@ -20,7 +21,9 @@ GOOD = [
 def batch(xllm, tiny, tmp_path):
     def run(content, output=tmp_path / "out.jsonl", model=tiny, device="reference"):
         (tmp_path / "in.jsonl").write_bytes(content)
-        status, _, errors = xllm("batch", model, "-i", tmp_path / "in.jsonl", "-o", output, "--device", device)
+        status, _, errors = xllm(
+            "batch", model, "-i", tmp_path / "in.jsonl", "-o", output, "--device", device
+        )
         return errors if status else [json.loads(line) for line in output.read_text().splitlines()]
 
     return run
@@ -37,11 +40,17 @@ def test_a_bad_line_gets_a_record_with_its_number_and_the_rest_runs(batch):
         GOOD[0].replace(b": 4", b": 4000"): "max_tokens",
     }
     records = batch(b"\n".join([*bad, b"", *GOOD]))
-    errors = sorted((record["error"]["line"], record["error"]["message"]) for record in records if record["error"])
-    assert [(line, cause in text) for (line, text), cause in zip(errors, bad.values(), strict=True)] == [
-        (line, True) for line in range(1, 8)
-    ]
-    assert sorted(record["custom_id"] for record in records if record["response"]["status_code"] == 200) == [
+    errors = sorted(
+        (record["error"]["line"], record["error"]["message"])
+        for record in records
+        if record["error"]
+    )
+    assert [
+        (line, cause in text) for (line, text), cause in zip(errors, bad.values(), strict=True)
+    ] == [(line, True) for line in range(1, 8)]
+    assert sorted(
+        record["custom_id"] for record in records if record["response"]["status_code"] == 200
+    ) == [
         "r0",
         "r1",
         "r2",

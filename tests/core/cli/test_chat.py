@@ -13,7 +13,9 @@ from support.servers import child_environment, until
 from xllm.llm import LLM
 
 
-def test_history_is_kept_until_cleared_and_replies_cannot_steer_the_terminal(xllm, order, tiny, llm, monkeypatch):
+def test_history_is_kept_until_cleared_and_replies_cannot_steer_the_terminal(
+    xllm, order, tiny, llm, monkeypatch
+):
     seen, stream_chat = [], LLM.stream_chat
 
     def spy(self, messages, params):
@@ -22,7 +24,9 @@ def test_history_is_kept_until_cleared_and_replies_cannot_steer_the_terminal(xll
         return stream_chat(self, messages, params)
 
     monkeypatch.setattr(LLM, "stream_chat", spy)
-    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffone\r\n\r\ntwo\n/clear\nthree\n/exit\nfour\n"))
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO("\ufeffone\r\n\r\ntwo\n/clear\nthree\n/exit\nfour\n")
+    )
     status, out, errors = xllm("chat", tiny, "--device=puppet", "--system=S")
     assert (status, out, errors.count("tokens/s")) == (0, "A[2J\n" * 3, 3)
     assert seen == [["S", "one"], ["S", "one", "A[2J", "two"], ["S", "three"]]
@@ -39,7 +43,9 @@ def test_ctrl_c_stops_only_the_reply(order, tiny):
 
     command = [sys.executable, "-m", "xllm", "chat", tiny, "--device=puppet", "--temperature=0"]
     environment = child_environment() | {"TERM": "xterm"}
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
+    with subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment
+    ) as process:
         try:
             until(lambda: shown(b"Ctrl-C stops"), 120)
             order("hang")

@@ -16,7 +16,10 @@ from xllm.cli.flags import engine_settings
             {"enable_prefix_cache": False, "max_tokens_per_batch": 9},
         ),
         ("--enable_graph M", {"enable_graph": True}),
-        ("--noenable_graph M --no-enable-chunked-prefill", {"enable_graph": False, "enable_chunked_prefill": False}),
+        (
+            "--noenable_graph M --no-enable-chunked-prefill",
+            {"enable_graph": False, "enable_chunked_prefill": False},
+        ),
         ("M --devices=npu:1 --backend=llm", {"device": "npu:1", "backend": "llm"}),
         ("M --device_id=2", {"device": "auto:2"}),
         ("M --max_tokens_per_chunk_for_prefill -1", {"max_tokens_per_chunk_for_prefill": -1}),
@@ -24,7 +27,10 @@ from xllm.cli.flags import engine_settings
     ],
 )
 def test_flags_are_spelled_with_dashes_or_as_in_gflags(words, settings):
-    assert engine_settings(_parser().parse_args(["serve", *words.split()])) == {"model": "M", **settings}
+    assert engine_settings(_parser().parse_args(["serve", *words.split()])) == {
+        "model": "M",
+        **settings,
+    }
 
 
 @pytest.mark.parametrize(
@@ -51,7 +57,9 @@ def test_a_mistake_gets_one_line(xllm, tiny, words, message):
 
 def test_a_port_in_use_is_reported_before_the_model_loads(xllm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        _, _, errors = xllm("serve", "/no/such/folder", "--port", taken.getsockname()[1], "--log-format=json")
+        _, _, errors = xllm(
+            "serve", "/no/such/folder", "--port", taken.getsockname()[1], "--log-format=json"
+        )
     assert "cannot listen" in json.loads(errors)["reason"]
 
 
@@ -61,7 +69,19 @@ def test_devices(xllm, install):
     status, out, _ = xllm("devices", "--json")
     rows = {row["name"]: row for row in json.loads(out)}
     assert (status, [name for name, row in rows.items() if row["selected"]]) == (0, ["acme"])
-    assert (rows["acme"]["priority"], rows["acme"]["ops"], rows["acme"]["memory"]["free"] > 0) == (900, ["norm"], True)
-    assert (rows["broken"]["available"], rows["broken"]["reason"]) == (False, "OSError: libacme.so [bold]")
+    assert (rows["acme"]["priority"], rows["acme"]["ops"], rows["acme"]["memory"]["free"] > 0) == (
+        900,
+        ["norm"],
+        True,
+    )
+    assert (rows["broken"]["available"], rows["broken"]["reason"]) == (
+        False,
+        "OSError: libacme.so [bold]",
+    )
     status, out, errors = xllm("devices", "--device", "broken")
-    assert (status, "C++11 ABI" in out, "[bold]" in out, "libacme.so" in errors) == (1, True, True, True)
+    assert (status, "C++11 ABI" in out, "[bold]" in out, "libacme.so" in errors) == (
+        1,
+        True,
+        True,
+        True,
+    )

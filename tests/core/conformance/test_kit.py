@@ -45,7 +45,9 @@ FAULTS = {
             attention.plan = short
             return attention
     """,
-    "attention: the window is off by one": ATTENTION.format("windows=tuple(w and w + 1 for w in spec.windows)"),
+    "attention: the window is off by one": ATTENTION.format(
+        "windows=tuple(w and w + 1 for w in spec.windows)"
+    ),
     "attention: the soft cap is ignored": ATTENTION.format("soft_cap=None"),
     "graphs: a replay keeps the plan it was captured with": GRAPHS.format(
         "return lambda new: step(new._replace(plan=first.plan))"
@@ -121,8 +123,16 @@ def test_a_right_backend_passes(install, dtype):
 
 
 def test_the_command_reports_each_op_and_fails_if_one_does(install, xllm):
-    install("wrong", FAULTS["linear: the bias is dropped"] + "\n        @hookimpl\n        def xllm_rope(): pass")
+    install(
+        "wrong",
+        FAULTS["linear: the bias is dropped"]
+        + "\n        @hookimpl\n        def xllm_rope(): pass",
+    )
     status, out, _ = xllm("backend", "check", "wrong", "--json")
     rows = {row["name"]: row for row in json.loads(out)}
-    assert (status, rows["linear"]["status"], rows["rope"]["status"]) == (1, "failed", "fallen back")
+    assert (status, rows["linear"]["status"], rows["rope"]["status"]) == (
+        1,
+        "failed",
+        "fallen back",
+    )
     assert (rows["model"]["status"], rows["model"]["speedup"] > 0) == ("passed", True)

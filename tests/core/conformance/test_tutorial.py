@@ -16,16 +16,22 @@ from xllm import conformance
 @pytest.fixture
 def shell(tmp_path):
     """Its environment sees the packages of this one, and keeps what it installs to itself."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", env := tmp_path / "env"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", env := tmp_path / "env"], check=True
+    )
     packages = Path(sysconfig.get_path("purelib", vars={"base": env}))
-    (packages / "parent.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
+    (packages / "parent.pth").write_text(
+        f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
+    )
     for tool in ("pip", "xllm", "nox"):
         (env / "bin" / tool).write_text(f'#!/bin/sh\nexec {env}/bin/python -m {tool} "$@"\n')
         (env / "bin" / tool).chmod(0o755)
 
     def run(script):
         environment = {**os.environ, "PATH": f"{env}/bin:{os.environ['PATH']}", "COLUMNS": "200"}
-        result = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+        result = subprocess.run(
+            ["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -36,7 +42,10 @@ def test_from_nothing_to_a_first_op(shell, tmp_path, request):
     page = (request.config.rootpath / "docs" / "writing-a-backend.md").read_text()
     generate, code, check = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     assert re.search(r"acme +-1 +available", shell(generate))
-    assert sum(len(path.read_text().splitlines()) for path in tmp_path.glob("xllm-acme/src/**/*.py")) < 60
+    assert (
+        sum(len(path.read_text().splitlines()) for path in tmp_path.glob("xllm-acme/src/**/*.py"))
+        < 60
+    )
     assert f"{len(conformance.CHECKS)} passed" in shell("cd xllm-acme && nox -s acme")
     (tmp_path / code.split()[1]).write_text(code)
     table = shell(check)
@@ -48,4 +57,7 @@ def test_from_nothing_to_a_first_op(shell, tmp_path, request):
 def test_a_bad_name_writes_nothing(xllm, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "xllm-taken").mkdir()
-    assert (xllm("backend", "new", name)[0], [path.name for path in tmp_path.rglob("*")]) == (1, ["xllm-taken"])
+    assert (xllm("backend", "new", name)[0], [path.name for path in tmp_path.rglob("*")]) == (
+        1,
+        ["xllm-taken"],
+    )

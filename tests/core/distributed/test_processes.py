@@ -25,7 +25,11 @@ LONG = SamplingParams(max_tokens=1000, n=64, ignore_eos=True)
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "xllm.distributed.follower" in child.cmdline()]
+    return [
+        child
+        for child in psutil.Process().children()
+        if "xllm.distributed.follower" in child.cmdline()
+    ]
 
 
 @pytest.mark.real
@@ -74,9 +78,18 @@ def test_torchrun_runs_one_program_as_all_ranks_on_a_vendors_collective(tiny, ll
         "print(llm.generate('a', SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].token_ids)"
     )
     host, port = free_address().split(":")
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-addr={host}", f"--master-port={port}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        f"--master-addr={host}",
+        f"--master-port={port}",
+    ]
     output = subprocess.check_output([sys.executable, *launcher, tmp_path / "main.py"], timeout=300)
-    assert json.loads(output) == llm.generate("a", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].token_ids
+    assert (
+        json.loads(output)
+        == llm.generate("a", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].token_ids
+    )
 
 
 class Network:
@@ -87,34 +100,74 @@ class Network:
         self._holders = []
         for command in (["unshare", "--map-root-user", "--net"], ["unshare", "--net"]):
             outer = self.inside(0) if self._holders else []
-            holder = self._start([*outer, *command, "sh", "-c", "echo; exec sleep 600"], stdout=subprocess.PIPE)
+            holder = self._start(
+                [*outer, *command, "sh", "-c", "echo; exec sleep 600"], stdout=subprocess.PIPE
+            )
             if not holder.stdout.readline():
                 pytest.skip("this system does not allow network namespaces")
             self._holders.append(holder.pid)
         self.ip(0, f"link add wire type veth peer name wire netns {self._holders[1]}")
         for node in (0, 1):
-            for command in (f"address add 10.0.0.{node + 1}/24 dev wire", "link set wire up", "link set lo up"):
+            for command in (
+                f"address add 10.0.0.{node + 1}/24 dev wire",
+                "link set wire up",
+                "link set lo up",
+            ):
                 self.ip(node, command)
 
     def inside(self, node):
-        return ["nsenter", f"--target={self._holders[node]}", "--user", "--net", "--preserve-credentials"]
+        return [
+            "nsenter",
+            f"--target={self._holders[node]}",
+            "--user",
+            "--net",
+            "--preserve-credentials",
+        ]
 
     def ip(self, node, command):
         subprocess.run([*self.inside(node), "ip", *command.split()], check=True)
 
     def serve(self, node, model, *flags):
-        where = ["--nnodes=2", f"--node_rank={node}", "--master_node_addr=10.0.0.1:19888", "--rank_timeout=4"]
-        command = [sys.executable, "-m", "xllm", "serve", model, "--device=reference", "--log_format=json"]
+        where = [
+            "--nnodes=2",
+            f"--node_rank={node}",
+            "--master_node_addr=10.0.0.1:19888",
+            "--rank_timeout=4",
+        ]
+        command = [
+            sys.executable,
+            "-m",
+            "xllm",
+            "serve",
+            model,
+            "--device=reference",
+            "--log_format=json",
+        ]
         with self.logs[node].open("w") as log:
-            return self._start([*self.inside(node), *command, *where, *flags], stderr=log, env=child_environment())
+            return self._start(
+                [*self.inside(node), *command, *where, *flags], stderr=log, env=child_environment()
+            )
 
     def said(self, node, event):
-        lines = (line for line in self.logs[node].read_text().splitlines(keepends=True) if line.endswith("}\n"))
+        lines = (
+            line
+            for line in self.logs[node].read_text().splitlines(keepends=True)
+            if line.endswith("}\n")
+        )
         return next((line for line in map(json.loads, lines) if line["event"] == event), None)
 
     def curl(self, path, **body):
         data = ["-H", "Content-Type: application/json", "-d", json.dumps(body)] if body else []
-        command = ["curl", "-sN", "--noproxy", "*", "-w", "\n%{http_code}", *data, f"127.0.0.1:8000{path}"]
+        command = [
+            "curl",
+            "-sN",
+            "--noproxy",
+            "*",
+            "-w",
+            "\n%{http_code}",
+            *data,
+            f"127.0.0.1:8000{path}",
+        ]
         return self._start([*self.inside(0), *command], stdout=subprocess.PIPE, text=True).stdout
 
     def _start(self, command, **options):
@@ -135,13 +188,18 @@ def network(tmp_path):
 def test_two_nodes_serve_until_one_is_lost(tiny, llm, network, fault):
     nodes = [network.serve(node, tiny) for node in (0, 1)]
     until(lambda: network.said(0, "ready"), 180)
-    reply = json.loads(network.curl("/v1/completions", prompt="a", temperature=0, max_tokens=9).readline())
+    reply = json.loads(
+        network.curl("/v1/completions", prompt="a", temperature=0, max_tokens=9).readline()
+    )
     assert (
-        reply["choices"][0]["text"] == llm.generate("a", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].text
+        reply["choices"][0]["text"]
+        == llm.generate("a", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].text
     )
 
     (
-        stream := network.curl("/v1/completions", prompt="a", stream=True, max_tokens=1000, n=64, ignore_eos=True)
+        stream := network.curl(
+            "/v1/completions", prompt="a", stream=True, max_tokens=1000, n=64, ignore_eos=True
+        )
     ).readline()
     nodes[1].kill() if fault == "killed rank" else network.ip(1, "link set wire down")
     assert "the engine has failed" in stream.read()
@@ -149,13 +207,18 @@ def test_two_nodes_serve_until_one_is_lost(tiny, llm, network, fault):
     assert all(node.wait(30) for node in nodes)
 
 
-@pytest.mark.parametrize("difference", ["max_model_len is .*99 on rank 1", "the digest of the weights is"])
+@pytest.mark.parametrize(
+    "difference", ["max_model_len is .*99 on rank 1", "the digest of the weights is"]
+)
 def test_nodes_that_differ_say_how(tiny, network, tmp_path, difference):
     other = [tiny, "--max-model-len=99"]
     if "weights" in difference:
         other = [shutil.copytree(tiny, tmp_path / "tuned")]
         weights = load_file(tiny / "model.safetensors")
-        save_file(weights | {"lm_head.weight": weights["lm_head.weight"] * 1.01}, other[0] / "model.safetensors")
+        save_file(
+            weights | {"lm_head.weight": weights["lm_head.weight"] * 1.01},
+            other[0] / "model.safetensors",
+        )
     nodes = [network.serve(0, tiny), network.serve(1, *other)]
     assert [node.wait(180) for node in nodes] == [1, 1]
     assert all(re.search(difference, log.read_text()) for log in network.logs)

@@ -25,7 +25,9 @@ from xllm.errors import ConfigError
 )
 def test_logprobs_match(tmp_path, family, ranks, ep_size, device):
     write_checkpoint(tmp_path, family.split()[0], **FAMILIES[family])
-    with as_threads(tmp_path, ranks, ep_size=ep_size, device=device, max_tokens_per_batch=40) as llm:
+    with as_threads(
+        tmp_path, ranks, ep_size=ep_size, device=device, max_tokens_per_batch=40
+    ) as llm:
         assert max(logprob_errors(llm, tmp_path, PROSE[:200], new_tokens=5)) < 1e-4
         assert device != "cpu" or llm.stats().device.eager_steps.total() == 0
 
@@ -33,14 +35,20 @@ def test_logprobs_match(tmp_path, family, ranks, ep_size, device):
 @pytest.mark.parametrize("scheme", ["awq", "gptq reordered", "W8A8"])
 def test_quantized_checkpoints_match(tmp_path, scheme):
     plain = write_checkpoint(tmp_path / "plain", **SIZES)
-    with as_threads(quantize_checkpoint(plain, tmp_path / "quantized", scheme), 2, device="cpu") as llm:
+    with as_threads(
+        quantize_checkpoint(plain, tmp_path / "quantized", scheme), 2, device="cpu"
+    ) as llm:
         assert max(logprob_errors(llm, plain, PROSE[:100], new_tokens=3)) < 1e-3
 
 
 def test_speculation_grammars_and_overlap_change_no_bit(tiny):
     prompts = [PROSE[:200], PROSE[:30], "a"]
-    params = SamplingParams(seed=0, max_tokens=20, logprobs=1, regex="[a-z ]{30}", repetition_penalty=1.2)
-    with as_threads(tiny, 3, device="cpu", num_speculative_tokens=0, max_seqs_per_batch=1, enable_graph=False) as llm:
+    params = SamplingParams(
+        seed=0, max_tokens=20, logprobs=1, regex="[a-z ]{30}", repetition_penalty=1.2
+    )
+    with as_threads(
+        tiny, 3, device="cpu", num_speculative_tokens=0, max_seqs_per_batch=1, enable_graph=False
+    ) as llm:
         expected = [output.outputs for output in llm.generate(prompts, params)]
     guessing = {"speculative_algorithm": "quantized", "enable_adaptive_speculation": False}
     with as_threads(tiny, 3, device="cpu", enable_schedule_overlap=True, **guessing) as llm:
@@ -51,11 +59,21 @@ def test_speculation_grammars_and_overlap_change_no_bit(tiny):
 def test_images_reach_every_rank(tmp_path):
     from PIL import Image
 
-    model, image = write_vision_checkpoint(tmp_path, "qwen3_vl"), Image.radial_gradient("L").resize((90, 60))
-    chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]}]
+    model, image = (
+        write_vision_checkpoint(tmp_path, "qwen3_vl"),
+        Image.radial_gradient("L").resize((90, 60)),
+    )
+    chat = [
+        {
+            "role": "user",
+            "content": [{"type": "image", "image": image}, {"type": "text", "text": "What?"}],
+        }
+    ]
     params = SamplingParams(seed=0, max_tokens=6, logprobs=0, ignore_eos=True)
     with as_threads(model, 2, device="cpu") as llm:
-        got, expected = (each.chat(chat, params)[0].outputs[0] for each in (llm, LLM(model, device="cpu")))
+        got, expected = (
+            each.chat(chat, params)[0].outputs[0] for each in (llm, LLM(model, device="cpu"))
+        )
     assert got.token_ids == expected.token_ids
     assert got.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
 

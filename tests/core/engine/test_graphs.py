@@ -39,20 +39,28 @@ GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 
 
 def text(llm, *lengths):
-    return [output.outputs[0].text for output in llm.generate([list(range(9, 9 + n)) for n in lengths], GREEDY)]
+    return [
+        output.outputs[0].text
+        for output in llm.generate([list(range(9, 9 + n)) for n in lengths], GREEDY)
+    ]
 
 
 def eager(llm):
     return dict(+llm.stats().device.eager_steps)
 
 
-def test_steps_that_cannot_replay_run_eagerly_with_the_same_result_and_are_counted(install, tiny, llm):
+def test_steps_that_cannot_replay_run_eagerly_with_the_same_result_and_are_counted(
+    install, tiny, llm
+):
     install("acme", GRAPHS)
     with LLM(tiny, device="acme", max_tokens_for_graph_mode=40, enable_prefix_cache=False) as acme:
         for length in (5, 20, 21, 36, 41):
             assert text(acme, length) == text(llm, length)
         assert eager(acme) == {"capture_failed": 2, "no_bucket": 1, "too_many_tokens": 1}
-        assert (acme.stats().device.graph_captures, acme.stats().device.graph_replays) == (1, 1 + 4 + 4 * 3)
+        assert (acme.stats().device.graph_captures, acme.stats().device.graph_replays) == (
+            1,
+            1 + 4 + 4 * 3,
+        )
     assert sys.modules["plugin_acme"].captures == [8, 32]
 
 
@@ -64,12 +72,17 @@ def test_padding_never_keeps_the_slot_of_an_earlier_step(install, tiny):
     assert len(plugin.buffers) == 1
     assert {layout.tokens for layout in plugin.layouts} == {1, 8, 3}
     for layout in plugin.layouts:
-        assert (layout.slots >= 16).tolist() == [True] * layout.tokens + [False] * (8 - layout.tokens)
+        assert (layout.slots >= 16).tolist() == [True] * layout.tokens + [False] * (
+            8 - layout.tokens
+        )
 
 
 def test_graphs_can_be_turned_off_and_a_limit_of_zero_is_none(install, tiny, llm):
     install("acme", GRAPHS)
-    for setting, reasons in [({"enable_graph": False}, {"disabled"}), ({"max_tokens_for_graph_mode": 0}, set())]:
+    for setting, reasons in [
+        ({"enable_graph": False}, {"disabled"}),
+        ({"max_tokens_for_graph_mode": 0}, set()),
+    ]:
         with LLM(tiny, device="acme", **setting) as acme:
             text(acme, 5)
             assert eager(acme).keys() == reasons
@@ -97,4 +110,6 @@ def test_the_cache_is_sized_from_the_memory_hook(install, tiny, free, pages):
         return
     with LLM(tiny, device="acme", max_memory_utilization=0.5) as acme:
         size, page = acme.model_size, 2 * 2 * 16 * 2 * 20 * 4
-        assert acme.stats().total_pages == (pages or (1_000_000 - 4 * (size.body + 2 * size.head)) // page - 1)
+        assert acme.stats().total_pages == (
+            pages or (1_000_000 - 4 * (size.body + 2 * size.head)) // page - 1
+        )

@@ -12,7 +12,9 @@ PROMPT = [5, 300, 301, 40, 300]
 
 
 def tokens(llm, **params):
-    return [choice.token_ids for choice in llm.generate(PROMPT, SamplingParams(**params))[0].outputs]
+    return [
+        choice.token_ids for choice in llm.generate(PROMPT, SamplingParams(**params))[0].outputs
+    ]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,11 @@ def test_draws_follow_the_distribution_that_transformers_gives(llm, tiny, params
     }
     for name, value in params.items():
         logits = warpers[name](value)(None, logits)
-    counts = Counter(each[0] for seed in range(8) for each in tokens(llm, max_tokens=1, n=128, seed=seed, **params))
+    counts = Counter(
+        each[0]
+        for seed in range(8)
+        for each in tokens(llm, max_tokens=1, n=128, seed=seed, **params)
+    )
     for token, probability in enumerate(logits.softmax(-1)[0].tolist()):
         expected = 1024 * probability
         assert abs(counts[token] - expected) <= 4 * math.sqrt(expected) + 2 * (expected > 0)
@@ -43,13 +49,18 @@ def test_draws_follow_the_distribution_that_transformers_gives(llm, tiny, params
 
 def test_penalties_and_bias_are_applied_as_defined(llm, tiny):
     bias = {300: 4.0, 77: 5.0, 78: -100}
-    params = {"repetition_penalty": 1.4, "frequency_penalty": 0.6, "presence_penalty": -0.5, "logit_bias": bias}
+    params = {
+        "repetition_penalty": 1.4,
+        "frequency_penalty": 0.6,
+        "presence_penalty": -0.5,
+        "logit_bias": bias,
+    }
     [got] = tokens(llm, temperature=0, max_tokens=24, ignore_eos=True, **params)
     for i, token in enumerate(got):
         seen = PROMPT + got[:i]
-        logits = generation.RepetitionPenaltyLogitsProcessor(1.4)(torch.tensor([seen]), judged_logits(tiny, seen)[-1:])[
-            0
-        ]
+        logits = generation.RepetitionPenaltyLogitsProcessor(1.4)(
+            torch.tensor([seen]), judged_logits(tiny, seen)[-1:]
+        )[0]
         for other, count in Counter(got[:i]).items():
             logits[other] -= 0.6 * count - 0.5
         for other, shift in bias.items():
@@ -80,8 +91,15 @@ def test_every_eos_of_the_checkpoint_stops_unless_too_early_or_ignored(llm):
 
 
 def test_a_stop_token_ends_the_choice_and_is_not_in_its_text(llm):
-    [choice] = llm.generate(PROMPT, SamplingParams(logit_bias={70: 100}, stop_token_ids=[70]))[0].outputs
-    assert (choice.token_ids, choice.text, choice.finish_reason, choice.stop_reason) == ([70], "", "stop", 70)
+    [choice] = llm.generate(PROMPT, SamplingParams(logit_bias={70: 100}, stop_token_ids=[70]))[
+        0
+    ].outputs
+    assert (choice.token_ids, choice.text, choice.finish_reason, choice.stop_reason) == (
+        [70],
+        "",
+        "stop",
+        70,
+    )
 
 
 def test_logprobs_are_the_models_own(llm, tiny):
@@ -92,7 +110,9 @@ def test_logprobs_are_the_models_own(llm, tiny):
         (9, None),
         *zip(expected.topk(3)[1].tolist(), [1, 2, 3], strict=True),
     ]
-    assert [each.logprob for each in entry.values()] == pytest.approx(expected[list(entry)].tolist(), abs=1e-4)
+    assert [each.logprob for each in entry.values()] == pytest.approx(
+        expected[list(entry)].tolist(), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,9 @@ PROPOSERS = [
 
 requests = st.fixed_dictionaries(
     {
-        "prompt": st.tuples(st.integers(0, 16), st.lists(st.integers(0, 1), min_size=1, max_size=8)).map(
-            lambda parts: [7] * parts[0] + parts[1]
-        ),
+        "prompt": st.tuples(
+            st.integers(0, 16), st.lists(st.integers(0, 1), min_size=1, max_size=8)
+        ).map(lambda parts: [7] * parts[0] + parts[1]),
         "max_tokens": st.integers(0, 12),
         "n": st.integers(1, 3),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
@@ -45,7 +45,9 @@ requests = st.fixed_dictionaries(
         proposers=st.sampled_from(PROPOSERS),
     ),
     script=st.lists(
-        st.tuples(requests, st.integers(0, 4), st.none() | st.none() | st.integers(0, 20)), min_size=1, max_size=10
+        st.tuples(requests, st.integers(0, 4), st.none() | st.none() | st.integers(0, 20)),
+        min_size=1,
+        max_size=10,
     ),
 )
 def test_every_request_gets_its_own_answer_and_no_page_leaks(rig, script):
@@ -73,12 +75,21 @@ def test_every_request_gets_its_own_answer_and_no_page_leaks(rig, script):
             expected.append(successor(expected))
         for choice in range(request.params.n):
             events = rig.events[request.id, choice]
-            assert request.prompt + [event.token for event in events if event.token is not None] == expected
-            assert [event.finish_reason for event in events] == [None] * (len(events) - 1) + ["length"]
+            assert (
+                request.prompt + [event.token for event in events if event.token is not None]
+                == expected
+            )
+            assert [event.finish_reason for event in events] == [None] * (len(events) - 1) + [
+                "length"
+            ]
             assert events[-1].cached_tokens < len(request.prompt)
         if request.params.prompt_logprobs is not None:
             scores = rig.events[request.id, 0][0].prompt_scores
-            assert scores == [(token, successor(request.prompt[:i]), []) for i, token in enumerate(request.prompt) if i]
+            assert scores == [
+                (token, successor(request.prompt[:i]), [])
+                for i, token in enumerate(request.prompt)
+                if i
+            ]
 
 
 def test_a_prefix_that_arrives_in_a_crowd_is_computed_once():
@@ -144,7 +155,12 @@ def test_with_overlap_a_step_is_queued_before_the_last_is_waited_for_and_none_is
     rig = Rig(overlap=True)
     rig.add([1, 2], 3, frequency_penalty=1)
     rig.finish()
-    assert rig.device.calls == ["forward", "sample", *["forward", "collect", "sample"] * 2, "collect"]
+    assert rig.device.calls == [
+        "forward",
+        "sample",
+        *["forward", "collect", "sample"] * 2,
+        "collect",
+    ]
 
 
 def test_the_scheduler_needs_no_torch():

@@ -33,7 +33,9 @@ def seconds(free_rows, sequences, right=None, cost=0.0, overlap=False):
             super().propose(counts)
 
     guessing = (
-        {} if right is None else {"proposers": {"it": Costly(right)}, "adaptive": True, "clock": lambda: device.now}
+        {}
+        if right is None
+        else {"proposers": {"it": Costly(right)}, "adaptive": True, "clock": lambda: device.now}
     )
     rig = Rig(pages=2000, device=device, overlap=overlap, **guessing)
     for first in range(sequences):
@@ -76,20 +78,33 @@ def test_lookup_continues_the_longest_repeat():
 @pytest.mark.parametrize("padding", [-19, 30])
 def test_a_draft_model_may_pad_its_vocabulary_differently(tiny, llm, tmp_path, padding):
     draft = write_checkpoint(tmp_path, vocab_size=VOCAB + padding, num_hidden_layers=1)
-    params = SamplingParams(seed=0, max_tokens=30, logit_bias={VOCAB - 1: 6}, regex="[a-z ]*", ignore_eos=False)
-    with LLM(tiny, device="reference", draft_model=draft, enable_adaptive_speculation=False) as drafting:
+    params = SamplingParams(
+        seed=0, max_tokens=30, logit_bias={VOCAB - 1: 6}, regex="[a-z ]*", ignore_eos=False
+    )
+    with LLM(
+        tiny, device="reference", draft_model=draft, enable_adaptive_speculation=False
+    ) as drafting:
         prompt = [VOCAB - 1, 5, 6]
-        assert drafting.generate(prompt, params)[0].outputs == llm.generate(prompt, params)[0].outputs
+        assert (
+            drafting.generate(prompt, params)[0].outputs == llm.generate(prompt, params)[0].outputs
+        )
         assert drafting.stats().device.draft_tokens["draft_model"]
 
 
 def test_a_perfect_draft_is_always_accepted_and_the_metrics_say_so(tiny):
-    settings = {"draft_model": tiny, "enable_adaptive_speculation": False, "max_tokens_per_batch": 24}
+    settings = {
+        "draft_model": tiny,
+        "enable_adaptive_speculation": False,
+        "max_tokens_per_batch": 24,
+    }
     with LLM(tiny, device="cpu", **settings) as llm, in_thread(llm) as client:
         params = SamplingParams(seed=0, max_tokens=60, frequency_penalty=0.3, ignore_eos=True, n=2)
         llm.generate(PROSE[:200], params)
         counts = metrics(client)
-    drafted, accepted = (counts[f"xllm_speculative_{kind}_tokens_total:draft_model"] for kind in ("draft", "accepted"))
+    drafted, accepted = (
+        counts[f"xllm_speculative_{kind}_tokens_total:draft_model"]
+        for kind in ("draft", "accepted")
+    )
     assert accepted == drafted > 80
 
 

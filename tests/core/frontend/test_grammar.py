@@ -10,16 +10,24 @@ from xllm import LLM, RequestError, SamplingParams
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {
     "type": "object",
-    "properties": {"unit": {"$ref": "#/$defs/unit"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "properties": {
+        "unit": {"$ref": "#/$defs/unit"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
     "required": ["unit", "days"],
     "additionalProperties": False,
     "$defs": {"unit": {"enum": ["°C", "°F"]}},
 }
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}, {"function": {"name": "now"}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
+    {"function": {"name": "now"}},
+]
 
 
 def choices(llm, options=None, **params):
-    return llm.chat(HELLO, SamplingParams(n=8, seed=0, max_tokens=300, **params), **options or {})[0].outputs
+    return llm.chat(HELLO, SamplingParams(n=8, seed=0, max_tokens=300, **params), **options or {})[
+        0
+    ].outputs
 
 
 @pytest.mark.parametrize(
@@ -35,7 +43,9 @@ def choices(llm, options=None, **params):
 )
 def test_a_random_model_is_held_to_the_grammar(llm, params, pattern):
     outputs = choices(llm, temperature=10, **params)
-    assert all(re.fullmatch(pattern, output.text) and output.finish_reason == "stop" for output in outputs)
+    assert all(
+        re.fullmatch(pattern, output.text) and output.finish_reason == "stop" for output in outputs
+    )
     assert len({output.text for output in outputs}) > 1
 
 
@@ -67,23 +77,40 @@ def test_a_required_call_is_enforced_on_a_model_that_knows_no_tools(llm):
     assert {call.name for call in calls} == {"weather", "now"}
     assert len({call.id for call in calls}) == len(calls) > len(outputs)
     for call in calls:
-        jsonschema.validate(json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}})
+        jsonschema.validate(
+            json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}}
+        )
 
 
 def test_a_named_tool_is_called_once(llm):
-    outputs = choices(llm, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "now"}}})
-    assert [[(call.name, call.arguments) for call in output.tool_calls] for output in outputs] == [[("now", "{}")]] * 8
+    outputs = choices(
+        llm, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "now"}}}
+    )
+    assert [[(call.name, call.arguments) for call in output.tool_calls] for output in outputs] == [
+        [("now", "{}")]
+    ] * 8
 
 
 @pytest.mark.parametrize("key", ["unit", "name"])
 def test_with_tools_and_a_schema_the_model_calls_or_answers(llm, key):
-    schema = {"type": "object", "properties": {key: {"const": "x"}}, "required": [key], "additionalProperties": False}
-    outputs = choices(llm, {"tools": TOOLS[1:], "parallel_tool_calls": False}, json_schema=schema, temperature=10)
+    schema = {
+        "type": "object",
+        "properties": {key: {"const": "x"}},
+        "required": [key],
+        "additionalProperties": False,
+    }
+    outputs = choices(
+        llm, {"tools": TOOLS[1:], "parallel_tool_calls": False}, json_schema=schema, temperature=10
+    )
     assert {output.finish_reason for output in outputs} == {"stop", "tool_calls"}
-    assert all(bool(output.tool_calls) != (output.text == json.dumps({key: "x"})) for output in outputs)
+    assert all(
+        bool(output.tool_calls) != (output.text == json.dumps({key: "x"})) for output in outputs
+    )
 
 
-@pytest.mark.parametrize("template", [CHAT_TEMPLATE + "<think>\n", "{# </think> #}" + CHAT_TEMPLATE])
+@pytest.mark.parametrize(
+    "template", [CHAT_TEMPLATE + "<think>\n", "{# </think> #}" + CHAT_TEMPLATE]
+)
 def test_a_grammar_holds_for_the_answer_and_not_for_the_reasoning(tmp_path, template):
     with LLM(write_checkpoint(tmp_path, template=template), device="reference") as llm:
         outputs = choices(llm, choice=["yes"], logit_bias={3: 3, 4: 4})

@@ -50,7 +50,10 @@ def test_a_tied_head_may_be_stored_or_not(tmp_path):
     expected, tensors = answer(load(folder)), load_file(folder / "model.safetensors")
     assert "lm_head.weight" not in tensors
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    save_file({**tensors, "lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, folder / "model.safetensors")
+    save_file(
+        {**tensors, "lm_head.weight": tensors["model.embed_tokens.weight"].clone()},
+        folder / "model.safetensors",
+    )
     assert answer(load(folder)) == expected
 
 
@@ -59,7 +62,11 @@ def test_older_spellings_of_the_config(tmp_path, install):
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
     folder = write_checkpoint(tmp_path / "model", rope_parameters=rope, dtype=torch.bfloat16)
     expected = answer(load(folder))
-    older = {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4.0}, "torch_dtype": "bfloat16"}
+    older = {
+        "rope_theta": 500.0,
+        "rope_scaling": {"type": "linear", "factor": 4.0},
+        "torch_dtype": "bfloat16",
+    }
     edit(folder / "config.json", drop=("rope_parameters", "dtype"), **older)
     assert answer(load(folder)) == expected
     assert LLM(folder, device="plain").backend.target.dtype == torch.bfloat16
@@ -72,7 +79,8 @@ def test_the_template_may_be_in_the_tokenizer_config(copy, llm):
 
 
 @pytest.mark.parametrize(
-    "name", ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
+    "name",
+    ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"],
 )
 def test_a_file_saved_by_a_windows_editor(copy, llm, name):
     (copy / name).write_bytes(b"\xef\xbb\xbf" + (copy / name).read_bytes().replace(b"\n", b"\r\n"))
@@ -87,7 +95,9 @@ def test_the_checkpoints_sampling_defaults_apply_unless_the_request_has_its_own(
 
 
 def drop_tensor(folder):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     del tensors["model.layers.1.mlp.up_proj.weight"]
     save_file(tensors, folder / "model.safetensors")
 
@@ -98,7 +108,9 @@ def config(**changes):
 
 FAULTS = {
     "lacks the tensor model.layers.1.mlp.up_proj.weight": drop_tensor,
-    "Git LFS pointer": lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n"),
+    "Git LFS pointer": lambda f: (f / "model.safetensors").write_text(
+        "version https://git-lfs.github.com/spec/v1\n"
+    ),
     "damaged or incomplete": lambda f: (f / "model.safetensors").write_bytes(
         (f / "model.safetensors").read_bytes()[:-9]
     ),
@@ -106,8 +118,12 @@ FAULTS = {
     "no config.json": lambda f: (f / "config.json").unlink(),
     "cannot read .*config.json": lambda f: (f / "config.json").write_text("{,}"),
     "no tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
-    "model_type 'mamba'.*llama": config(model_type="mamba", auto_map={"AutoConfig": "remote.Config"}),
-    "RoPE scaling 'dynamic'": config(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
+    "model_type 'mamba'.*llama": config(
+        model_type="mamba", auto_map={"AutoConfig": "remote.Config"}
+    ),
+    "RoPE scaling 'dynamic'": config(
+        rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ),
     "quantized with bitsandbytes": config(quantization_config={"quant_method": "bitsandbytes"}),
     "activation 'relu'": config(hidden_act="relu"),
     "has shape": config(intermediate_size=80),
@@ -131,7 +147,9 @@ def test_a_path_that_is_not_a_folder(tiny):
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
-    first, second = (load(tmp_path, load_format="dummy").generate("Hi", GREEDY)[0] for _ in range(2))
+    first, second = (
+        load(tmp_path, load_format="dummy").generate("Hi", GREEDY)[0] for _ in range(2)
+    )
     assert (first.prompt_token_ids, first.outputs) == (list(b"Hi"), second.outputs)
 
 

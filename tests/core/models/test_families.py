@@ -5,7 +5,15 @@ import json
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support.checkpoints import AWKWARD, PROSE, judge, logprob_errors, make_tokenizer, randomize, write_checkpoint
+from support.checkpoints import (
+    AWKWARD,
+    PROSE,
+    judge,
+    logprob_errors,
+    make_tokenizer,
+    randomize,
+    write_checkpoint,
+)
 from support.families import FAMILIES, LONGROPE, YARN
 from support.plugins import register
 from xllm import LLM, SamplingParams
@@ -22,16 +30,30 @@ def test_logprobs_match_and_the_cpu_gives_the_same_bits_in_a_crowd(tmp_path, fam
     for device in ("reference", "cpu"):
         llm = LLM(tmp_path, device=device, max_tokens_per_batch=100, max_cache_size=2**22)
         assert max(logprob_errors(llm, tmp_path, PROSE[:700])) < 1e-4
-    prompts, params = [PROSE[:700], PROSE[:300], "a", PROSE[900:950]], SamplingParams(seed=0, max_tokens=9, logprobs=1)
-    alone = LLM(tmp_path, device="cpu", enable_graph=False, enable_prefix_cache=False, max_seqs_per_batch=1)
-    assert [o.outputs for o in llm.generate(prompts, params)] == [o.outputs for o in alone.generate(prompts, params)]
+    prompts, params = (
+        [PROSE[:700], PROSE[:300], "a", PROSE[900:950]],
+        SamplingParams(seed=0, max_tokens=9, logprobs=1),
+    )
+    alone = LLM(
+        tmp_path, device="cpu", enable_graph=False, enable_prefix_cache=False, max_seqs_per_batch=1
+    )
+    assert [o.outputs for o in llm.generate(prompts, params)] == [
+        o.outputs for o in alone.generate(prompts, params)
+    ]
     assert (llm.backend.batch_invariant, llm.stats().device.eager_steps.total()) == (True, 0)
 
 
 def test_longrope_takes_its_long_factors_when_the_context_is_raised(tmp_path):
     write(tmp_path, "phi3 with LongRoPE", original_max_position_embeddings=128)
     assert LLM(tmp_path, device="reference").config.max_model_len == 128
-    assert max(logprob_errors(LLM(tmp_path, device="reference", max_model_len=1000), tmp_path, PROSE[:700])) < 1e-4
+    assert (
+        max(
+            logprob_errors(
+                LLM(tmp_path, device="reference", max_model_len=1000), tmp_path, PROSE[:700]
+            )
+        )
+        < 1e-4
+    )
 
 
 def test_latent_attention_caches_one_vector_for_all_heads(tmp_path):
@@ -45,7 +67,9 @@ def test_the_example_in_the_docs_adds_a_model(tmp_path, monkeypatch, request):
     with pytest.raises(CheckpointError, match=r"'helium'.*qwen3_moe"):
         LLM(model, device="reference")
     register(tmp_path, "helium", "my_models", group="xllm.models")
-    (tmp_path / "my_models.py").write_text(page.split("```python\n# my_models.py")[1].split("```")[0])
+    (tmp_path / "my_models.py").write_text(
+        page.split("```python\n# my_models.py")[1].split("```")[0]
+    )
     monkeypatch.syspath_prepend(tmp_path)
     assert max(logprob_errors(LLM(model, device="reference"), model, PROSE[:300])) < 1e-4
 
@@ -59,8 +83,15 @@ def test_what_is_no_language_model_is_named(tiny, tmp_path):
 
 
 def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
-    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = AutoConfig.for_model("gemma3", text_config=AWKWARD | FAMILIES["gemma3_text"], vision_config=tower)
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = AutoConfig.for_model(
+        "gemma3", text_config=AWKWARD | FAMILIES["gemma3_text"], vision_config=tower
+    )
     randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
     assert max(logprob_errors(LLM(tmp_path, device="reference"), tmp_path, PROSE[:300])) < 1e-4
@@ -82,12 +113,21 @@ def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
             "phi3 with LongRoPE",
             {
                 "rope_theta": 1e4,
-                "rope_scaling": {"type": "longrope", **{k: v for k, v in LONGROPE.items() if "factor" in k}},
+                "rope_scaling": {
+                    "type": "longrope",
+                    **{k: v for k, v in LONGROPE.items() if "factor" in k},
+                },
             },
         ),
         (
             "deepseek_v3",
-            {"rope_theta": 1e4, "rope_scaling": {"type": "yarn", **{k: v for k, v in YARN.items() if "rope" not in k}}},
+            {
+                "rope_theta": 1e4,
+                "rope_scaling": {
+                    "type": "yarn",
+                    **{k: v for k, v in YARN.items() if "rope" not in k},
+                },
+            },
         ),
     ],
 )

@@ -20,7 +20,9 @@ def test_a_published_form_gives_the_logprobs_of_the_weights_that_it_stands_for(t
         with LLM(model, device=device, max_cache_size=2**22) as llm:
             assert max(logprob_errors(llm, plain, PROSE[:200])) < bound
             assert not llm.backend.fallbacks
-            assert (llm.model_size.bytes_per_parameter < 2) == (device == "reference" or "FP8" not in scheme)
+            assert (llm.model_size.bytes_per_parameter < 2) == (
+                device == "reference" or "FP8" not in scheme
+            )
 
 
 @pytest.mark.parametrize(("kind", "levels"), [("int8", 255), ("int4", 15)])
@@ -36,9 +38,13 @@ def test_quantizing_is_as_close_as_its_levels_allow(kind, levels):
 
 @pytest.mark.parametrize(("kind", "bound"), [("int8", 0.03), ("int4", 0.4)])
 def test_quantizing_at_load_gives_the_same_model_on_each_backend(tmp_path, kind, bound):
-    model = write_checkpoint(tmp_path, "granitemoe", **FAMILIES["granitemoe"], tie_word_embeddings=True)
+    model = write_checkpoint(
+        tmp_path, "granitemoe", **FAMILIES["granitemoe"], tie_word_embeddings=True
+    )
     errors = [
-        logprob_errors(LLM(model, device=device, quantization=kind, max_cache_size=2**22), model, PROSE[:300])[0]
+        logprob_errors(
+            LLM(model, device=device, quantization=kind, max_cache_size=2**22), model, PROSE[:300]
+        )[0]
         for device in ("reference", "cpu")
     ]
     assert bound / 100 < errors[0] < bound
@@ -58,7 +64,9 @@ def test_quantizing_at_load_gives_the_same_model_on_each_backend(tmp_path, kind,
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, change, complaint):
-    model = quantize_checkpoint(write_checkpoint(tmp_path / "plain", **SIZES), tmp_path / "quantized", "gptq")
+    model = quantize_checkpoint(
+        write_checkpoint(tmp_path / "plain", **SIZES), tmp_path / "quantized", "gptq"
+    )
     config = json.loads((model / "config.json").read_text())
     config["quantization_config"] |= change
     (model / "config.json").write_text(json.dumps(config))

@@ -20,7 +20,8 @@ def write_embedder(folder, mode, modules=("Transformer", "Pooling", "Normalize")
     judge(str(write_checkpoint(folder / "full", "qwen3"))).model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     listing = [
-        {"type": f"sentence_transformers.models.{name}", "path": f"{i}_{name}"} for i, name in enumerate(modules)
+        {"type": f"sentence_transformers.models.{name}", "path": f"{i}_{name}"}
+        for i, name in enumerate(modules)
     ]
     (folder / "modules.json").write_text(json.dumps(listing))
     (folder / "1_Pooling").mkdir()
@@ -32,19 +33,26 @@ def write_embedder(folder, mode, modules=("Transformer", "Pooling", "Normalize")
 
 def judged(folder, text, mode):
     with torch.no_grad():
-        hidden = AutoModel.from_pretrained(folder)(torch.tensor([make_tokenizer().encode(text)])).last_hidden_state[0]
+        hidden = AutoModel.from_pretrained(folder)(
+            torch.tensor([make_tokenizer().encode(text)])
+        ).last_hidden_state[0]
     return (hidden[-1] if mode == "lasttoken" else hidden.mean(0)).numpy()
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "mean_tokens"])
 def test_embeddings_match_transformers_and_have_the_same_bits_however_they_run(tmp_path, mode):
     expected = np.array(
-        [judged(write_embedder(tmp_path, mode), TEXTS[0], mode), *(judged(tmp_path, t, mode) for t in TEXTS[1:])]
+        [
+            judged(write_embedder(tmp_path, mode), TEXTS[0], mode),
+            *(judged(tmp_path, t, mode) for t in TEXTS[1:]),
+        ]
     )
     for device in ("reference", "cpu"):
         llm = LLM(tmp_path, device=device, max_tokens_per_batch=50, enable_schedule_overlap=True)
         vectors = llm.embed(TEXTS)
-        np.testing.assert_allclose(vectors, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-5)
+        np.testing.assert_allclose(
+            vectors, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-5
+        )
     assert (
         vectors
         == llm.embed(TEXTS)
@@ -55,7 +63,9 @@ def test_embeddings_match_transformers_and_have_the_same_bits_however_they_run(t
 
 def test_pooling_is_as_the_checkpoint_declares(tmp_path):
     plain = write_embedder(tmp_path / "plain", "mean_tokens", ("Transformer", "Pooling"))
-    np.testing.assert_allclose(LLM(plain).embed("abc")[0], judged(plain, "abc", "mean_tokens"), atol=1e-5)
+    np.testing.assert_allclose(
+        LLM(plain).embed("abc")[0], judged(plain, "abc", "mean_tokens"), atol=1e-5
+    )
     with pytest.raises(CheckpointError, match="cls_token"):
         LLM(write_embedder(tmp_path / "cls", "cls_token"))
     with pytest.raises(CheckpointError, match="Dense"):
@@ -78,16 +88,30 @@ def test_over_http(tmp_path):
         packed = client.post(
             "/v1/embeddings", json={"input": TEXTS[0], "encoding_format": "base64", "dimensions": 9}
         ).json()
-        ranked = client.post("/v1/rerank", json={"query": TEXTS[2], "documents": TEXTS, "top_n": 2}).json()["results"]
+        ranked = client.post(
+            "/v1/rerank", json={"query": TEXTS[2], "documents": TEXTS, "top_n": 2}
+        ).json()["results"]
         for field, value in {"input": [], "dimensions": 55}.items():
-            assert client.post("/v1/embeddings", json={"input": "a", field: value}).json()["error"]["param"] == field
+            assert (
+                client.post("/v1/embeddings", json={"input": "a", field: value}).json()["error"][
+                    "param"
+                ]
+                == field
+            )
     assert [each["embedding"] for each in floats["data"]] == llm.embed(TEXTS)
-    assert floats["usage"]["prompt_tokens"] == sum(len(make_tokenizer().encode(text)) for text in TEXTS)
+    assert floats["usage"]["prompt_tokens"] == sum(
+        len(make_tokenizer().encode(text)) for text in TEXTS
+    )
     start = np.array(floats["data"][0]["embedding"][:9])
     np.testing.assert_allclose(
-        np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4"), start / np.linalg.norm(start), atol=1e-6
+        np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4"),
+        start / np.linalg.norm(start),
+        atol=1e-6,
     )
-    assert (len(ranked), ranked[0]) == (2, {"index": 2, "relevance_score": pytest.approx(1), "document": {"text": "a"}})
+    assert (len(ranked), ranked[0]) == (
+        2,
+        {"index": 2, "relevance_score": pytest.approx(1), "document": {"text": "a"}},
+    )
 
 
 def test_a_reranker_scores_yes_against_no(tmp_path, llm):
@@ -100,10 +124,16 @@ def test_a_reranker_scores_yes_against_no(tmp_path, llm):
         "<Query>: {q}\n<Document>: DOCUMENT<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     )
     logits = [
-        judged_logits(tmp_path, tokenizer.encode(prompt.replace("DOCUMENT", t), add_special_tokens=False))[-1]
+        judged_logits(
+            tmp_path, tokenizer.encode(prompt.replace("DOCUMENT", t), add_special_tokens=False)
+        )[-1]
         for t in TEXTS
     ]
-    expected = [float(each[tokenizer.convert_tokens_to_ids(["yes", "no"])].softmax(0)[0]) for each in logits]
-    assert LLM(tmp_path).rerank("{q}", TEXTS, instruction="Find") == pytest.approx(expected, abs=1e-4)
+    expected = [
+        float(each[tokenizer.convert_tokens_to_ids(["yes", "no"])].softmax(0)[0]) for each in logits
+    ]
+    assert LLM(tmp_path).rerank("{q}", TEXTS, instruction="Find") == pytest.approx(
+        expected, abs=1e-4
+    )
     with pytest.raises(RequestError, match="reranker"):
         llm.rerank("q", TEXTS)

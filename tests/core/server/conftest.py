@@ -15,7 +15,9 @@ def client(llm):
 @pytest.fixture(scope="session")
 def reasoner(tmp_path_factory):
     """Its template shows `<think>` and Mistral's tool calls, whose markers are special tokens."""
-    return write_checkpoint(tmp_path_factory.mktemp("reasoner"), template="{# </think> [TOOL_CALLS] #}" + CHAT_TEMPLATE)
+    return write_checkpoint(
+        tmp_path_factory.mktemp("reasoner"), template="{# </think> [TOOL_CALLS] #}" + CHAT_TEMPLATE
+    )
 
 
 @pytest.fixture

@@ -12,7 +12,9 @@ def complete(client, **body):
 
 
 def chat(client, **body):
-    response = client.post("/v1/chat/completions", json={"messages": HELLO, "seed": 0, "max_tokens": 30, **body})
+    response = client.post(
+        "/v1/chat/completions", json={"messages": HELLO, "seed": 0, "max_tokens": 30, **body}
+    )
     assert response.status_code == 200, response.text
     return events(response) if body.get("stream") else response.json()
 
@@ -21,7 +23,9 @@ def pieces(chunks, index):
     return [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == index]
 
 
-@pytest.mark.parametrize("extra", [{}, {"stop": ["e", " t"]}, {"echo": True}, {"prompt": ["Ünï", [8, 9]]}])
+@pytest.mark.parametrize(
+    "extra", [{}, {"stop": ["e", " t"]}, {"echo": True}, {"prompt": ["Ünï", [8, 9]]}]
+)
 def test_a_streamed_completion_is_the_whole_one(client, extra):
     body = {"max_tokens": 40, "n": 2, "logprobs": 2, **extra}
     whole = complete(client, **body)
@@ -30,9 +34,13 @@ def test_a_streamed_completion_is_the_whole_one(client, extra):
     for choice in whole["choices"]:
         own = pieces(chunks, choice["index"])
         assert "".join(piece["text"] for piece in own) == choice["text"]
-        assert [piece["finish_reason"] for piece in own] == [None] * (len(own) - 1) + [choice["finish_reason"]]
+        assert [piece["finish_reason"] for piece in own] == [None] * (len(own) - 1) + [
+            choice["finish_reason"]
+        ]
         for name in ("tokens", "text_offset"):
-            assert [each for piece in own for each in piece["logprobs"][name]] == choice["logprobs"][name]
+            assert [each for piece in own for each in piece["logprobs"][name]] == choice[
+                "logprobs"
+            ][name]
 
 
 def test_a_streamed_chat_is_the_whole_one(client):
@@ -41,9 +49,14 @@ def test_a_streamed_chat_is_the_whole_one(client):
     for choice in chat(client, **body)["choices"]:
         first, *own = pieces(chunks, choice["index"])
         assert first["delta"]["role"] == "assistant"
-        assert "".join(piece["delta"].get("content", "") for piece in own) == choice["message"]["content"]
+        assert (
+            "".join(piece["delta"].get("content", "") for piece in own)
+            == choice["message"]["content"]
+        )
         tokens = [each for piece in own for each in piece["logprobs"]["content"]]
-        assert [each["bytes"] for each in tokens] == [each["bytes"] for each in choice["logprobs"]["content"]]
+        assert [each["bytes"] for each in tokens] == [
+            each["bytes"] for each in choice["logprobs"]["content"]
+        ]
         assert {len(each["top_logprobs"]) for each in tokens} == {2}
 
 
@@ -56,7 +69,11 @@ def test_bytes_that_are_not_utf8_become_replacement_characters(client, llm):
 def test_usage_counts_the_prompt_once_and_reports_cache_hits(client):
     for cached in (0, 32):
         usage = complete(client, prompt=[77] * 48, n=3, max_tokens=4, ignore_eos=True)["usage"]
-        counts = usage["prompt_tokens"], usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+        counts = (
+            usage["prompt_tokens"],
+            usage["completion_tokens"],
+            usage["prompt_tokens_details"]["cached_tokens"],
+        )
         assert counts == (48, 12, cached)
 
 
@@ -67,9 +84,12 @@ def test_scoring(client):
         [choice], count = reply["choices"], reply["usage"]["prompt_tokens"]
         scores = choice["logprobs"]
         assert choice["text"] == prompt
-        assert [value is None for value in scores["token_logprobs"]] == [True] + [False] * (count - 1)
+        assert [value is None for value in scores["token_logprobs"]] == [True] + [False] * (
+            count - 1
+        )
         assert all(
-            prompt.startswith(t, at) for t, at in zip(scores["tokens"][1:], scores["text_offset"][1:], strict=True)
+            prompt.startswith(t, at)
+            for t, at in zip(scores["tokens"][1:], scores["text_offset"][1:], strict=True)
         )
 
 
@@ -78,16 +98,22 @@ def test_best_of_keeps_the_likeliest(client):
     choices = complete(client, n=6, logprobs=0, **body)["choices"]
     ranked = sorted(choices, key=lambda choice: -sum(choice["logprobs"]["token_logprobs"]))
     best = complete(client, n=2, best_of=6, **body)["choices"]
-    assert [(c["index"], c["text"], c["logprobs"]) for c in best] == [(i, ranked[i]["text"], None) for i in (0, 1)]
+    assert [(c["index"], c["text"], c["logprobs"]) for c in best] == [
+        (i, ranked[i]["text"], None) for i in (0, 1)
+    ]
 
 
 def test_what_clients_really_send(client):
-    expected = chat(client, messages=[{"role": "system", "content": "Hi"}, *HELLO], max_tokens=6)["choices"]
+    expected = chat(client, messages=[{"role": "system", "content": "Hi"}, *HELLO], max_tokens=6)[
+        "choices"
+    ]
     messages = [
         {"role": "developer", "content": [{"type": "text", "text": "Hi"}], "name": None},
         {**HELLO[0], "tool_calls": None, "refusal": None},
     ]
-    nulls = dict.fromkeys(["stop", "n", "temperature", "tools", "tool_choice", "logit_bias", "max_tokens", "audio"])
+    nulls = dict.fromkeys(
+        ["stop", "n", "temperature", "tools", "tool_choice", "logit_bias", "max_tokens", "audio"]
+    )
     hints = {
         "model": "gpt-4o",
         "user": "u",
@@ -96,7 +122,10 @@ def test_what_clients_really_send(client):
         "priority": "HIGH",
         "offline": True,
     }
-    assert chat(client, messages=messages, max_completion_tokens=6, **nulls, **hints)["choices"] == expected
+    assert (
+        chat(client, messages=messages, max_completion_tokens=6, **nulls, **hints)["choices"]
+        == expected
+    )
 
 
 def test_a_request_may_bring_its_id(client):

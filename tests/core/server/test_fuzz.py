@@ -12,10 +12,24 @@ from xllm import LLM
 
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     with LLM(tiny, device="reference", max_model_len=64) as llm, in_thread(llm) as client:
-        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{client.base_url}/openapi.json"]
-        options = ["--checks=not_a_server_error", "--phases=fuzzing", "--max-examples=30", "--seed=0"]
+        command = [
+            sys.executable,
+            "-m",
+            "schemathesis.cli",
+            "run",
+            f"{client.base_url}/openapi.json",
+        ]
+        options = [
+            "--checks=not_a_server_error",
+            "--phases=fuzzing",
+            "--max-examples=30",
+            "--seed=0",
+        ]
         result = subprocess.run(
-            [*command, *options, "--suppress-health-check=all"], cwd=tmp_path, capture_output=True, text=True
+            [*command, *options, "--suppress-health-check=all"],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
         )
         assert result.returncode == 0, result.stdout + result.stderr
         assert "passed" in result.stdout
@@ -69,7 +83,10 @@ VALID = {
                     {"type": "tool_use", "id": "1", "name": "f", "input": {}},
                 ],
             },
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}]},
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}],
+            },
         ],
         "tools": [{"name": "f", "input_schema": SCHEMA}],
         "tool_choice": {"type": "any"},
@@ -83,7 +100,9 @@ JUNK = [None, -1, 10**30, math.nan, "", "\ud800", [], [[1]], {"a": []}]
 def mutations(value):
     """The value with one part, at any depth, replaced by junk."""
     yield from JUNK
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    for key in (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    ):
         for changed in mutations(value[key]):
             mutant = copy.copy(value)
             mutant[key] = changed
@@ -96,4 +115,8 @@ def test_junk_deep_in_a_valid_request_is_no_server_error(client, path):
     assert client.post(path, json=VALID[path]).status_code == 200
     bodies = map(json.dumps, mutations(VALID[path]))
     headers = {"content-type": "application/json"}
-    assert [body for body in bodies if client.post(path, content=body, headers=headers).status_code >= 500] == []
+    assert [
+        body
+        for body in bodies
+        if client.post(path, content=body, headers=headers).status_code >= 500
+    ] == []

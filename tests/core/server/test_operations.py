@@ -33,7 +33,10 @@ def connect(client, body, receive_buffer=None):
 @pytest.mark.parametrize("key", [None, "k"])
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_is_aborted_whether_queued_or_running(order, tiny, key, stream):
-    with LLM(tiny, device="puppet", max_seqs_per_batch=1) as llm, in_thread(llm, api_key=key) as client:
+    with (
+        LLM(tiny, device="puppet", max_seqs_per_batch=1) as llm,
+        in_thread(llm, api_key=key) as client,
+    ):
         order("slow")
         with connect(client, LONG | {"stream": stream}):
             until(lambda: llm.stats().running)
@@ -46,7 +49,10 @@ def test_a_client_that_hangs_up_is_aborted_whether_queued_or_running(order, tiny
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_is_dropped(llm, monkeypatch):
     monkeypatch.setattr("xllm.server.handler.STALL_SECONDS", 0.5)
-    with in_thread(llm) as client, connect(client, LONG | {"stream": True, "n": 8, "logprobs": 100}, 1024):
+    with (
+        in_thread(llm) as client,
+        connect(client, LONG | {"stream": True, "n": 8, "logprobs": 100}, 1024),
+    ):
         until(lambda: llm.stats().running)
         assert client.post(PATH, json={"prompt": "b"}).status_code == 200
         until(lambda: metrics(client)["xllm_requests_total:aborted"] and not llm.stats().used_pages)
@@ -64,7 +70,11 @@ def test_requests_beyond_the_limit_get_429(order, tiny):
 
 
 def test_a_slow_grammar_stalls_no_other_request(client, monkeypatch):
-    compiling, release, compile_grammar = threading.Semaphore(0), threading.Event(), GrammarCompiler.compile
+    compiling, release, compile_grammar = (
+        threading.Semaphore(0),
+        threading.Event(),
+        GrammarCompiler.compile,
+    )
 
     def slowly(*arguments):
         compiling.release()
@@ -73,7 +83,9 @@ def test_a_slow_grammar_stalls_no_other_request(client, monkeypatch):
 
     monkeypatch.setattr(GrammarCompiler, "compile", slowly)
     with ThreadPoolExecutor(50) as pool:
-        slow = [pool.submit(client.post, PATH, json={"prompt": "a", "regex": "xy"}) for _ in range(50)]
+        slow = [
+            pool.submit(client.post, PATH, json={"prompt": "a", "regex": "xy"}) for _ in range(50)
+        ]
         assert all(compiling.acquire(timeout=30) for _ in slow)
         assert client.post(PATH, json={"prompt": "b"}).status_code == 200
         release.set()
@@ -84,7 +96,9 @@ def test_metrics_hold_true_totals_under_chunking_cache_hits_preemption_and_choic
     settings = {"device": "reference", "max_tokens_per_batch": 16, "max_cache_size": 10 * 10240}
     with LLM(tiny, **settings) as llm, in_thread(llm) as client:
         for _ in range(2):
-            client.post(PATH, json={"prompt": [9] * 50, "n": 4, "max_tokens": 40, "ignore_eos": True})
+            client.post(
+                PATH, json={"prompt": [9] * 50, "n": 4, "max_tokens": 40, "ignore_eos": True}
+            )
         client.post(PATH, json={"prompt": ""})
         client.post(PATH, json={"n": "x"})
         values = until(lambda: (now := metrics(client))["xllm_requests_total:invalid"] == 2 and now)
@@ -98,7 +112,9 @@ def test_metrics_hold_true_totals_under_chunking_cache_hits_preemption_and_choic
         "request_duration_seconds_count": 2,
         "prefix_cache_hit_tokens_total": 48,
         "kv_pages": 9,
-        **dict.fromkeys(["running_sequences", "waiting_sequences", "preempted_sequences", "kv_usage_ratio"], 0),
+        **dict.fromkeys(
+            ["running_sequences", "waiting_sequences", "preempted_sequences", "kv_usage_ratio"], 0
+        ),
     }
     assert {name: values[f"xllm_{name}"] for name in expected} == expected
     for name in (
@@ -113,7 +129,9 @@ def test_metrics_hold_true_totals_under_chunking_cache_hits_preemption_and_choic
 @pytest.fixture
 def server(order, tiny, tmp_path):
     with ExitStack() as stack:
-        yield lambda *flags: stack.enter_context(as_process(tmp_path / "log", tiny, "--device=puppet", *flags))
+        yield lambda *flags: stack.enter_context(
+            as_process(tmp_path / "log", tiny, "--device=puppet", *flags)
+        )
 
 
 def in_flight(client, pool, *bodies):
@@ -123,13 +141,18 @@ def in_flight(client, pool, *bodies):
 
 
 @pytest.mark.parametrize(("fault", "message"), [("fail", "ECC"), ("hang", "hung")])
-def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(server, order, fault, message):
+def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
+    server, order, fault, message
+):
     process, client = server("--step_timeout=2")
     order("slow")
     with ThreadPoolExecutor() as pool:
         whole, streamed = in_flight(client, pool, LONG, LONG | {"stream": True})
         order(fault)
-        assert (whole.result().status_code, message in whole.result().json()["error"]["message"]) == (503, True)
+        assert (
+            whole.result().status_code,
+            message in whole.result().json()["error"]["message"],
+        ) == (503, True)
         assert message in events(streamed.result())[-1]["error"]["message"]
     assert client.get("/health").status_code == client.post(PATH, json=LONG).status_code == 503
     assert metrics(client)["xllm_stream_errors_total"] == (fault == "fail")
@@ -138,11 +161,15 @@ def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
 
 def test_sigterm_drains_and_each_request_logs_one_line_without_its_prompt(server, order, tmp_path):
     process, client = server("--drain_timeout=4")
-    [listener] = [each for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"]
+    [listener] = [
+        each for each in psutil.Process(process.pid).net_connections() if each.status == "LISTEN"
+    ]
     assert listener.laddr.ip == "127.0.0.1"
     order("slow")
     with ThreadPoolExecutor() as pool:
-        short, endless = in_flight(client, pool, LONG | {"max_tokens": 50, "request_id": "short"}, LONG)
+        short, endless = in_flight(
+            client, pool, LONG | {"max_tokens": 50, "request_id": "short"}, LONG
+        )
         process.send_signal(signal.SIGTERM)
         assert short.result().json()["usage"]["completion_tokens"] == 50
         with pytest.raises(httpx.TransportError):

@@ -50,19 +50,35 @@ def part(kind):
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences"),
         (CHAT, {"logprobs": True, "top_logprobs": 101}, "top_logprobs"),
         (COMPLETE, {"prompt": "\ud800"}, "prompt"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": "\ud800"}]}]}, "messages"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "\ud800"}]}]},
+            "messages",
+        ),
         (COMPLETE, {"temperature": math.nan}, "temperature"),
         (COMPLETE, {"max_tokens": "many"}, "max_tokens"),
         (COMPLETE, {"request_id": "a\r\nSet-Cookie: b"}, "request_id"),
         (CHAT, {"messages": [{"role": "wizard"}]}, "messages[0].role"),
         (
             CHAT,
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": BROKEN["schema"]}}},
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"schema": BROKEN["schema"]},
+                }
+            },
             "response_format",
         ),
         (RESPOND, {"text": {"format": BROKEN}}, "text.format"),
         (MESSAGES, {"output_config": {"format": BROKEN}}, "output_config.format"),
-        (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"type": 3}}}], "tool_choice": "required"}, "tools"),
+        (
+            CHAT,
+            {
+                "tools": [{"function": {"name": "f", "parameters": {"type": 3}}}],
+                "tool_choice": "required",
+            },
+            "tools",
+        ),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"messages": part("input_audio")}, "messages[0].content"),
         (CHAT, {"modalities": ["audio"]}, "modalities[0]"),
@@ -81,7 +97,9 @@ def test_a_bad_request_gets_400_in_its_protocols_shape_naming_the_field(client, 
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")
     assert error["message"].startswith(f"{field}: ")
-    assert response.json()["type"] == "error" if path.startswith(MESSAGES) else error["param"] == field
+    assert (
+        response.json()["type"] == "error" if path.startswith(MESSAGES) else error["param"] == field
+    )
 
 
 def test_too_long_gives_the_length_and_the_limit(client):
@@ -120,11 +138,16 @@ def test_the_key_guards_every_route_but_health(llm):
             for headers in ({}, {"authorization": "Bearer open"}, {"x-api-key": ""}):
                 assert client.get(path, headers=headers).status_code == 401
         assert client.get("/health").status_code == 200
-        for headers in ({"authorization": "Bearer sésame".encode()}, {"x-api-key": "sésame".encode()}):
+        for headers in (
+            {"authorization": "Bearer sésame".encode()},
+            {"x-api-key": "sésame".encode()},
+        ):
             assert client.post(COMPLETE, json=BASES[COMPLETE], headers=headers).status_code == 200
 
 
 def test_a_server_with_a_model_id_refuses_other_names(llm):
     with in_thread(llm, model_id="ours") as client:
-        assert client.post(COMPLETE, json={"prompt": "a", "model": "ours"}).json()["model"] == "ours"
+        assert (
+            client.post(COMPLETE, json={"prompt": "a", "model": "ours"}).json()["model"] == "ours"
+        )
         assert client.post(COMPLETE, json={"prompt": "a", "model": "theirs"}).status_code == 404

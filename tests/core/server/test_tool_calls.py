@@ -4,7 +4,9 @@ import anthropic
 import openai
 import pytest
 
-REPLY = '<think>\nHm, ok.\n</think>\n\nLet me see.[TOOL_CALLS]find{"q": "é🙂"}[TOOL_CALLS]find{"q": ""}'
+REPLY = (
+    '<think>\nHm, ok.\n</think>\n\nLet me see.[TOOL_CALLS]find{"q": "é🙂"}[TOOL_CALLS]find{"q": ""}'
+)
 ARGUMENTS = ['{"q": "é🙂"}', '{"q": ""}']
 FIND = {"name": "find", "parameters": {"type": "object", "properties": {"q": {"type": "string"}}}}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -13,11 +15,16 @@ CUT = 42  # tokens, which ends within the first call's arguments
 
 def sdk(client, module=openai.OpenAI):
     base = client.base_url.join("/v1") if module is openai.OpenAI else client.base_url
-    return module(base_url=str(base), api_key="none", max_retries=0, _strict_response_validation=True)
+    return module(
+        base_url=str(base), api_key="none", max_retries=0, _strict_response_validation=True
+    )
 
 
 def chat(client, stream, **options):
-    completions, request = sdk(client).chat.completions, {"model": "m", "messages": HELLO, **options}
+    completions, request = (
+        sdk(client).chat.completions,
+        {"model": "m", "messages": HELLO, **options},
+    )
     if not stream:
         return completions.create(**request).choices[0]
     with completions.stream(**request) as events:
@@ -66,7 +73,10 @@ class TestProtocols:
 
     def test_chat_with_the_older_functions(self, scripted, stream):
         choice = chat(scripted(REPLY), stream, functions=[FIND])
-        assert (choice.message.function_call.arguments, choice.finish_reason) == (ARGUMENTS[0], "function_call")
+        assert (choice.message.function_call.arguments, choice.finish_reason) == (
+            ARGUMENTS[0],
+            "function_call",
+        )
 
     def test_responses(self, scripted, stream):
         tools = [{"type": "function", **FIND}]
@@ -80,20 +90,40 @@ class TestProtocols:
         assert [call.arguments for call in calls] == ARGUMENTS
         assert response.usage.output_tokens_details.reasoning_tokens > 0
         cut = respond(scripted(REPLY), stream, tools=tools, max_output_tokens=CUT)
-        assert (cut.status, cut.output[-1].type, cut.output[-1].status) == ("incomplete", "function_call", "incomplete")
+        assert (cut.status, cut.output[-1].type, cut.output[-1].status) == (
+            "incomplete",
+            "function_call",
+            "incomplete",
+        )
         result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": "42"}
         history = [*HELLO, *(item.model_dump() for item in response.output), result]
-        assert respond(scripted("It is 42."), stream, input=history, tools=tools).output_text == "It is 42."
+        assert (
+            respond(scripted("It is 42."), stream, input=history, tools=tools).output_text
+            == "It is 42."
+        )
 
     def test_messages(self, scripted, stream):
         tools = [{"name": "find", "input_schema": FIND["parameters"]}]
         reply = message(scripted(REPLY), stream, tools=tools)
         thought, text, *calls = reply.content
-        assert (thought.thinking, text.text, reply.stop_reason) == ("Hm, ok.", "Let me see.", "tool_use")
+        assert (thought.thinking, text.text, reply.stop_reason) == (
+            "Hm, ok.",
+            "Let me see.",
+            "tool_use",
+        )
         assert [call.input for call in calls] == [{"q": "é🙂"}, {"q": ""}]
         cut = message(scripted(REPLY), stream, tools=tools, max_tokens=CUT)
         assert (cut.stop_reason, cut.content[-1].input) == ("max_tokens", {})
-        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": calls[0].id, "content": "42"}]}
+        result = {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": calls[0].id, "content": "42"}],
+        }
         history = [*HELLO, {"role": "assistant", "content": reply.content}, result]
-        last = message(scripted("It is 42. Bye"), stream, messages=history, tools=tools, stop_sequences=[". B"])
-        assert (last.content[0].text, last.stop_reason, last.stop_sequence) == ("It is 42", "stop_sequence", ". B")
+        last = message(
+            scripted("It is 42. Bye"), stream, messages=history, tools=tools, stop_sequences=[". B"]
+        )
+        assert (last.content[0].text, last.stop_reason, last.stop_sequence) == (
+            "It is 42",
+            "stop_sequence",
+            ". B",
+        )

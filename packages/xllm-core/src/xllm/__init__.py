@@ -26,7 +26,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "LLM":  # imported on demand, so that `xllm.backend` and the command line start without torch
+    if (
+        name == "LLM"
+    ):  # imported on demand, so that `xllm.backend` and the command line start without torch
         from xllm.llm import LLM
 
         return LLM

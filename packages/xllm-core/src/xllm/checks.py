@@ -22,13 +22,20 @@ class Check:
 
 
 def integer(low: float, high: float = math.inf) -> Check:
-    wanted = f"an integer from {low} to {high}" if high < math.inf else f"an integer of at least {low}"
+    wanted = (
+        f"an integer from {low} to {high}" if high < math.inf else f"an integer of at least {low}"
+    )
     return Check(wanted, lambda value: _is(value, Integral) and low <= value <= high)
 
 
 def number(low: float, high: float, *, above: bool = False) -> Check:
-    wanted = f"a number above {low} and at most {high}" if above else f"a number from {low} to {high}"
-    return Check(wanted, lambda value: _is(value, Real) and low <= value <= high and not (above and value == low))
+    wanted = (
+        f"a number above {low} and at most {high}" if above else f"a number from {low} to {high}"
+    )
+    return Check(
+        wanted,
+        lambda value: _is(value, Real) and low <= value <= high and not (above and value == low),
+    )
 
 
 def one_of(*choices: str) -> Check:

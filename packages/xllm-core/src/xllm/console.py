@@ -11,7 +11,10 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 def configure_logging(level: str = "info", *, json: bool = False) -> None:
     """Set up structlog, and send the `logging` records of libraries through it."""
-    stamps: list[Any] = [structlog.processors.add_log_level, structlog.processors.TimeStamper("iso" if json else "%X")]
+    stamps: list[Any] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("iso" if json else "%X"),
+    ]
     render: list[Any] = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     if not json:
         render = [_readable()]
@@ -22,14 +25,18 @@ def configure_logging(level: str = "info", *, json: bool = False) -> None:
     )
     handler = logging.StreamHandler()
     cleanup = structlog.stdlib.ProcessorFormatter.remove_processors_meta
-    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=[*stamps, cleanup, *render]))
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processors=[*stamps, cleanup, *render])
+    )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
 
 
 def _readable() -> Any:
     plain = structlog.dev.plain_traceback  # the rich one prints local variables, and so prompts
-    return structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), exception_formatter=plain, sort_keys=False)
+    return structlog.dev.ConsoleRenderer(
+        colors=sys.stderr.isatty(), exception_formatter=plain, sort_keys=False
+    )
 
 
 class _Logger:
@@ -40,7 +47,9 @@ class _Logger:
             return getattr(structlog.get_logger(), method)
         quiet = structlog.make_filtering_bound_logger(logging.WARNING)
         steps = [structlog.processors.add_log_level, _readable()]
-        return getattr(structlog.wrap_logger(structlog.PrintLogger(sys.stderr), steps, quiet), method)
+        return getattr(
+            structlog.wrap_logger(structlog.PrintLogger(sys.stderr), steps, quiet), method
+        )
 
 
 log = _Logger()
@@ -49,10 +58,20 @@ log = _Logger()
 def progress_bar(*, show: bool = True) -> Progress:
     """Drawn on terminals and in notebooks only."""
     console = Console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+    )
     visible = show and (console.is_terminal or console.is_jupyter)
     return Progress(
-        *columns, console=console, disable=not visible, transient=True, redirect_stdout=False, refresh_per_second=4
+        *columns,
+        console=console,
+        disable=not visible,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
     )
 
 

@@ -21,7 +21,8 @@ from xllm.frontend.input_processor import InputProcessor, Prompt
 from xllm.frontend.output_processor import RequestBatch, RequestState
 from xllm.frontend.retrieval import Embedding, Reranking
 from xllm.frontend.text.conversation import ChatOptions
-from xllm.frontend.text.tokenizer import Message, Tokenizer
+from xllm.frontend.text.tokenizer import Message
+from xllm.frontend.text.tokenizer_files import load_tokenizer
 from xllm.models.checkpoint import Checkpoint
 from xllm.outputs import Delta, RequestOutput
 from xllm.params import SamplingParams
@@ -47,19 +48,37 @@ class LLM:
         plugin, index = select(discover(), config.device)
         checkpoint = Checkpoint(config.model, config.backend)
         self.name, self.kind = checkpoint.location.name, checkpoint.kind
-        self.tokenizer = Tokenizer.load(checkpoint.folder, checkpoint.config, optional=config.load_format == "dummy")
-        device, self._loop, admission = start(config, checkpoint, plugin, index, self.tokenizer.eos_tokens)
+        self.tokenizer = load_tokenizer(
+            checkpoint.folder, checkpoint.config, optional=config.load_format == "dummy"
+        )
+        device, self._loop, admission = start(
+            config, checkpoint, plugin, index, self.tokenizer.eos_tokens
+        )
         self._close = weakref.finalize(self, self._loop.close)
-        self.config, self.backend, self.model_size = device.config, device.backend, device.models.main.size
-        self.input_processor = InputProcessor(config, checkpoint, self.tokenizer, admission, device.models.main.vision)
+        self.config, self.backend, self.model_size = (
+            device.config,
+            device.backend,
+            device.models.main.size,
+        )
+        self.input_processor = InputProcessor(
+            config, checkpoint, self.tokenizer, admission, device.models.main.vision
+        )
         self._device_stats = device.stats
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, with one set of parameters or one for each. `use_tqdm` shows progress."""
         return self._run(
-            [self.input_processor.completion(*pair) for pair in _paired(_many(prompts), sampling_params)], use_tqdm
+            [
+                self.input_processor.completion(*pair)
+                for pair in _paired(_many(prompts), sampling_params)
+            ],
+            use_tqdm,
         )
 
     def chat(
@@ -74,11 +93,16 @@ class LLM:
         many: Any = messages if isinstance(next(iter(messages), None), list | tuple) else [messages]
         shared = ChatOptions(**options)
         return self._run(
-            [self.input_processor.chat(*pair, shared) for pair in _paired(many, sampling_params)], use_tqdm
+            [self.input_processor.chat(*pair, shared) for pair in _paired(many, sampling_params)],
+            use_tqdm,
         )
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, dimensions: int | None = None, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        use_tqdm: bool = True,
     ) -> list[list[float]]:
         """A vector for each prompt, pooled as the checkpoint declares. `dimensions` keeps only the first so many."""
         work = Embedding(self.input_processor, _many(prompts), dimensions)
@@ -86,22 +110,36 @@ class LLM:
         return work.vectors()
 
     def rerank(
-        self, query: str, documents: Sequence[str], *, instruction: str | None = None, use_tqdm: bool = True
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        instruction: str | None = None,
+        use_tqdm: bool = True,
     ) -> list[float]:
         """For each document, how well it answers the query. Higher is better."""
         work = Reranking(self.input_processor, query, documents, instruction)
         self._run(work.states, use_tqdm)
         return work.scores()
 
-    def stream(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Generator[Delta, None, None]:
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
         """A completion as it is made. Closing the generator aborts it."""
-        return self._stream(self.input_processor.completion(prompt, sampling_params or SamplingParams()))
+        return self._stream(
+            self.input_processor.completion(prompt, sampling_params or SamplingParams())
+        )
 
     def stream_chat(
-        self, messages: Sequence[Message], sampling_params: SamplingParams | None = None, **options: Any
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        **options: Any,
     ) -> Generator[Delta, None, None]:
         return self._stream(
-            self.input_processor.chat(messages, sampling_params or SamplingParams(), ChatOptions(**options))
+            self.input_processor.chat(
+                messages, sampling_params or SamplingParams(), ChatOptions(**options)
+            )
         )
 
     def batch(self, states: list[RequestState]) -> RequestBatch:
@@ -153,7 +191,9 @@ class LLM:
 
 
 def _many(prompts: Any) -> Sequence[Prompt]:
-    single = isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(prompts[0], Integral))
+    single = isinstance(prompts, str | Mapping) or (
+        len(prompts) and isinstance(prompts[0], Integral)
+    )
     return [prompts] if single else list(prompts)
 
 
@@ -161,5 +201,8 @@ def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingPar
     if params is None or isinstance(params, SamplingParams):
         return [(item, params or SamplingParams()) for item in items]
     if len(params) != len(items) or not all(isinstance(each, SamplingParams) for each in params):
-        raise RequestError("sampling_params", f"must be a SamplingParams, or one for each of the {len(items)} prompts")
+        raise RequestError(
+            "sampling_params",
+            f"must be a SamplingParams, or one for each of the {len(items)} prompts",
+        )
     return list(zip(items, params, strict=True))

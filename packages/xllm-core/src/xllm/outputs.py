@@ -64,7 +64,9 @@ class CompletionOutput:
     def cumulative_logprob(self) -> float | None:
         if self.logprobs is None:
             return None
-        return sum(entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True))
+        return sum(
+            entry[token].logprob for token, entry in zip(self.token_ids, self.logprobs, strict=True)
+        )
 
     def extend(self, delta: Delta) -> None:
         self.text += delta.text

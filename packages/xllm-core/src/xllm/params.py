@@ -44,17 +44,24 @@ _TOKEN, _BIAS = integer(0), number(-100, 100)
 _STOP = Check(
     f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
     lambda stop: (
-        len(stop) <= MAX_STOP_STRINGS and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop)
+        len(stop) <= MAX_STOP_STRINGS
+        and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop)
     ),
 )
 _STOP_TOKENS = Check(
-    f"at most {MAX_STOP_TOKENS} token ids", lambda ids: len(ids) <= MAX_STOP_TOKENS and all(map(_TOKEN.accepts, ids))
+    f"at most {MAX_STOP_TOKENS} token ids",
+    lambda ids: len(ids) <= MAX_STOP_TOKENS and all(map(_TOKEN.accepts, ids)),
 )
 _LOGIT_BIAS = Check(
     "a mapping from token ids to numbers from -100 to 100",
-    lambda bias: isinstance(bias, dict) and all(_TOKEN.accepts(t) and _BIAS.accepts(b) for t, b in bias.items()),
+    lambda bias: (
+        isinstance(bias, dict)
+        and all(_TOKEN.accepts(t) and _BIAS.accepts(b) for t, b in bias.items())
+    ),
 )
-_SCHEMA = Check("a JSON schema, as a mapping or as text", lambda schema: isinstance(schema, Mapping | str))
+_SCHEMA = Check(
+    "a JSON schema, as a mapping or as text", lambda schema: isinstance(schema, Mapping | str)
+)
 _CHOICE = Check(
     "a list of one or more strings",
     lambda texts: isinstance(texts, list | tuple) and bool(texts) and all(map(TEXT.accepts, texts)),
@@ -97,6 +104,10 @@ class SamplingParams:
     priority: str = _parameter("DEFAULT", one_of(*PRIORITIES))
     offline: bool = _parameter(False, FLAG)
     """Use only what online requests leave over."""
+    cache_salt: str | None = _parameter(None, TEXT)
+    """Requests share cached pages only if their salts are equal."""
+    thinking_token_budget: int | None = _parameter(None, integer(0))
+    """The most tokens of reasoning, after which the model must answer."""
 
     def __attrs_post_init__(self) -> None:
         if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:

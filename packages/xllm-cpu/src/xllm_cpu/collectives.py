@@ -33,7 +33,9 @@ class DirectCollectives(GroupCollectives):
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor:
         out = torch.empty(len(x), sum(widths), dtype=torch.float32)
-        for target, part in zip(out.split_with_sizes(widths, dim=1), self._exchange(x, widths), strict=True):
+        for target, part in zip(
+            out.split_with_sizes(widths, dim=1), self._exchange(x, widths), strict=True
+        ):
             scale_add(self._launch, target, part)
         return out
 
@@ -43,7 +45,9 @@ class DirectCollectives(GroupCollectives):
             parts[self._rank] = x
         else:
             scale_add(self._launch, parts[self._rank], x)
-        self._launch.between(partial(self._swap, [(part.data_ptr(), part.shape[1]) for part in parts]), len(x))
+        self._launch.between(
+            partial(self._swap, [(part.data_ptr(), part.shape[1]) for part in parts]), len(x)
+        )
         return parts
 
     def _swap(self, parts: list[tuple[int, int]], rows: int) -> None:

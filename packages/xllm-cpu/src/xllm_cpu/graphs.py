@@ -21,7 +21,10 @@ from xllm_cpu.memory import reserve
 from xllm_cpu.pool import ROWS
 
 _aten = torch.ops.aten
-_BLOCK_ROWS, _HEADROOM = 2048, 8  # blocks are reserved larger than needed, so that buckets share them
+_BLOCK_ROWS, _HEADROOM = (
+    2048,
+    8,
+)  # blocks are reserved larger than needed, so that buckets share them
 
 
 class TapeGraphs:
@@ -47,11 +50,15 @@ class TapeGraphs:
                 stages += entries
                 continue
             tape = np.array(list(entries), np.int64)
-            tape[:, ROWS] //= -bucket.tokens  # every launch of a step has a whole number of rows for each token
+            tape[
+                :, ROWS
+            ] //= -bucket.tokens  # every launch of a step has a whole number of rows for each token
             stages.append(partial(self._launcher.pool.run, tape))
         owners = step, inputs, self._blocks
 
-        def replay(inputs: StepInputs, _owners: object = owners) -> StepOutputs:  # the tape holds bare addresses
+        def replay(
+            inputs: StepInputs, _owners: object = owners
+        ) -> StepOutputs:  # the tape holds bare addresses
             for stage in stages:
                 stage(inputs.live)
             return StepOutputs(hidden, inputs.caches)
@@ -76,7 +83,9 @@ class _Capturing(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is _aten.empty.memory_format:
             return self._allocate(args[0], kwargs.get("dtype") or torch.float32)
-        if func.is_view or func is _aten._unsafe_view.default:  # `reshape` and `to` count as views, and yet may copy
+        if (
+            func.is_view or func is _aten._unsafe_view.default
+        ):  # `reshape` and `to` count as views, and yet may copy
             result = func(*args, **kwargs)
             view = result if isinstance(result, Tensor) else result[0]
             if view.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
@@ -87,7 +96,9 @@ class _Capturing(TorchDispatchMode):
 
     def _as_launches(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
-        if kwargs.keys() - {"memory_format"} or not all(x.dtype == torch.float32 and x.ndim in (2, 3) for x in tensors):
+        if kwargs.keys() - {"memory_format"} or not all(
+            x.dtype == torch.float32 and x.ndim in (2, 3) for x in tensors
+        ):
             return None
         if func is _aten.cat.default and args[1:] == (-1,):
             widths = [x.shape[-1] for x in tensors]
@@ -98,13 +109,17 @@ class _Capturing(TorchDispatchMode):
         if func is _aten.clone.default or (func is _aten.mul.Tensor and len(tensors) == 1):
             return scale_add(self._launch, self._allocate(args[0].shape, torch.float32), *args)
         if func is _aten.add.Tensor and len(tensors) == 2 and args[0].shape == args[1].shape:
-            return scale_add(self._launch, self._allocate(args[0].shape, torch.float32), args[0], y=args[1])
+            return scale_add(
+                self._launch, self._allocate(args[0].shape, torch.float32), args[0], y=args[1]
+            )
         return None
 
     def _allocate(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         row_size = math.prod(shape[1:]) * dtype.itemsize
         size, blocks = shape[0] * row_size, self._blocks[row_size]
-        block = next((each for each in blocks if len(each) >= size and id(each) not in self._taken), None)
+        block = next(
+            (each for each in blocks if len(each) >= size and id(each) not in self._taken), None
+        )
         if block is None:
             blocks.append(block := reserve(max(_HEADROOM * size, _BLOCK_ROWS * row_size)))
         lease = block.numpy()[:size]  # lives as long as any view of the result

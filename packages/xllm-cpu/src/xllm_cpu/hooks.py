@@ -76,7 +76,9 @@ class CpuHooks:
         return Projection(self._launch, self._store, weight)
 
     @hookimpl
-    def xllm_grouped_matmul(self, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul | None:
+    def xllm_grouped_matmul(
+        self, spec: GroupedSpec, weight: Tensor | Quantized
+    ) -> GroupedMatmul | None:
         activation = spec.activation and Gated(self._launch, spec.activation)
         return Experts(self._launch, self._store, weight, activation) if packs(weight) else None
 

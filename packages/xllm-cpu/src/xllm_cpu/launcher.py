@@ -46,10 +46,21 @@ class Launcher:
         return Pool(self.threads)
 
     def __call__(
-        self, kernel: Kernel, *arguments: Argument, rows: int, rows_per_task: int = 1, columns: int = 1
+        self,
+        kernel: Kernel,
+        *arguments: Argument,
+        rows: int,
+        rows_per_task: int = 1,
+        columns: int = 1,
     ) -> None:
         kinds, words = zip(*map(_encode, arguments), strict=True)
-        launch = [_address(kernel, kinds), rows, rows_per_task, columns, *(word for each in words for word in each)]
+        launch = [
+            _address(kernel, kinds),
+            rows,
+            rows_per_task,
+            columns,
+            *(word for each in words for word in each),
+        ]
         launch += [0] * (LAUNCH_WORDS - len(launch))
         if self.recording is None:
             self.pool.run(np.array([launch], np.int64))

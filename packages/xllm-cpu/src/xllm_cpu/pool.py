@@ -36,7 +36,11 @@ def _relax(spins: int) -> int:
 
 @function
 def _work(control: int, thread: int) -> None:
-    threads, launches, counters = read(control, _THREADS), read(control, _LAUNCHES), read(control, _COUNTERS)
+    threads, launches, counters = (
+        read(control, _THREADS),
+        read(control, _LAUNCHES),
+        read(control, _COUNTERS),
+    )
     for index in range(launches):
         launch = read(control, _TAPE) + 8 * LAUNCH_WORDS * index
         rows, height = read(launch, ROWS), read(launch, ROWS_PER_TASK)
@@ -47,14 +51,25 @@ def _work(control: int, thread: int) -> None:
             if read(counters, done) == tasks:
                 break
             owner, finished = (thread + turn) % threads, 0
-            first, end, cursor = tasks * owner // threads, tasks * (owner + 1) // threads, owner * launches + index
+            first, end, cursor = (
+                tasks * owner // threads,
+                tasks * (owner + 1) // threads,
+                owner * launches + index,
+            )
             while first + read(counters, cursor) < end:
                 task = first + fetch_add(counters, cursor, 1)
                 if task >= end:
                     break
                 column, block = divmod(task, blocks)
                 start = block * height
-                invoke(read(launch, KERNEL), launch + 8 * ARGUMENTS, start, min(start + height, rows), column, thread)
+                invoke(
+                    read(launch, KERNEL),
+                    launch + 8 * ARGUMENTS,
+                    start,
+                    min(start + height, rows),
+                    column,
+                    thread,
+                )
                 finished += 1
             if finished:
                 fetch_add(counters, done, finished)
@@ -89,7 +104,12 @@ def _follow(control: int, thread: int) -> None:
 class _Worker(threading.Thread):
     def __init__(self, control: NDArray[np.int64], number: int) -> None:
         super().__init__(name=f"xllm-cpu-{number}", daemon=True)
-        self.control, self.number, self.wake, self.stopping = control, number, threading.Event(), False
+        self.control, self.number, self.wake, self.stopping = (
+            control,
+            number,
+            threading.Event(),
+            False,
+        )
         self.follow = native(_follow, numba.int64, numba.int64).ctypes
         self.start()
 

@@ -27,8 +27,14 @@ _RUNTIME = Runtime(
 def xllm_detect() -> Detection:
     found = len(system_files("dev/nvidia[0-9]*") or system_files("usr/lib/wsl/lib/libcuda.so.1"))
     spec = find_spec("torch")
-    built_for_cuda = spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
-    return _RUNTIME.detect(found, 100, CAPABILITIES, None if built_for_cuda else "this torch was built without CUDA")
+    built_for_cuda = (
+        spec
+        and spec.origin
+        and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+    )
+    return _RUNTIME.detect(
+        found, 100, CAPABILITIES, None if built_for_cuda else "this torch was built without CUDA"
+    )
 
 
 @hookimpl
@@ -40,5 +46,7 @@ def xllm_activate(index: int) -> object:
 
     hooks = CudaHooks(torch.cuda, index)
     if torch.cuda.get_device_capability(index) < (8, 0):
-        raise BackendError("its kernels need compute capability 8.0 (Ampere) or later; use --device cpu")
+        raise BackendError(
+            "its kernels need compute capability 8.0 (Ampere) or later; use --device cpu"
+        )
     return hooks

@@ -31,7 +31,11 @@ def bucket_of(layout: BatchLayout) -> Bucket | None:
     if single == layout.sequences:
         return Bucket(tokens, (tokens, 0))
     return Bucket(
-        tokens, (single and power_above(single, 4, least=16), power_above(layout.sequences - single, 4, least=4))
+        tokens,
+        (
+            single and power_above(single, 4, least=16),
+            power_above(layout.sequences - single, 4, least=4),
+        ),
     )
 
 
@@ -48,7 +52,10 @@ class PagedAttention:
 
     def __init__(self, target: Target, spec: AttentionSpec, send: Sender, processors: int) -> None:
         self._target, self._spec, self._send, self._processors = target, spec, send, processors
-        self._group, self._channels = spec.heads // spec.kv_heads, power_above(spec.head_size, least=16)
+        self._group, self._channels = (
+            spec.heads // spec.kv_heads,
+            power_above(spec.head_size, least=16),
+        )
         # Sized so that a program needs at most the 99 KB of shared memory that every Ampere GPU has.
         row_bytes = self._channels * target.dtype.itemsize
         self._tall = min(128, 32768 // row_bytes)
@@ -57,7 +64,10 @@ class PagedAttention:
 
     def allocate(self, pages: int) -> list[Tensor]:
         shape = (pages * self._spec.page_size, 2, self._spec.kv_heads, self._spec.head_size)
-        return [torch.empty(shape, dtype=self._target.dtype, device=self._target.device) for _ in self._spec.windows]
+        return [
+            torch.empty(shape, dtype=self._target.dtype, device=self._target.device)
+            for _ in self._spec.windows
+        ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         single, span = np.diff(layout.query_starts) == 1, self._tall // self._group
@@ -79,20 +89,45 @@ class PagedAttention:
         rotate_and_store(q, k, self._spec.head_size, rope, (v, cache, plan.slots))
         out = q.new_empty(q.shape)
         if count := len(plan.short_tiles):
-            splits = min(power_above(2 * self._processors // (count * self._spec.kv_heads)), _MAX_SPLITS)
-            self._launch(layer, out, q, cache, plan.pages, plan.short_tiles, power_above(self._group, least=16), splits)
+            splits = min(
+                power_above(2 * self._processors // (count * self._spec.kv_heads)), _MAX_SPLITS
+            )
+            self._launch(
+                layer,
+                out,
+                q,
+                cache,
+                plan.pages,
+                plan.short_tiles,
+                power_above(self._group, least=16),
+                splits,
+            )
         if len(plan.tall_tiles):
             self._launch(layer, out, q, cache, plan.pages, plan.tall_tiles, self._tall, 1)
         return out, cache
 
     def _launch(
-        self, layer: int, out: Tensor, q: Tensor, cache: Tensor, pages: Tensor, tiles: Tensor, rows: int, splits: int
+        self,
+        layer: int,
+        out: Tensor,
+        q: Tensor,
+        cache: Tensor,
+        pages: Tensor,
+        tiles: Tensor,
+        rows: int,
+        splits: int,
     ) -> None:
         spec = self._spec
         partial = q.new_empty(
-            (len(tiles) if splits > 1 else 1, spec.heads, splits, self._channels + 4), dtype=torch.float32
+            (len(tiles) if splits > 1 else 1, spec.heads, splits, self._channels + 4),
+            dtype=torch.float32,
         )
-        shape = {"HEADS": spec.heads, "SIZE": spec.head_size, "CHANNELS": self._channels, "SPLITS": splits}
+        shape = {
+            "HEADS": spec.heads,
+            "SIZE": spec.head_size,
+            "CHANNELS": self._channels,
+            "SPLITS": splits,
+        }
         kernels.attend[len(tiles), spec.kv_heads, splits](
             *(out, partial, q, q.stride(0), cache, pages, tiles, spec.scale),
             **shape,
@@ -109,14 +144,21 @@ class PagedAttention:
             kernels.merge[len(tiles), spec.heads](out, partial, tiles, **shape)
 
 
-def _tiles(layout: BatchLayout, chosen: NDArray[np.bool_], span: int, least: int) -> NDArray[np.int32]:
+def _tiles(
+    layout: BatchLayout, chosen: NDArray[np.bool_], span: int, least: int
+) -> NDArray[np.int32]:
     """Cut the chosen sequences into tiles of at most `span` tokens, the longest contexts first."""
     counts = np.diff(layout.query_starts)
     pieces = -(-counts // span) * chosen
     sequence = np.repeat(np.arange(len(counts)), pieces)
     done = (np.arange(len(sequence)) - (np.cumsum(pieces) - pieces)[sequence]) * span
     first = layout.query_starts[sequence] + done
-    columns = first, np.minimum(counts[sequence] - done, span), layout.positions[first], layout.page_starts[sequence]
+    columns = (
+        first,
+        np.minimum(counts[sequence] - done, span),
+        layout.positions[first],
+        layout.page_starts[sequence],
+    )
     tiles = np.zeros((max(len(sequence), least), 4), np.int32)
     tiles[: len(sequence)] = np.stack(columns, axis=1)[np.argsort(-columns[2])]
     return tiles

@@ -36,17 +36,27 @@ class CudaHooks(DeviceHooks):
     @hookimpl
     def xllm_graphs(self) -> Graphs:
         # Other threads may ask the driver for memory figures during a capture.
-        return PooledGraphs(self.api, self.api.CUDAGraph, bucket_of, capture_error_mode="thread_local")
+        return PooledGraphs(
+            self.api, self.api.CUDAGraph, bucket_of, capture_error_mode="thread_local"
+        )
 
     @hookimpl
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention | None:
-        if spec.head_size > MAX_HEAD_SIZE or spec.head_size % 2 or spec.heads > MAX_GROUP * spec.kv_heads:
+        if (
+            spec.head_size > MAX_HEAD_SIZE
+            or spec.head_size % 2
+            or spec.heads > MAX_GROUP * spec.kv_heads
+        ):
             return None
         processors = self.api.get_device_properties(target.index).multi_processor_count
         return PagedAttention(target, spec, Sender(self.stream, target.device), processors)
 
-    def projection(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Embedding:
-        return (QuantizedProjection if isinstance(weight, Quantized) else Projection)(target, weight, bias)
+    def projection(
+        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> Embedding:
+        return (QuantizedProjection if isinstance(weight, Quantized) else Projection)(
+            target, weight, bias
+        )
 
     @hookimpl
     def xllm_rope(self, target: Target, table: Tensor) -> Rope:
@@ -73,7 +83,9 @@ class CudaHooks(DeviceHooks):
         return Gated(activation)
 
     @hookimpl
-    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul:
+    def xllm_grouped_matmul(
+        self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized
+    ) -> GroupedMatmul:
         return Experts(keep_matrix(weight, target), spec.activation)
 
     @hookimpl

@@ -28,7 +28,9 @@ class MluHooks(DeviceHooks):
     @hookimpl
     def xllm_graphs(self) -> Graphs:
         # Its default mode, "relaxed", would let an unsafe call spoil a capture silently.
-        return PooledGraphs(self.api, self.api.MLUGraph, decode_bucket, capture_error_mode="thread_local")
+        return PooledGraphs(
+            self.api, self.api.MLUGraph, decode_bucket, capture_error_mode="thread_local"
+        )
 
     @hookimpl
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention | None:
@@ -51,5 +53,7 @@ class MluHooks(DeviceHooks):
         return ops.gated(activation)
 
     @hookimpl
-    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul:
+    def xllm_grouped_matmul(
+        self, target: Target, spec: GroupedSpec, weight: Tensor
+    ) -> GroupedMatmul:
         return ops.Experts(weight.to(target.device, copy=True).contiguous(), spec.activation)

@@ -12,7 +12,9 @@ class RmsNorm:
         self._weight, self._eps = weight, eps
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        result = torch_mlu_ops.fused_rms_norm(x, residual, self._weight, None, None, self._eps, residual is not None)
+        result = torch_mlu_ops.fused_rms_norm(
+            x, residual, self._weight, None, None, self._eps, residual is not None
+        )
         return (result, x) if residual is None else (result[0], result[1])
 
 
@@ -23,7 +25,9 @@ class Rotary:
     def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         for x in (q, k):  # in place, as one sequence whose tokens each bring their position
             heads = x.view(1, len(x), -1, self._cos.shape[1])
-            torch_mlu_ops.apply_rotary(heads, self._sin, self._cos, positions[None], None, False, True, False, len(x))
+            torch_mlu_ops.apply_rotary(
+                heads, self._sin, self._cos, positions[None], None, False, True, False, len(x)
+            )
         return q, k
 
 
@@ -39,5 +43,7 @@ class Experts:
         self._weight, self._activation = weight, activation and gated(activation)
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        product: Tensor = torch_mlu_ops.group_gemm(x.contiguous(), self._weight, counts, None, None, None, None, len(x))
+        product: Tensor = torch_mlu_ops.group_gemm(
+            x.contiguous(), self._weight, counts, None, None, None, None, len(x)
+        )
         return self._activation(product) if self._activation else product

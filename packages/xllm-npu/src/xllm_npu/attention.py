@@ -15,7 +15,12 @@ _MASK_SIZE = 2048  # both modes take this fixed mask, whatever the lengths
 
 def supports(spec: AttentionSpec) -> bool:
     size = spec.head_size
-    return size % 16 == 0 and size <= 256 and spec.heads <= 64 * spec.kv_heads and spec.kv_heads * size <= 65535
+    return (
+        size % 16 == 0
+        and size <= 256
+        and spec.heads <= 64 * spec.kv_heads
+        and spec.kv_heads * size <= 65535
+    )
 
 
 class Plan(NamedTuple):
@@ -35,7 +40,10 @@ class PagedAttention:
 
     def allocate(self, pages: int) -> list[Tensor]:
         shape = (2, pages, self._spec.page_size, self._spec.kv_heads, self._spec.head_size)
-        return [torch.zeros(shape, dtype=self._target.dtype, device=self._target.device) for _ in self._spec.windows]
+        return [
+            torch.zeros(shape, dtype=self._target.dtype, device=self._target.device)
+            for _ in self._spec.windows
+        ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         """Each padding row becomes a sequence of one token, in page 0."""
@@ -45,13 +53,17 @@ class PagedAttention:
         ends, lengths = layout.query_starts[1:].tolist(), layout.context_lengths.tolist()
         return Plan(slots, pages, ends + list(padding), lengths + [1] * len(padding))
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan
+    ) -> tuple[Tensor, Tensor]:
         spec, (keys, values), window = self._spec, cache, self._spec.windows[layer]
         q, k, v = (x.contiguous().view(len(x), -1, spec.head_size) for x in (q, k, v))
         torch_npu.npu_scatter_pa_kv_cache(k, v, keys, values, plan.slots, cache_mode="Norm")
         # pre_tokens counts the keys before the query's own.
         mode = (
-            {"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0} if window else {"sparse_mode": _CAUSAL}
+            {"sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
+            if window
+            else {"sparse_mode": _CAUSAL}
         )
         out, _ = torch_npu.npu_fused_infer_attention_score(
             q,

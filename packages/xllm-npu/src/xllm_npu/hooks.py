@@ -30,7 +30,11 @@ class AclGraphs(PooledGraphs):
 
     def __init__(self, api: Any, stream: Stream) -> None:
         super().__init__(
-            api, api.NPUGraph, decode_bucket, auto_dispatch_capture=True, capture_error_mode="thread_local"
+            api,
+            api.NPUGraph,
+            decode_bucket,
+            auto_dispatch_capture=True,
+            capture_error_mode="thread_local",
         )
         self._stream, self._last_replay = stream, stream.record()
 
@@ -48,7 +52,11 @@ class NpuHooks(DeviceHooks):
 
     @hookimpl
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention | None:
-        return PagedAttention(target, spec, Sender(self.stream, target.device)) if supports(spec) else None
+        return (
+            PagedAttention(target, spec, Sender(self.stream, target.device))
+            if supports(spec)
+            else None
+        )
 
     @hookimpl
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
@@ -63,5 +71,11 @@ class NpuHooks(DeviceHooks):
         return ops.gated(activation)
 
     @hookimpl
-    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor) -> GroupedMatmul | None:
-        return ops.Experts(weight.to(target.device, copy=True), spec.activation) if spec.experts <= 1024 else None
+    def xllm_grouped_matmul(
+        self, target: Target, spec: GroupedSpec, weight: Tensor
+    ) -> GroupedMatmul | None:
+        return (
+            ops.Experts(weight.to(target.device, copy=True), spec.activation)
+            if spec.experts <= 1024
+            else None
+        )

@@ -24,9 +24,14 @@ class Rotary:
         self._cos, self._sin = (half.repeat(1, 2) for half in table.chunk(2, dim=-1))
 
     def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = (table.index_select(0, positions)[None, :, None] for table in (self._cos, self._sin))
+        cos, sin = (
+            table.index_select(0, positions)[None, :, None] for table in (self._cos, self._sin)
+        )
         q, k = (
-            torch_npu.npu_rotary_mul(x.reshape(1, len(x), -1, cos.shape[-1]), cos, sin).view(len(x), -1) for x in (q, k)
+            torch_npu.npu_rotary_mul(x.reshape(1, len(x), -1, cos.shape[-1]), cos, sin).view(
+                len(x), -1
+            )
+            for x in (q, k)
         )
         return q, k
 
@@ -40,9 +45,19 @@ class Experts:
     """The kernel fuses an activation only when it is quantized, so that comes after."""
 
     def __init__(self, weight: Tensor, activation: Activation | None) -> None:
-        self._weight, self._activation = weight.transpose(1, 2).contiguous(), activation and gated(activation)
+        self._weight, self._activation = (
+            weight.transpose(1, 2).contiguous(),
+            activation and gated(activation),
+        )
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        options = {"group_list": counts.to(torch.int64), "group_list_type": 1, "group_type": 0, "split_item": 2}
-        product: Tensor = torch_npu.npu_grouped_matmul([x.contiguous()], [self._weight], **options)[0]
+        options = {
+            "group_list": counts.to(torch.int64),
+            "group_list_type": 1,
+            "group_type": 0,
+            "split_item": 2,
+        }
+        product: Tensor = torch_npu.npu_grouped_matmul([x.contiguous()], [self._weight], **options)[
+            0
+        ]
         return self._activation(product) if self._activation else product

@@ -21,14 +21,23 @@ _RUNTIME = Runtime(
     fix="pip install 'jax[tpu]>=0.10.2' torchax==0.0.14.dev20261204",
     visibility=("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"),
 )
-_GOOGLE, _CHIPS = "0x1ae0", ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v4, v5p, v5e, v6e, 7x
+_GOOGLE, _CHIPS = (
+    "0x1ae0",
+    ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076"),
+)  # v4, v5p, v5e, v6e, 7x
 
 
 @hookimpl
 def xllm_detect() -> Detection:
-    google = [path for path in system_files("sys/bus/pci/devices/*/vendor") if path.read_text().strip() == _GOOGLE]
+    google = [
+        path
+        for path in system_files("sys/bus/pci/devices/*/vendor")
+        if path.read_text().strip() == _GOOGLE
+    ]
     return _RUNTIME.detect(
-        sum(path.with_name("device").read_text().strip() in _CHIPS for path in google), 90, CAPABILITIES
+        sum(path.with_name("device").read_text().strip() in _CHIPS for path in google),
+        90,
+        CAPABILITIES,
     )
 
 

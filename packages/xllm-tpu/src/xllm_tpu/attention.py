@@ -43,34 +43,58 @@ class PagedAttention:
 
     def allocate(self, pages: int) -> list[Any]:
         place = sharding(self._mesh, 2) if self._mesh.size > 1 else None
-        return [jnp.zeros((pages, *self._page), self._dtype, device=place) for _ in self._spec.windows]
+        return [
+            jnp.zeros((pages, *self._page), self._dtype, device=place) for _ in self._spec.windows
+        ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         table = layout.page_table(*bucket.variant) if bucket else layout.page_table()
         unused = (0, len(table) - layout.sequences)
-        lengths, starts = np.pad(layout.context_lengths, unused), np.pad(layout.query_starts, unused, "edge")
-        plan: Plan = jax.device_put(Plan(layout.slots, lengths, table, starts, np.array([layout.sequences], np.int32)))
+        lengths, starts = (
+            np.pad(layout.context_lengths, unused),
+            np.pad(layout.query_starts, unused, "edge"),
+        )
+        plan: Plan = jax.device_put(
+            Plan(layout.slots, lengths, table, starts, np.array([layout.sequences], np.int32))
+        )
         return plan
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Plan) -> tuple[Tensor, Any]:
-        out, cache = _attend(self._spec, self._spec.windows[layer], self._mesh, *map(to_jax, (q, k, v)), cache, plan)
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Plan
+    ) -> tuple[Tensor, Any]:
+        out, cache = _attend(
+            self._spec, self._spec.windows[layer], self._mesh, *map(to_jax, (q, k, v)), cache, plan
+        )
         return to_torch(out), cache
 
 
 @partial(jax.jit, static_argnames=("spec", "window", "mesh"), donate_argnames="cache")
 def _attend(
-    spec: AttentionSpec, window: int | None, mesh: Any, q: Any, k: Any, v: Any, cache: Any, plan: Plan
+    spec: AttentionSpec,
+    window: int | None,
+    mesh: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    cache: Any,
+    plan: Plan,
 ) -> tuple[Any, Any]:
     rows, (_, page_size, pairs, size) = len(q), cache.shape
 
     def padded(x: Any, per_kv_head: int) -> Any:
         x = x.reshape(rows, spec.kv_heads, -1, spec.head_size)
         return jnp.pad(
-            x, [(0, full - n) for full, n in zip((rows, pairs // 2, per_kv_head, size), x.shape, strict=True)]
+            x,
+            [
+                (0, full - n)
+                for full, n in zip((rows, pairs // 2, per_kv_head, size), x.shape, strict=True)
+            ],
         )
 
     group = spec.heads // spec.kv_heads
-    padded_group = group + group % 2 if q.dtype == jnp.float32 else group  # or its blocks of heads would not tile
+    padded_group = (
+        group + group % 2 if q.dtype == jnp.float32 else group
+    )  # or its blocks of heads would not tile
     new = jnp.concatenate([padded(k, 1), padded(v, 1)], axis=2).reshape(rows, pairs, size)
     cache = cache.at[plan.slots // page_size, plan.slots % page_size].set(new)
     if mesh.size > 1:
@@ -85,5 +109,9 @@ def _attend(
     )
     queries = padded(q, padded_group).reshape(rows, -1, size)
     out = on_each(kernel, mesh, (1, 2, *[None] * 4), 1)(queries, cache, *plan[1:])
-    out = out.reshape(rows, -1, padded_group, size)[:, : spec.kv_heads, :group, : spec.head_size].reshape(rows, -1)
-    return jnp.where(jnp.arange(rows)[:, None] < plan.query_starts[-1], out, 0), cache  # it skips padding rows
+    out = out.reshape(rows, -1, padded_group, size)[
+        :, : spec.kv_heads, :group, : spec.head_size
+    ].reshape(rows, -1)
+    return jnp.where(
+        jnp.arange(rows)[:, None] < plan.query_starts[-1], out, 0
+    ), cache  # it skips padding rows

@@ -12,7 +12,9 @@ from torch import Tensor
 from xllm.backend import Stream
 
 ENV = torchax.default_env()
-ENV.config.use_dlpack_for_data_conversion = False  # which would share memory that the loader uses again
+ENV.config.use_dlpack_for_data_conversion = (
+    False  # which would share memory that the loader uses again
+)
 
 
 def to_jax(tensor: Any) -> Any:

@@ -39,13 +39,27 @@ class Experts(nn.Module):
     def __init__(self, weight: Tensor, activation: Activation | None, mesh: Any) -> None:
         """`weight` is `[experts, inputs, outputs]`. Each chip has some outputs of every expert."""
         super().__init__()
-        self._activation, self._outputs, self._mesh, array = activation, weight.shape[2], mesh, to_jax(weight)
+        self._activation, self._outputs, self._mesh, array = (
+            activation,
+            weight.shape[2],
+            mesh,
+            to_jax(weight),
+        )
         if mesh.size > 1:
-            array = jax.device_put(jnp.pad(array, ((0, 0), (0, 0), (0, -self._outputs % mesh.size))), sharding(mesh, 2))
+            array = jax.device_put(
+                jnp.pad(array, ((0, 0), (0, 0), (0, -self._outputs % mesh.size))), sharding(mesh, 2)
+            )
         self.register_buffer("weight", to_torch(array))
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         rows = jnp.pad(to_jax(x), ((0, -len(x) % _TILE), (0, 0)))
-        kernel = on_each(lambda *operands: gmm(*operands, jnp.float32, (_TILE,) * 3), self._mesh, (None, 2, None), 1)
+        kernel = on_each(
+            lambda *operands: gmm(*operands, jnp.float32, (_TILE,) * 3),
+            self._mesh,
+            (None, 2, None),
+            1,
+        )
         product = kernel(rows, to_jax(self.weight), to_jax(counts))[: len(x), : self._outputs]
-        return to_torch((_gate(product, self._activation) if self._activation else product).astype(rows.dtype))
+        return to_torch(
+            (_gate(product, self._activation) if self._activation else product).astype(rows.dtype)
+        )

@@ -17,7 +17,9 @@ def trace(model: nn.Module, inputs: StepInputs) -> tuple[Any, dict[str, Any]]:
 
     def step(weights: dict[str, Any], tokens: Any, positions: Any, plan: Any, caches: Any) -> Any:
         traced = StepInputs(to_torch(tokens), to_torch(positions), plan, caches, len(inputs.tokens))
-        hidden, caches = functional_call(model, jax.tree.map(to_torch, weights), (traced,), tie_weights=False)
+        hidden, caches = functional_call(
+            model, jax.tree.map(to_torch, weights), (traced,), tie_weights=False
+        )
         return to_jax(hidden), caches
 
     weights = {name: to_jax(buffer) for name, buffer in model.named_buffers()}
@@ -34,13 +36,19 @@ class JitGraphs:
     def bucket(self, layout: BatchLayout) -> Bucket:
         tokens, width = power_above(layout.tokens, least=16), int(np.diff(layout.page_starts).max())
         return Bucket(
-            tokens, (min(power_above(layout.sequences, 4, least=16), tokens), power_above(width, 4, least=16))
+            tokens,
+            (
+                min(power_above(layout.sequences, 4, least=16), tokens),
+                power_above(width, 4, least=16),
+            ),
         )
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         assert isinstance(step, nn.Module)
         function, weights = trace(step, inputs)
-        program = function.lower(weights, *arguments(inputs)).compile()  # refuses other shapes; it never recompiles
+        program = function.lower(
+            weights, *arguments(inputs)
+        ).compile()  # refuses other shapes; it never recompiles
 
         def replay(inputs: StepInputs) -> StepOutputs:
             hidden, caches = program(weights, *arguments(inputs))

@@ -60,10 +60,14 @@ class TpuHooks(DenseHooks):
             stats: list[Any] = [device.memory_stats() or {} for device in self._devices]
         except Exception:
             return MemoryInfo()
-        limits, used = ([each.get(key) for each in stats] for key in ("bytes_limit", "bytes_in_use"))
+        limits, used = (
+            [each.get(key) for each in stats] for key in ("bytes_limit", "bytes_in_use")
+        )
         if not all(limits):
             return MemoryInfo()
-        return MemoryInfo(None if None in used else max(sum(limits) - sum(used), 0), sum(limits), len(stats))
+        return MemoryInfo(
+            None if None in used else max(sum(limits) - sum(used), 0), sum(limits), len(stats)
+        )
 
     @hookimpl
     def xllm_counters(self) -> Mapping[str, int]:
@@ -77,7 +81,9 @@ class TpuHooks(DenseHooks):
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention:
         return PagedAttention(spec, target.dtype, self._mesh(target))
 
-    def projection(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Embedding:
+    def projection(
+        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> Embedding:
         return spread(Projection(target, weight, bias), self._mesh(target))
 
     @hookimpl
@@ -98,7 +104,11 @@ class TpuHooks(DenseHooks):
     ) -> GroupedMatmul | None:
         if isinstance(weight, Quantized):
             return None
-        return Experts(weight.transpose(1, 2).contiguous().to(target.device), spec.activation, self._mesh(target))
+        return Experts(
+            weight.transpose(1, 2).contiguous().to(target.device),
+            spec.activation,
+            self._mesh(target),
+        )
 
     @hookimpl
     def xllm_sampler(self) -> Sampler:

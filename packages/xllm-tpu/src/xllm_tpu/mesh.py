@@ -32,14 +32,22 @@ def spread(module: Module, mesh: Any) -> Module:
     for buffer in module.buffers() if mesh.size > 1 else ():
         even = [axis for axis in (1, 0) if buffer.ndim == 2 and buffer.shape[axis] % mesh.size == 0]
         array: Any = buffer
-        array.apply_jax_(jax.device_put, sharding(mesh, max(even, key=buffer.shape.__getitem__, default=None)))
+        array.apply_jax_(
+            jax.device_put, sharding(mesh, max(even, key=buffer.shape.__getitem__, default=None))
+        )
     return module
 
 
-def on_each(kernel: Callable[..., Any], mesh: Any, inputs: tuple[int | None, ...], output: int) -> Any:
+def on_each(
+    kernel: Callable[..., Any], mesh: Any, inputs: tuple[int | None, ...], output: int
+) -> Any:
     """XLA cannot cut a Pallas kernel, so each chip runs it on its own part of these axes."""
     if mesh.size == 1:
         return kernel
     return jax.shard_map(
-        kernel, mesh=mesh, in_specs=tuple(map(_cut_on, inputs)), out_specs=_cut_on(output), check_vma=False
+        kernel,
+        mesh=mesh,
+        in_specs=tuple(map(_cut_on, inputs)),
+        out_specs=_cut_on(output),
+        check_vma=False,
     )

@@ -19,10 +19,19 @@ _LOWEST = float(np.finfo(np.float32).min)
 def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
     (rows, vocab), arrays, edits = logits.shape, attrs.asdict(batch), len(batch.edit_tokens)
     arrays["edit_rows"] = np.repeat(np.arange(rows, dtype=np.int32), np.diff(batch.edit_starts))
-    for name in ("edit_rows", "edit_tokens", "edit_scales", "edit_shifts"):  # a row out of range drops the edit
-        arrays[name] = np.pad(arrays[name], (0, power_above(edits, 16, least=1024) - edits), constant_values=rows)
+    for name in (
+        "edit_rows",
+        "edit_tokens",
+        "edit_scales",
+        "edit_shifts",
+    ):  # a row out of range drops the edit
+        arrays[name] = np.pad(
+            arrays[name], (0, power_above(edits, 16, least=1024) - edits), constant_values=rows
+        )
     arrays["masks"] = batch.masks[batch.mask_rows] if len(batch.masks) else None
-    top = min(power_above(batch.most_logprobs, 16, least=8), vocab) if batch.most_logprobs >= 0 else 0
+    top = (
+        min(power_above(batch.most_logprobs, 16, least=8), vocab) if batch.most_logprobs >= 0 else 0
+    )
     return Sampled(*map(to_torch, _sample(to_jax(logits), arrays, top)))
 
 
@@ -31,11 +40,15 @@ def _sample(logits: Any, batch: dict[str, Any], top: int) -> tuple[Any, ...]:
     logits, ids = logits.astype(jnp.float32), jnp.arange(logits.shape[1])
     at = batch["edit_rows"], batch["edit_tokens"]
     old, scales = logits[at], batch["edit_scales"]
-    values = logits.at[at].set(jnp.where(old > 0, old / scales, old * scales) + batch["edit_shifts"], mode="drop")
+    values = logits.at[at].set(
+        jnp.where(old > 0, old / scales, old * scales) + batch["edit_shifts"], mode="drop"
+    )
     if batch["masks"] is not None:
         allowed = (batch["masks"][:, ids // 32] >> ids % 32) & 1 == 1
         values = jnp.where(allowed | (batch["mask_rows"] < 0)[:, None], values, -jnp.inf)
-    drawn = jax.vmap(_draw)(values, *(batch[name] for name in ("temperature", "top_k", "top_p", "min_p", "key")))
+    drawn = jax.vmap(_draw)(
+        values, *(batch[name] for name in ("temperature", "top_k", "top_p", "min_p", "key"))
+    )
     tokens = jnp.where(batch["forced"] >= 0, batch["forced"], drawn)
     logprobs = jax.nn.log_softmax(logits) if top else logits
     top_logprobs, top_tokens = jax.lax.top_k(logprobs, top or 1)
@@ -46,9 +59,9 @@ def _sample(logits: Any, batch: dict[str, Any], top: int) -> tuple[Any, ...]:
 def _draw(values: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, key: Any) -> Any:
     weights = jnp.exp((values - values.max()) / jnp.where(temperature > 0, temperature, 1))
     weights *= values >= jnp.where(top_k > 0, _cut(values, 1.0, top_k), _LOWEST)
-    weights *= (values >= jnp.where(top_p < 1, _cut(values, weights, top_p * weights.sum()), _LOWEST)) & (
-        weights >= min_p
-    )
+    weights *= (
+        values >= jnp.where(top_p < 1, _cut(values, weights, top_p * weights.sum()), _LOWEST)
+    ) & (weights >= min_p)
     first, second = key.view(jnp.uint32)
     bits = _mix(_mix(jnp.arange(len(values), dtype=jnp.uint32) + first) ^ second)
     waits = -jnp.log1p(-jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24))

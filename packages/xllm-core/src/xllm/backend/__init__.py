@@ -3,7 +3,15 @@
 from xllm.backend.attention import Attention, AttentionSpec, BatchLayout, RotaryAttend
 from xllm.backend.collectives import Collectives
 from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
-from xllm.backend.graphs import Bucket, CaptureError, Graphs, ImageRows, StepFunction, StepInputs, StepOutputs
+from xllm.backend.graphs import (
+    Bucket,
+    CaptureError,
+    Graphs,
+    ImageRows,
+    StepFunction,
+    StepInputs,
+    StepOutputs,
+)
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory, host_threads
 from xllm.backend.ops import (

@@ -61,7 +61,11 @@ class DeviceStream(Stream):
         buffer.copy_(values.pin_memory(), non_blocking=True)
 
     def download(self, values: Tensor) -> Tensor:
-        return torch.empty(values.shape, dtype=values.dtype).pin_memory().copy_(values, non_blocking=True)
+        return (
+            torch.empty(values.shape, dtype=values.dtype)
+            .pin_memory()
+            .copy_(values, non_blocking=True)
+        )
 
     def record(self, *values: Tensor) -> object:
         event = self._api.Event()
@@ -81,20 +85,28 @@ class Sender:
 
     def __call__(self, *arrays: NDArray[Any], persistent: bool = False) -> list[Tensor]:
         """If `persistent`, for a graph: arrays of the same sizes land at the same addresses, and the last may vary."""
-        starts = np.cumsum([0, *(-(-array.size // 8) * 8 for array in arrays)]).tolist()  # each aligned to 32 bytes
+        starts = np.cumsum(
+            [0, *(-(-array.size // 8) * 8 for array in arrays)]
+        ).tolist()  # each aligned to 32 bytes
         packed = np.zeros(starts[-1], np.int32)
         for array, start in zip(arrays, starts, strict=False):
             packed[start : start + array.size] = array.reshape(-1).view(np.int32)
         if persistent and self._persistent is None:
             self._persistent = torch.zeros(PLAN_WORDS, dtype=torch.int32, device=self._device)
         shared = self._persistent if persistent else None
-        buffer = torch.empty(len(packed), dtype=torch.int32, device=self._device) if shared is None else shared
+        buffer = (
+            torch.empty(len(packed), dtype=torch.int32, device=self._device)
+            if shared is None
+            else shared
+        )
         self._stream.upload(buffer[: len(packed)], torch.from_numpy(packed))
         views = (
-            buffer[start : start + array.size].view(array.shape) for array, start in zip(arrays, starts, strict=False)
+            buffer[start : start + array.size].view(array.shape)
+            for array, start in zip(arrays, starts, strict=False)
         )
         return [
-            view.view(torch.float32) if a.dtype == np.float32 else view for view, a in zip(views, arrays, strict=True)
+            view.view(torch.float32) if a.dtype == np.float32 else view
+            for view, a in zip(views, arrays, strict=True)
         ]
 
 
@@ -102,9 +114,18 @@ class PooledGraphs:
     """Graphs that share one memory pool."""
 
     def __init__(
-        self, api: Any, graph_class: Any, bucket: Callable[[BatchLayout], Bucket | None], **options: Any
+        self,
+        api: Any,
+        graph_class: Any,
+        bucket: Callable[[BatchLayout], Bucket | None],
+        **options: Any,
     ) -> None:
-        self._api, self._graph_class, self._bucket, self._options = api, graph_class, bucket, options
+        self._api, self._graph_class, self._bucket, self._options = (
+            api,
+            graph_class,
+            bucket,
+            options,
+        )
         self._pool = api.graph_pool_handle()
 
     def bucket(self, layout: BatchLayout) -> Bucket | None:
@@ -113,7 +134,9 @@ class PooledGraphs:
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         step(inputs)  # compiles and loads what the graph will launch, which a capture may not do
         graph = self._graph_class()
-        with self._api.graph(graph, pool=self._pool, stream=self._api.current_stream(), **self._options):
+        with self._api.graph(
+            graph, pool=self._pool, stream=self._api.current_stream(), **self._options
+        ):
             hidden = step(inputs).hidden
 
         def replay(inputs: StepInputs) -> StepOutputs:
@@ -129,7 +152,9 @@ class PooledGraphs:
 class DenseHooks:
     """Dense products through torch, and so through the vendor's BLAS."""
 
-    def projection(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Embedding:
+    def projection(
+        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> Embedding:
         return Projection(target, weight, bias)
 
     @hookimpl
@@ -137,7 +162,9 @@ class DenseHooks:
         return self.projection(target, weight, None)
 
     @hookimpl
-    def xllm_linear(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Linear:
+    def xllm_linear(
+        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> Linear:
         return self.projection(target, weight, bias)
 
 
@@ -146,7 +173,9 @@ class DeviceHooks(DenseHooks):
 
     def __init__(self, api: Any, index: int) -> None:
         if not index < api.device_count():
-            raise RuntimeError(f"the driver shows {api.device_count()} usable device(s); check its installation")
+            raise RuntimeError(
+                f"the driver shows {api.device_count()} usable device(s); check its installation"
+            )
         self.api, self.stream = api, DeviceStream(api, index)
 
     @hookimpl
@@ -173,6 +202,11 @@ def padded_tokens(count: int) -> int:
 
 def decode_bucket(layout: BatchLayout) -> Bucket | None:
     """For kernels with a dense page table whose graphs hold one token of each sequence. The variant is its width."""
-    tokens, width = padded_tokens(layout.tokens), power_above(int(np.diff(layout.page_starts).max()), 4, least=16)
-    fits = layout.tokens == layout.sequences and tokens <= 1024 and tokens * width <= PLAN_WORDS // 2
+    tokens, width = (
+        padded_tokens(layout.tokens),
+        power_above(int(np.diff(layout.page_starts).max()), 4, least=16),
+    )
+    fits = (
+        layout.tokens == layout.sequences and tokens <= 1024 and tokens * width <= PLAN_WORDS // 2
+    )
     return Bucket(tokens, (width,)) if fits else None

@@ -37,7 +37,12 @@ class Backend:
     """Makes ops through the hooks, and remembers which of them fell back."""
 
     def __init__(
-        self, plugin: Plugin, index: int = 0, dtype: str = "auto", checkpoint_dtype: str = "", devices: int = 1
+        self,
+        plugin: Plugin,
+        index: int = 0,
+        dtype: str = "auto",
+        checkpoint_dtype: str = "",
+        devices: int = 1,
     ) -> None:
         self.name, self.capabilities = plugin.name, plugin.detection.capabilities
         self.fallbacks: set[str] = set()
@@ -64,8 +69,14 @@ class Backend:
     @property
     def served(self) -> list[str]:
         """The hooks that the plugin implements itself."""
-        hooks = {hook.name for plugin in self._own for hook in self._manager.get_hookcallers(plugin) or ()}
-        return sorted(name.removeprefix("xllm_") for name in hooks - {"xllm_detect", "xllm_activate"})
+        hooks = {
+            hook.name
+            for plugin in self._own
+            for hook in self._manager.get_hookcallers(plugin) or ()
+        }
+        return sorted(
+            name.removeprefix("xllm_") for name in hooks - {"xllm_detect", "xllm_activate"}
+        )
 
     @property
     def batch_invariant(self) -> bool:
@@ -99,26 +110,40 @@ class Backend:
         return cast(Linear, self._op("linear", _needs(weight), spec=spec, weight=weight, bias=bias))
 
     def grouped_matmul(
-        self, weight: Tensor | Quantized, activation: Activation | None = None, partial: bool = False
+        self,
+        weight: Tensor | Quantized,
+        activation: Activation | None = None,
+        partial: bool = False,
     ) -> GroupedMatmul:
         experts, outputs, inputs = weight.shape
-        spec = GroupedSpec(experts=experts, inputs=inputs, outputs=outputs, activation=activation, partial=partial)
-        return cast(GroupedMatmul, self._op("grouped_matmul", _needs(weight, partial), spec=spec, weight=weight))
+        spec = GroupedSpec(
+            experts=experts, inputs=inputs, outputs=outputs, activation=activation, partial=partial
+        )
+        return cast(
+            GroupedMatmul,
+            self._op("grouped_matmul", _needs(weight, partial), spec=spec, weight=weight),
+        )
 
     def router(self, spec: RouterSpec, bias: Tensor) -> Router:
-        return cast(Router, self._op("router", _needs(bias, spec.held is not None), spec=spec, bias=bias))
+        return cast(
+            Router, self._op("router", _needs(bias, spec.held is not None), spec=spec, bias=bias)
+        )
 
     def head_linear(self, weight: Tensor) -> Linear:
         return cast(Linear, self._op("head_linear", weight=weight))
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
-        return cast(Norm, self._op("norm", spec=NormSpec(width=len(weight), eps=eps), weight=weight))
+        return cast(
+            Norm, self._op("norm", spec=NormSpec(width=len(weight), eps=eps), weight=weight)
+        )
 
     def rope(self, table: Tensor) -> Rope:
         return cast(Rope, self._op("rope", spec=RopeSpec(head_size=table.shape[1]), table=table))
 
     def rotary_attention(self, attention: Attention, rope: Rope) -> RotaryAttend:
-        return cast(RotaryAttend, self._manager.hook.xllm_rotary_attention(attention=attention, rope=rope))
+        return cast(
+            RotaryAttend, self._manager.hook.xllm_rotary_attention(attention=attention, rope=rope)
+        )
 
     def gated_activation(self, activation: Activation) -> GatedActivation:
         return cast(GatedActivation, self._op("gated_activation", activation=activation))
@@ -128,7 +153,9 @@ class Backend:
 
     def collectives(self, group: object) -> Collectives:
         """Here the reference is no stopgap: it calls the backend's own collective."""
-        return cast(Collectives, self._manager.hook.xllm_collectives(target=self.target, group=group))
+        return cast(
+            Collectives, self._manager.hook.xllm_collectives(target=self.target, group=group)
+        )
 
     def _op(self, name: str, features: frozenset[str] = frozenset(), **arguments: Any) -> object:
         hook, others = f"xllm_{name}", self._manager.get_plugins() - self._own
@@ -138,14 +165,20 @@ class Backend:
                 if op is not None:
                     return op
             self.fallbacks.add(name)
-            return self._manager.subset_hook_caller(hook, self._own)(target=self.target, **arguments)
+            return self._manager.subset_hook_caller(hook, self._own)(
+                target=self.target, **arguments
+            )
 
     def _storage_dtype(self, asked: str, checkpoint_dtype: str) -> str:
         dtypes = self.capabilities.dtypes
         if asked == "auto":
-            return self.capabilities.auto_dtype or (checkpoint_dtype if checkpoint_dtype in dtypes else dtypes[0])
+            return self.capabilities.auto_dtype or (
+                checkpoint_dtype if checkpoint_dtype in dtypes else dtypes[0]
+            )
         if asked not in dtypes:
-            raise ConfigError(f"backend {self.name} has no dtype {asked}; it has {', '.join(dtypes)}")
+            raise ConfigError(
+                f"backend {self.name} has no dtype {asked}; it has {', '.join(dtypes)}"
+            )
         return asked
 
 

@@ -81,7 +81,15 @@ class BatchLayout:
 
 class RotaryAttend(Protocol):
     def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cache: Any, plan: Any, /
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        cache: Any,
+        plan: Any,
+        /,
     ) -> tuple[Tensor, Any]:
         """A `Rope` and then `Attention.attend`."""
 
@@ -102,7 +110,9 @@ class Attention(Protocol):
         With a bucket the plan feeds a graph: device data must go to the same buffers every time.
         """
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Any) -> tuple[Tensor, Any]:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Any
+    ) -> tuple[Tensor, Any]:
         """Store `k` and `v`, then attend causally. Returns the output, shaped like `q`, and the cache.
 
         The inputs are `[rows, heads * head_size]`, and their rows may be strided. All rows are

@@ -43,16 +43,23 @@ def select(plugins: list[Plugin], device: str | None = None) -> tuple[Plugin, in
     match = re.fullmatch(r"([^:]+)(?::([0-9]{1,9}))?", device.strip())
     if match is None:
         raise BackendError(f"device {device!r} is not of the form NAME or NAME:INDEX")
-    plugin, index = _best(plugins) if match[1] == "auto" else _named(plugins, match[1]), int(match[2] or 0)
+    plugin, index = (
+        _best(plugins) if match[1] == "auto" else _named(plugins, match[1]),
+        int(match[2] or 0),
+    )
     if index >= len(plugin.detection.devices):
-        raise BackendError(f"backend {plugin.name} has {len(plugin.detection.devices)} device(s), so no index {index}")
+        raise BackendError(
+            f"backend {plugin.name} has {len(plugin.detection.devices)} device(s), so no index {index}"
+        )
     return plugin, index
 
 
 def _best(plugins: list[Plugin]) -> Plugin:
     for plugin in plugins:
         if plugin.module is None:
-            log.warning("skipping a broken backend", backend=plugin.name, reason=plugin.detection.reason)
+            log.warning(
+                "skipping a broken backend", backend=plugin.name, reason=plugin.detection.reason
+            )
     for plugin in plugins:
         if plugin.detection.available:
             return plugin
@@ -67,7 +74,9 @@ def _best(plugins: list[Plugin]) -> Plugin:
 def _named(plugins: list[Plugin], name: str) -> Plugin:
     plugin = next((plugin for plugin in plugins if plugin.name.lower() == name.lower()), None)
     if plugin is None:
-        raise BackendError(f"no backend named {name!r} is installed; there are: {', '.join(p.name for p in plugins)}")
+        raise BackendError(
+            f"no backend named {name!r} is installed; there are: {', '.join(p.name for p in plugins)}"
+        )
     if not plugin.detection.available:
         raise BackendError(f"backend {name} is not available: {plugin.detection.reason}")
     return plugin
@@ -78,7 +87,9 @@ def _detect(entry: importlib_metadata.EntryPoint) -> Plugin:
         module = entry.load()
         version = getattr(module, "API_VERSION", None)
         if version != API_VERSION:
-            raise BackendError(f"built for plugin API version {version}, but this xllm has version {API_VERSION}")
+            raise BackendError(
+                f"built for plugin API version {version}, but this xllm has version {API_VERSION}"
+            )
         detection = plugin_manager(module).hook.xllm_detect()
         if not isinstance(detection, Detection):
             raise BackendError("it has no xllm_detect that returns a Detection")

@@ -103,17 +103,23 @@ def xllm_attention(target: Target, spec: AttentionSpec) -> Attention | None:
 
 
 @hookspec
-def xllm_embedding(target: Target, spec: LinearSpec, weight: Tensor | Quantized) -> Embedding | None:
+def xllm_embedding(
+    target: Target, spec: LinearSpec, weight: Tensor | Quantized
+) -> Embedding | None:
     """Return the token table for a `[spec.outputs, spec.inputs]` weight."""
 
 
 @hookspec
-def xllm_linear(target: Target, spec: LinearSpec, weight: Tensor | Quantized, bias: Tensor | None) -> Linear | None:
+def xllm_linear(
+    target: Target, spec: LinearSpec, weight: Tensor | Quantized, bias: Tensor | None
+) -> Linear | None:
     """Return a projection, with its `[spec.outputs, spec.inputs]` weight packed as the device likes."""
 
 
 @hookspec
-def xllm_grouped_matmul(target: Target, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul | None:
+def xllm_grouped_matmul(
+    target: Target, spec: GroupedSpec, weight: Tensor | Quantized
+) -> GroupedMatmul | None:
     """Return the projection of a layer's experts, for a `[spec.experts, spec.outputs, spec.inputs]` weight."""
 
 

@@ -20,13 +20,16 @@ def host_threads(root: Path = Path("/")) -> int:
     if hasattr(os, "sched_getaffinity"):
         topology = root / "sys/devices/system/cpu"
         siblings = {
-            cpu: _words(topology / f"cpu{cpu}/topology/thread_siblings_list") for cpu in os.sched_getaffinity(0)
+            cpu: _words(topology / f"cpu{cpu}/topology/thread_siblings_list")
+            for cpu in os.sched_getaffinity(0)
         }
         threads = len({words or cpu for cpu, words in siblings.items()})
     else:
         threads = psutil.cpu_count(logical=False) or 1
     for group in _cgroups(root, "cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
+            group / "cpu.cfs_period_us"
+        )
         if quota and quota[0].isdigit():
             threads = min(threads, int(quota[0]) // int(quota[1]))
     return max(threads, 1)
@@ -41,7 +44,9 @@ def host_memory(root: Path = Path("/")) -> MemoryInfo:
             limit, usage = _words(group / limit_file), _words(group / usage_file)
             if limit and usage and limit[0].isdigit():
                 stat = _words(group / "memory.stat")
-                used = int(usage[0]) - int(dict(zip(stat[::2], stat[1::2], strict=True)).get(reclaimable, 0))
+                used = int(usage[0]) - int(
+                    dict(zip(stat[::2], stat[1::2], strict=True)).get(reclaimable, 0)
+                )
                 free, total = min(free, max(int(limit[0]) - used, 0)), min(total, int(limit[0]))
     return MemoryInfo(free, total)
 
@@ -52,7 +57,9 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents))
+            yield from (
+                root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents)
+            )
 
 
 def _lines(path: Path) -> list[str]:

@@ -43,6 +43,9 @@ class Quantized:
 
     def widened(self) -> Tensor:
         """In float32, with the columns in the inputs' order."""
-        zeros, scales = (x.repeat_interleave(self.group, -1)[..., : self.shape[-1]] for x in (self.zeros, self.scales))
+        zeros, scales = (
+            x.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+            for x in (self.zeros, self.scales)
+        )
         weight = (self.codes.float() - zeros) * scales
         return weight if self.order is None else weight[..., self.order.argsort()]

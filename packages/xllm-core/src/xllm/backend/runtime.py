@@ -32,19 +32,32 @@ class Runtime:
     visibility: tuple[str, ...] = ()
     """Variables that list the devices to use. The first that is set counts."""
 
-    def detect(self, found: int, priority: int, capabilities: Capabilities, problem: str | None = None) -> Detection:
+    def detect(
+        self, found: int, priority: int, capabilities: Capabilities, problem: str | None = None
+    ) -> Detection:
         """`found` is how many devices the system shows, and `problem` any fault that the plugin has seen itself."""
         if not found:
             return Detection(priority=priority, reason=f"no {self.hardware} found")
         if variable := next((name for name in self.visibility if name in os.environ), None):
             found = min(
-                found, len([word for word in os.environ[variable].split(",") if word.strip() not in ("", "-1")])
+                found,
+                len(
+                    [
+                        word
+                        for word in os.environ[variable].split(",")
+                        if word.strip() not in ("", "-1")
+                    ]
+                ),
             )
             if not found:
-                return Detection(priority=priority, reason=f"{variable} hides every {self.hardware}")
+                return Detection(
+                    priority=priority, reason=f"{variable} hides every {self.hardware}"
+                )
         if problem := problem or self._problem():
             return Detection(priority=priority, reason=self._advice(problem), hardware_present=True)
-        return Detection(priority=priority, devices=(self.hardware,) * found, capabilities=capabilities)
+        return Detection(
+            priority=priority, devices=(self.hardware,) * found, capabilities=capabilities
+        )
 
     def load(self, module: str) -> Any:
         """Import a vendor's module, or raise a `BackendError` that says what to do."""
@@ -70,13 +83,17 @@ class Runtime:
             except importlib_metadata.PackageNotFoundError:
                 return f"{name} is not installed"
             pins = [
-                Requirement(line) for line in distribution.requires or () if re.match(r"torch\b(?![-_.])[^;]*$", line)
+                Requirement(line)
+                for line in distribution.requires or ()
+                if re.match(r"torch\b(?![-_.])[^;]*$", line)
             ]
             if tag := re.search(r"\+torch(\d+\.\d+)", distribution.version):
                 pins.append(Requirement(f"torch=={tag[1]}.*"))
             for pin in pins:
                 if not pin.specifier.contains(torch, prereleases=True):
-                    return f"{name} {distribution.version} was built for {pin}, but torch is {torch}"
+                    return (
+                        f"{name} {distribution.version} was built for {pin}, but torch is {torch}"
+                    )
         return None
 
 

@@ -26,11 +26,26 @@ class Limit:
         with hardware.scope():
             block = torch.ones(2**17, 1024, device=hardware.device)  # larger than any cache
             reading = min(
-                map(_fastest, [lambda: block.sum(), lambda: block @ block[0], lambda: block.view(8, -1).sum(1)])
+                map(
+                    _fastest,
+                    [
+                        lambda: block.sum(),
+                        lambda: block @ block[0],
+                        lambda: block.view(8, -1).sum(1),
+                    ],
+                )
             )
-            side = 8192 if block.nbytes / reading > 3e11 else 1536  # large enough to reach an accelerator's peak
-            square = torch.rand(side, side, device=hardware.device, dtype=getattr(torch, hardware.dtype))
-            return cls(hardware.size, block.nbytes / reading, 2 * side**3 / _fastest(lambda: square @ square))
+            side = (
+                8192 if block.nbytes / reading > 3e11 else 1536
+            )  # large enough to reach an accelerator's peak
+            square = torch.rand(
+                side, side, device=hardware.device, dtype=getattr(torch, hardware.dtype)
+            )
+            return cls(
+                hardware.size,
+                block.nbytes / reading,
+                2 * side**3 / _fastest(lambda: square @ square),
+            )
 
     def seconds(self, timings: list[Timing], clients: int) -> float:
         """Every step reads the weights once, and every token is multiplied by them. Attention is left out."""

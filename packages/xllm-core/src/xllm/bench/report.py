@@ -11,7 +11,9 @@ from xllm.console import size
 
 
 def _spread(percentiles: dict[str, float]) -> str:
-    return " / ".join(f"{value:.0f}" if value >= 100 else f"{value:.1f}" for value in percentiles.values())
+    return " / ".join(
+        f"{value:.0f}" if value >= 100 else f"{value:.1f}" for value in percentiles.values()
+    )
 
 
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -46,11 +48,15 @@ def draw(results: dict[str, Any], path: Path) -> None:
     clients = [str(run["clients"]) for run in runs]
     figure.suptitle(results["model"], parse_math=False)
     for axes, key in zip(
-        figure.subplots(1, 3), ("output_tokens_per_second", "first_token_ms", "between_tokens_ms"), strict=True
+        figure.subplots(1, 3),
+        ("output_tokens_per_second", "first_token_ms", "between_tokens_ms"),
+        strict=True,
     ):
         if key.endswith("_ms"):
             for rank in ("p50", "p90", "p99"):
-                axes.plot(clients, [(run[key] or {}).get(rank) for run in runs], marker="o", label=rank)
+                axes.plot(
+                    clients, [(run[key] or {}).get(rank) for run in runs], marker="o", label=rank
+                )
             axes.legend()
         else:
             axes.bar(clients, [run[key] for run in runs])

@@ -17,13 +17,17 @@ Prompt = str | list[dict[str, Any]]
 
 @frozen(kw_only=True)
 class Workload:
-    requests: int | None = setting(None, integer(1), "requests in a run (default: twice the clients, at least 4)")
+    requests: int | None = setting(
+        None, integer(1), "requests in a run (default: twice the clients, at least 4)"
+    )
     prompt_words: int = setting(64, integer(1), "words in each prompt, of about a token each")
     shared_words: int = setting(0, integer(0), "words before those, the same in every prompt")
     images: int = setting(0, integer(0), "images in each prompt, which then goes as a chat")
     image_size: int = setting(512, integer(16, 8000), "their width and height in pixels")
     output_tokens: int = setting(64, integer(1), "tokens to generate for each request")
-    seed: int | None = setting(None, integer(0), "picks the prompts (default: new ones, which no server has cached)")
+    seed: int | None = setting(
+        None, integer(0), "picks the prompts (default: new ones, which no server has cached)"
+    )
 
     def prompts(self, clients: int) -> list[Prompt]:
         """English words from Python's own manual, so that any tokenizer finds them ordinary."""

@@ -31,7 +31,9 @@ class Location:
     def __init__(self, model: str) -> None:
         self._model, path = model, Path(model).expanduser()
         if path.is_file():
-            raise CheckpointError(f"{model} is a file; give the folder with config.json and the safetensors weights")
+            raise CheckpointError(
+                f"{model} is a file; give the folder with config.json and the safetensors weights"
+            )
         self._local = bool(model) and path.is_dir()
         self.folder = path if self._local else self._download(_METADATA, None, progress=False)
         self.name = path.resolve().name if self._local else model.rstrip("/")
@@ -58,13 +60,21 @@ class Location:
                 )
             )
         except HFValidationError:
-            raise CheckpointError(f"{model!r} is neither a folder nor a name on the Hugging Face hub") from None
+            raise CheckpointError(
+                f"{model!r} is neither a folder nor a name on the Hugging Face hub"
+            ) from None
         except GatedRepoError:
-            raise CheckpointError(f"{model} is gated: accept its terms on the hub, then run `hf auth login`") from None
+            raise CheckpointError(
+                f"{model} is gated: accept its terms on the hub, then run `hf auth login`"
+            ) from None
         except RepositoryNotFoundError:
-            raise CheckpointError(f"{model} is not a folder, nor a model that the hub lets you see") from None
+            raise CheckpointError(
+                f"{model} is not a folder, nor a model that the hub lets you see"
+            ) from None
         except Exception as error:
-            raise CheckpointError(f"{model} is not a folder, and could not be downloaded: {describe(error)}") from error
+            raise CheckpointError(
+                f"{model} is not a folder, and could not be downloaded: {describe(error)}"
+            ) from error
 
 
 class _NoBar(tqdm):

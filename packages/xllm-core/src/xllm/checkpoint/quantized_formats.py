@@ -17,7 +17,14 @@ Fetch = Callable[[str], Tensor | None]
 
 _INTEGERS: dict[int, Code] = {4: "int4", 8: "int8"}
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of eight neighbouring outputs
-_COMPRESSED = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+_COMPRESSED = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "dense",
+)
 
 
 class _Stored(NamedTuple):
@@ -55,29 +62,53 @@ class Scheme:
         else:
             return None
         kind, codes, scales, zeros, groups = stored
-        if codes.shape != (outputs, inputs) or codes.dtype not in (torch.uint8, torch.float8_e4m3fn):
-            raise ValueError(f"it is {tuple(codes.shape)} of {codes.dtype}, but config.json implies {outputs, inputs}")
+        if codes.shape != (outputs, inputs) or codes.dtype not in (
+            torch.uint8,
+            torch.float8_e4m3fn,
+        ):
+            raise ValueError(
+                f"it is {tuple(codes.shape)} of {codes.dtype}, but config.json implies {outputs, inputs}"
+            )
         scales = scales.float().reshape(-1, 1) if scales.ndim < 2 else scales.float()
-        zeros = zeros.to(torch.uint8).reshape(scales.shape if zeros.numel() > 1 else ()).expand(scales.shape)
+        zeros = (
+            zeros.to(torch.uint8)
+            .reshape(scales.shape if zeros.numel() > 1 else ())
+            .expand(scales.shape)
+        )
         height, group = self._block(outputs, len(scales)), self._block(inputs, scales.shape[1])
         scales, zeros = (x.repeat_interleave(height, 0)[:outputs] for x in (scales, zeros))
         order = None if groups is None else _input_order(groups, group)
         codes = codes if order is None else codes[:, order]
-        return Quantized(kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order)
+        return Quantized(
+            kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order
+        )
 
     def _gptq(self, fetch: Fetch, words: Tensor) -> _Stored:
         """The first version of its files stores each zero less one."""
         bits, less = self._settings.get("bits", 4), self._layout("gptq") == "gptq"
         zeros = (_unpack(_needed(fetch, "qzeros"), bits).T + less) & 2**bits - 1
-        return _Stored(_INTEGERS[bits], _unpack(words.T, bits), _needed(fetch, "scales").T, zeros, fetch("g_idx"))
+        return _Stored(
+            _INTEGERS[bits],
+            _unpack(words.T, bits),
+            _needed(fetch, "scales").T,
+            zeros,
+            fetch("g_idx"),
+        )
 
     def _layout(self, default: str) -> str:
         names = "checkpoint_format", "format", "version" if self._method == "awq" else "fmt"
-        return str(next((self._settings[name] for name in names if self._settings.get(name)), default)).lower()
+        return str(
+            next((self._settings[name] for name in names if self._settings.get(name)), default)
+        ).lower()
 
     def _problem(self) -> str | None:
         method, settings = self._method, self._settings
-        layouts = {"awq": ("gemm",), "gptq": ("gptq", "gptq_v2"), "fp8": ("e4m3",), "compressed-tensors": _COMPRESSED}
+        layouts = {
+            "awq": ("gemm",),
+            "gptq": ("gptq", "gptq_v2"),
+            "fp8": ("e4m3",),
+            "compressed-tensors": _COMPRESSED,
+        }
         if method not in layouts:
             return str(method)
         if (layout := self._layout(layouts[method][0])) not in layouts[method]:
@@ -88,7 +119,10 @@ class Scheme:
         if settings.get("dynamic"):
             return f"{method}, with settings that vary by layer"
         for weights in self._weights:
-            bits, floats = weights.get("num_bits") or weights.get("bits"), weights.get("type") == "float"
+            bits, floats = (
+                weights.get("num_bits") or weights.get("bits"),
+                weights.get("type") == "float",
+            )
             if bits not in (None, *((8,) if floats else (4,) if method == "awq" else (4, 8))):
                 return f"{method} in {bits}-bit {'floats' if floats else 'integers'}"
         return None
@@ -101,7 +135,9 @@ class Scheme:
             sizes += [weights.get("group_size") or 1, *block]
         if fitting := [size for size in sizes if size > 0 and -(-length // size) == scales]:
             return fitting[0]
-        raise ValueError(f"it has {scales} scales along {length} weights, which fits no group size in config.json")
+        raise ValueError(
+            f"it has {scales} scales along {length} weights, which fits no group size in config.json"
+        )
 
 
 def _awq(fetch: Fetch, words: Tensor) -> _Stored:
@@ -115,15 +151,22 @@ def _packed(fetch: Fetch, words: Tensor, outputs: int, inputs: int) -> _Stored:
     bits, points = 4 if words.shape[1] == -(-inputs // 8) else 8, fetch("weight_zero_point")
     zeros = torch.tensor(2 ** (bits - 1)) if points is None else _unpack(points.T, bits).T[:outputs]
     codes = _unpack(words, bits)[:, :inputs]
-    return _Stored(_INTEGERS[bits], codes, _needed(fetch, "weight_scale"), zeros, fetch("weight_g_idx"))
+    return _Stored(
+        _INTEGERS[bits], codes, _needed(fetch, "weight_scale"), zeros, fetch("weight_g_idx")
+    )
 
 
 def _bytes(fetch: Fetch, weight: Tensor) -> _Stored:
-    scales = _needed(fetch, "weight_scale" if fetch("weight_scale_inv") is None else "weight_scale_inv")
+    scales = _needed(
+        fetch, "weight_scale" if fetch("weight_scale_inv") is None else "weight_scale_inv"
+    )
     groups, points = fetch("weight_g_idx"), fetch("weight_zero_point")
     if weight.is_floating_point():
         return _Stored("fp8", weight, scales, torch.tensor(0), groups)
-    zeros, shift = torch.tensor(0) if points is None else points.int(), 128 if weight.dtype == torch.int8 else 0
+    zeros, shift = (
+        torch.tensor(0) if points is None else points.int(),
+        128 if weight.dtype == torch.int8 else 0,
+    )
     return _Stored("int8", weight.view(torch.uint8) ^ shift, scales, zeros + shift, groups)
 
 

@@ -54,11 +54,15 @@ class Weights(ABC):
         # One buffer serves again and again: fresh ones would leave holes in the heap, which stay resident.
         if len(self._staging.get(rank, ())) < count:
             self._staging[rank] = torch.empty(count, dtype=self._dtype)
-        staging = self._staging[rank][:count].view(*tensors[0].shape[:axis], -1, *tensors[0].shape[axis + 1 :])
+        staging = self._staging[rank][:count].view(
+            *tensors[0].shape[:axis], -1, *tensors[0].shape[axis + 1 :]
+        )
         for target, tensor in zip(
             staging.split_with_sizes([x.shape[axis] for x in tensors], axis), tensors, strict=True
         ):
-            if tensor.dtype == self._dtype:  # not by torch, whose threads would go on spinning while a backend packs
+            if (
+                tensor.dtype == self._dtype
+            ):  # not by torch, whose threads would go on spinning while a backend packs
                 target.view(torch.uint8).numpy()[:] = tensor.view(torch.uint8).numpy()
             else:
                 target.copy_(tensor)
@@ -94,14 +98,18 @@ class DummyWeights(Weights):
 
 
 class StoredWeights(Weights):
-    def __init__(self, location: Location, dtype: torch.dtype, scheme: Scheme | None = None) -> None:
+    def __init__(
+        self, location: Location, dtype: torch.dtype, scheme: Scheme | None = None
+    ) -> None:
         super().__init__(dtype)
         self._name, self._scheme = location.name, scheme
         self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for path in _files(location):
             with _open(path) as file:
                 names = file.keys()
-                self._tensors |= {name: (path, tuple(file.get_slice(name).get_shape())) for name in names}
+                self._tensors |= {
+                    name: (path, tuple(file.get_slice(name).get_shape())) for name in names
+                }
         self.stored = sum(math.prod(shape) for _, shape in self._tensors.values())
 
     def __contains__(self, name: str) -> bool:
@@ -113,23 +121,34 @@ class StoredWeights(Weights):
         for path in {path for path, _ in self._tensors.values()}:
             with _open(path) as file:
                 names = file.keys()
-                starts |= {name: file.get_tensor(name).flatten()[:64].view(torch.uint8).tolist() for name in names}
+                starts |= {
+                    name: file.get_tensor(name).flatten()[:64].view(torch.uint8).tolist()
+                    for name in names
+                }
         return f"{zlib.crc32(repr(sorted(starts.items())).encode()):08x}"
 
     def _tensor(self, name: str, *shape: int) -> Matrix:
         if self._scheme and len(shape) == 2 and (module := name.removesuffix(".weight")) != name:
             try:
-                if matrix := self._scheme.read(lambda last: self._fetch(f"{module}.{last}"), *shape):
+                if matrix := self._scheme.read(
+                    lambda last: self._fetch(f"{module}.{last}"), *shape
+                ):
                     return matrix
             except (ValueError, RuntimeError) as error:
-                raise CheckpointError(f"cannot read {module} of {self._name}: {describe(error)}") from error
+                raise CheckpointError(
+                    f"cannot read {module} of {self._name}: {describe(error)}"
+                ) from error
         if (tensor := self._fetch(name)) is None:
             raise CheckpointError(f"{self._name} lacks the tensor {name}")
         path, stored_shape = self._tensors[name]
         if stored_shape != shape:
-            raise CheckpointError(f"{name} in {path} has shape {stored_shape}, but config.json implies {shape}")
+            raise CheckpointError(
+                f"{name} in {path} has shape {stored_shape}, but config.json implies {shape}"
+            )
         if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise CheckpointError(f"{name} in {path} is {tensor.dtype}, which no quantization_config accounts for")
+            raise CheckpointError(
+                f"{name} in {path} is {tensor.dtype}, which no quantization_config accounts for"
+            )
         return tensor
 
     def _fetch(self, name: str) -> Tensor | None:
@@ -148,7 +167,11 @@ def _files(location: Location) -> list[Path]:
     location.fetch(names)
     for name in names:
         if not (folder / name).exists():
-            hint = "; xllm reads weights in safetensors form only" if name == _SINGLE else f", which {_INDEX} lists"
+            hint = (
+                "; xllm reads weights in safetensors form only"
+                if name == _SINGLE
+                else f", which {_INDEX} lists"
+            )
             raise CheckpointError(f"{location.name} lacks {name}{hint}")
     return [folder / name for name in names]
 
@@ -161,5 +184,7 @@ def _open(path: Path) -> Any:
     except SafetensorError as error:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`") from None
+                raise CheckpointError(
+                    f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
+                ) from None
         raise CheckpointError(f"{path} is damaged or incomplete: {describe(error)}") from error

@@ -13,7 +13,14 @@ from xllm.config import TORCH_ENVIRONMENT
 from xllm.console import configure_logging, log
 from xllm.errors import XllmError, describe
 
-_COMMANDS = {"serve": serve, "chat": chat, "batch": batch, "bench": bench, "devices": devices, "backend": backend}
+_COMMANDS = {
+    "serve": serve,
+    "chat": chat,
+    "batch": batch,
+    "bench": bench,
+    "devices": devices,
+    "backend": backend,
+}
 _ENVIRONMENT = {
     **TORCH_ENVIRONMENT,
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -47,15 +54,27 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = Parser(prog="xllm", description="An LLM inference engine and server with a plugin for each accelerator.")
+    parser = Parser(
+        prog="xllm",
+        description="An LLM inference engine and server with a plugin for each accelerator.",
+    )
     parser.add_argument("--version", action="version", version=f"xllm {version('xllm-core')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         logs = command.add_argument_group("logs")
-        logs.add_argument("--log-format", choices=["text", "json"], default=os.environ.get("XLLM_LOG_FORMAT", "text"))
+        logs.add_argument(
+            "--log-format",
+            choices=["text", "json"],
+            default=os.environ.get("XLLM_LOG_FORMAT", "text"),
+        )
         level = "info" if module is serve else "warning"
-        logs.add_argument("--log-level", choices=["debug", "info", "warning", "error"], default=level, type=str.lower)
+        logs.add_argument(
+            "--log-level",
+            choices=["debug", "info", "warning", "error"],
+            default=level,
+            type=str.lower,
+        )
         command.set_defaults(run=module.run)
     return parser

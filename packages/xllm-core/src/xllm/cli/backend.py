@@ -45,14 +45,20 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _new(arguments: argparse.Namespace) -> int:
     name, root = arguments.name, Path(f"xllm-{arguments.name}")
-    if not re.fullmatch("[a-z]([a-z0-9_]*[a-z0-9])?", name) or name in ("auto", "core", "reference"):
+    if not re.fullmatch("[a-z]([a-z0-9_]*[a-z0-9])?", name) or name in (
+        "auto",
+        "core",
+        "reference",
+    ):
         raise ConfigError(
             f"a backend's name is lowercase letters, digits and _, and not auto, core or reference: {name!r}"
         )
     if root.exists():
         raise ConfigError(f"{root} exists already")
     for source, target in _FILES.items():
-        template = Template((resources.files("xllm.cli") / "template" / f"{source}.txt").read_text())
+        template = Template(
+            (resources.files("xllm.cli") / "template" / f"{source}.txt").read_text()
+        )
         path = root / Template(target).substitute(name=name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(template.substitute(name=name, api_version=API_VERSION))
@@ -67,7 +73,10 @@ def _check(arguments: argparse.Namespace) -> int:
     with progress_bar() as bar:
         names = bar.track(conformance.CHECKS, description="Checking")
         results = [
-            conformance.check(arguments.device, n, dtype=arguments.dtype, timed=not arguments.no_timing) for n in names
+            conformance.check(
+                arguments.device, n, dtype=arguments.dtype, timed=not arguments.no_timing
+            )
+            for n in names
         ]
     if arguments.json:
         print(json.dumps([attrs.asdict(result) for result in results], indent=2))

@@ -11,7 +11,13 @@ from xllm.cli.flags import Parser, add_model, load_model
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("-i", "--input", "--input-file", type=Path, required=True, metavar="FILE")
     parser.add_argument(
-        "-o", "--output", "--output-file", type=Path, required=True, metavar="FILE", help="resumed if it exists"
+        "-o",
+        "--output",
+        "--output-file",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="resumed if it exists",
     )
     add_model(parser)
 
@@ -27,5 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
 
         asyncio.run(run_batch(llm, pending, results))
     before = len(lines) - len(pending)
-    print(f"{results.succeeded} succeeded, {results.failed} failed, {before} were done before", file=sys.stderr)
+    print(
+        f"{results.succeeded} succeeded, {results.failed} failed, {before} were done before",
+        file=sys.stderr,
+    )
     return 0

@@ -34,7 +34,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     params = SamplingParams(
-        **{name: getattr(arguments, name) for name in ("temperature", "top_p", "max_tokens", "seed")}
+        **{
+            name: getattr(arguments, name)
+            for name in ("temperature", "top_p", "max_tokens", "seed")
+        }
     )
     llm = load_model(arguments)
     if not llm.tokenizer.chat_template:
@@ -84,7 +87,13 @@ def _show(deltas: Generator[Delta, None, None]) -> tuple[str, str]:
     with _display(reply) as write, closing(deltas), suppress(KeyboardInterrupt):
         for delta in deltas:
             times.append(time.perf_counter())
-            reply.extend(evolve(delta, text=_CONTROL.sub("", delta.text), reasoning=_CONTROL.sub("", delta.reasoning)))
+            reply.extend(
+                evolve(
+                    delta,
+                    text=_CONTROL.sub("", delta.text),
+                    reasoning=_CONTROL.sub("", delta.reasoning),
+                )
+            )
             write()
     facts = [f"{len(reply.token_ids)} tokens"]
     if len(times) > 2:
@@ -108,8 +117,13 @@ def _display(reply: CompletionOutput) -> Iterator[Callable[[], None]]:
 
     def tail() -> RenderableType:
         """The last screenful: lines that have scrolled away cannot be drawn again."""
-        narrower = console.options.update_width(console.width - 3)  # the terminal's echo of Ctrl-C must not wrap
-        return SegmentLines(console.render_lines(render(), narrower, pad=False)[2 - console.height :], new_lines=True)
+        narrower = console.options.update_width(
+            console.width - 3
+        )  # the terminal's echo of Ctrl-C must not wrap
+        return SegmentLines(
+            console.render_lines(render(), narrower, pad=False)[2 - console.height :],
+            new_lines=True,
+        )
 
     def write() -> None:
         nonlocal written

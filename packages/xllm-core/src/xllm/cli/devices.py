@@ -34,7 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
         "torch": str(torch.__version__),
         "cxx11_abi": torch.compiled_with_cxx11_abi(),
     }
-    rows = [{**_describe(p, index if p is chosen else 0), "selected": p is chosen, "host": host} for p in plugins]
+    rows = [
+        {**_describe(p, index if p is chosen else 0), "selected": p is chosen, "host": host}
+        for p in plugins
+    ]
     if arguments.json:
         print(json.dumps(rows, indent=2))
     else:
@@ -48,7 +51,12 @@ def _describe(plugin: Plugin, index: int) -> dict[str, Any]:
     from xllm.backend.active import Backend
 
     found = plugin.detection
-    row = {"name": plugin.name, "available": found.available, "reason": found.reason, "priority": found.priority}
+    row = {
+        "name": plugin.name,
+        "available": found.available,
+        "reason": found.reason,
+        "priority": found.priority,
+    }
     row |= {"devices": list(found.devices), "memory": {"free": None, "total": None}, "ops": []}
     if found.available:
         try:
@@ -65,11 +73,21 @@ def _print_table(rows: list[dict[str, Any]], host: dict[str, Any]) -> None:
     for row in rows:
         status, details = "unavailable", row["reason"]
         if row["available"]:
-            free, total = ("unknown" if count is None else size(count) for count in row["memory"].values())
+            free, total = (
+                "unknown" if count is None else size(count) for count in row["memory"].values()
+            )
             status = "selected" if row["selected"] else "available"
             details = f"{', '.join(row['devices'])}; {free} free of {total}\nserves {', '.join(row['ops']) or 'no op'}"
-        table.add_row(row["name"], str(row["priority"]), status, details, style="bold" if row["selected"] else None)
+        table.add_row(
+            row["name"],
+            str(row["priority"]),
+            status,
+            details,
+            style="bold" if row["selected"] else None,
+        )
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(table)
     abi = "on" if host["cxx11_abi"] else "off"
-    console.print(f"\n{host['architecture']}, Python {host['python']}, torch {host['torch']}, C++11 ABI {abi}")
+    console.print(
+        f"\n{host['architecture']}, Python {host['python']}, torch {host['torch']}, C++11 ABI {abi}"
+    )

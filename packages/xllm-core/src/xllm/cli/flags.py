@@ -49,13 +49,18 @@ def add_settings(parser: Parser, settings: type, title: str) -> None:
     for field in attrs.fields(settings):
         if "help" not in field.metadata:
             continue
-        flag, kind = f"--{field.name.replace('_', '-')}", (*typing.get_args(field.type), field.type)[0]
+        flag, kind = (
+            f"--{field.name.replace('_', '-')}",
+            (*typing.get_args(field.type), field.type)[0],
+        )
         doc = field.metadata["help"] + (
             "" if field.default in (None, "") else f" (default: {str(field.default).lower()})"
         )
         if kind is bool:
             parser.switches.add(flag)
-        group.add_argument(flag, type=_boolean if kind is bool else kind, metavar=kind.__name__.upper(), help=doc)
+        group.add_argument(
+            flag, type=_boolean if kind is bool else kind, metavar=kind.__name__.upper(), help=doc
+        )
 
 
 def given(arguments: argparse.Namespace, settings: type) -> dict[str, Any]:
@@ -64,11 +69,17 @@ def given(arguments: argparse.Namespace, settings: type) -> dict[str, Any]:
 
 
 def add_model(parser: Parser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
+    )
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
-    parser.add_argument("--task", choices=["generate", "embed"], help="embed is --backend embedding")
+    parser.add_argument(
+        "--task", choices=["generate", "embed"], help="embed is --backend embedding"
+    )
     parser.add_argument("--devices", dest="device", help=argparse.SUPPRESS)
-    parser.add_argument("--device-id", type=int, default=-1, metavar="INDEX", help="the index part of --device")
+    parser.add_argument(
+        "--device-id", type=int, default=-1, metavar="INDEX", help="the index part of --device"
+    )
     add_settings(parser, EngineConfig, "engine")
 
 

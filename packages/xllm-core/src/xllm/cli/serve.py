@@ -16,7 +16,9 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = ServerConfig(**{"api_key": os.environ.get("XLLM_API_KEY"), **given(arguments, ServerConfig)})
+    config = ServerConfig(
+        **{"api_key": os.environ.get("XLLM_API_KEY"), **given(arguments, ServerConfig)}
+    )
     with _bind(config.host, config.port) as listener:
         llm = load_model(arguments)
         from xllm.server.process import serve

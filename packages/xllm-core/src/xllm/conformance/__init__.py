@@ -60,4 +60,6 @@ def check(device: str, name: str, *, dtype: str = "auto", timed: bool = False) -
     except Exception as error:
         return Result(name, "failed", detail=f"{trial.case}: {describe(error)}")
     detail = f"declined: {'; '.join(trial.declined)}" if trial.declined else ""
-    return Result(name, "passed" if trial.accepted else "fallen back", trial.error, trial.speedup, detail)
+    return Result(
+        name, "passed" if trial.accepted else "fallen back", trial.error, trial.speedup, detail
+    )

@@ -34,7 +34,10 @@ class CheckContext:
     def __init__(self, plugin: Plugin, index: int, dtype: str, timed: bool) -> None:
         self.plugin, self.timed = plugin, timed
         self.backend = Backend(plugin, index, dtype, checkpoint_dtype="bfloat16")
-        self.target, self.stream = self.backend.target, CheckedStream(self.backend.stream, DeviceStats())
+        self.target, self.stream = (
+            self.backend.target,
+            CheckedStream(self.backend.stream, DeviceStats()),
+        )
         self.judge = self._reference(torch_device="cpu", activation_dtype="float32")
         """The reference on the host, with the same storage type but float32 arithmetic."""
         self.case, self.accepted, self.declined = "setting up", 0, list[str]()
@@ -45,7 +48,9 @@ class CheckContext:
 
     @property
     def tolerance(self) -> float:
-        return max(_TOLERANCE[self.target.activation_dtype], _NARROW_TOLERANCE if self._narrow else 0)
+        return max(
+            _TOLERANCE[self.target.activation_dtype], _NARROW_TOLERANCE if self._narrow else 0
+        )
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
         """float32 values that both the storage and the activation type hold exactly."""
@@ -61,14 +66,22 @@ class CheckContext:
         return self.weight(*shape)
 
     def quantized(self, kind: Code, group: int, *shape: int, ordered: bool = True) -> Quantized:
-        self._narrow, groups = self.backend.capabilities.narrow_products, (*shape[:-1], -(-shape[-1] // group))
+        self._narrow, groups = (
+            self.backend.capabilities.narrow_products,
+            (*shape[:-1], -(-shape[-1] // group)),
+        )
         levels = 16 if kind == "int4" else 256
         codes, zeros = (self.integers(levels, *each).to(torch.uint8) for each in (shape, groups))
         if kind == "fp8":
-            codes, zeros = (self.random(*shape) ** 3).to(torch.float8_e4m3fn), torch.zeros_like(zeros)
+            codes, zeros = (
+                (self.random(*shape) ** 3).to(torch.float8_e4m3fn),
+                torch.zeros_like(zeros),
+            )
         order = None if ordered else torch.randperm(shape[-1], generator=self._random).int()
         scales = self.random(*groups) / (4 if kind == "fp8" else levels)
-        return Quantized(kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order)
+        return Quantized(
+            kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order
+        )
 
     def integers(self, below: int, *shape: int) -> Tensor:
         return torch.randint(below, shape, generator=self._random, dtype=torch.int32)
@@ -90,7 +103,9 @@ class CheckContext:
             return value
         dtype = self.target.activation_dtype if value.is_floating_point() else value.dtype
         if strided and value.ndim == 2:
-            return self.place(torch.cat([value, torch.full((len(value), 8), torch.nan)], dim=1))[:, : value.shape[1]]
+            return self.place(torch.cat([value, torch.full((len(value), 8), torch.nan)], dim=1))[
+                :, : value.shape[1]
+            ]
         return self.stream.place(value.to(dtype), self.target.device)
 
     def run(self, op: Callable[..., Any], *inputs: Any, strided: bool = False) -> list[Tensor]:
@@ -98,21 +113,36 @@ class CheckContext:
             result = op(*(self.place(value, strided=strided) for value in inputs))
             return self.stream.fetch(*(result if isinstance(result, tuple) else [result]))
 
-    def agree(self, op: Callable[..., Any], judge: Callable[..., Any], *inputs: Any, strided: bool = False) -> None:
+    def agree(
+        self, op: Callable[..., Any], judge: Callable[..., Any], *inputs: Any, strided: bool = False
+    ) -> None:
         expected = judge(*inputs)
         expected = expected if isinstance(expected, tuple) else [expected]
         for pair in zip(self.run(op, *inputs, strided=strided), expected, strict=True):
             self.compare(*pair)
 
     def compare(
-        self, got: Tensor, expected: Tensor, *, tolerance: float | None = None, floor: float | None = None
+        self,
+        got: Tensor,
+        expected: Tensor,
+        *,
+        tolerance: float | None = None,
+        floor: float | None = None,
     ) -> None:
         """Each difference is taken relative to the value plus `floor`, by default the values' typical size."""
-        require(got.shape == expected.shape, f"the shape is {tuple(got.shape)}, not {tuple(expected.shape)}")
+        require(
+            got.shape == expected.shape,
+            f"the shape is {tuple(got.shape)}, not {tuple(expected.shape)}",
+        )
         floor = float(expected.square().mean().sqrt()) + 1e-30 if floor is None else floor
-        error = float(((got.float() - expected).abs() / (expected.abs() + floor)).nan_to_num(torch.inf).max())
+        error = float(
+            ((got.float() - expected).abs() / (expected.abs() + floor)).nan_to_num(torch.inf).max()
+        )
         self.error, tolerance = max(error, self.error or 0), tolerance or self.tolerance
-        require(error <= tolerance, f"differs from the reference by {error:.2g}, where {tolerance:g} is allowed")
+        require(
+            error <= tolerance,
+            f"differs from the reference by {error:.2g}, where {tolerance:g} is allowed",
+        )
 
     def race(self, factory: Callable[[Backend], Callable[..., Any]], *inputs: Any) -> None:
         """Time the op against the reference on the same device."""
@@ -134,6 +164,8 @@ class CheckContext:
 
     def _reference(self, **changes: Any) -> Backend:
         own = reference.xllm_detect()
-        capabilities = evolve(self.backend.capabilities, features=own.capabilities.features, **changes)
+        capabilities = evolve(
+            self.backend.capabilities, features=own.capabilities.features, **changes
+        )
         plugin = Plugin("reference", evolve(own, capabilities=capabilities), reference)
         return Backend(plugin, self.target.index, dtype_name(self.target.dtype))

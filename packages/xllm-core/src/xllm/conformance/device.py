@@ -17,7 +17,10 @@ def check_stream(trial: CheckContext) -> None:
             results.append(trial.stream.upload(buffer, host) + 1)
             host[:] = -1  # the caller's array is its own again once `upload` returns
         received = trial.stream.fetch(*results)
-    require(all(torch.equal(a + 1, b.int()) for a, b in zip(sent, received, strict=True)), "values changed on the way")
+    require(
+        all(torch.equal(a + 1, b.int()) for a, b in zip(sent, received, strict=True)),
+        "values changed on the way",
+    )
 
     trial.case = "a wait that fails"
     stream, failure = copy.copy(trial.backend.stream), RuntimeError("injected")
@@ -35,7 +38,10 @@ def check_stream(trial: CheckContext) -> None:
 def check_memory(trial: CheckContext) -> None:
     trial.case, trial.accepted = "the figures", 1
     free, total = (memory := trial.backend.memory_info()).free, memory.total
-    require(all(count is None or isinstance(count, int) for count in (free, total)), f"{memory} is not in whole bytes")
+    require(
+        all(count is None or isinstance(count, int) for count in (free, total)),
+        f"{memory} is not in whole bytes",
+    )
     require(total is None or total > 0, f"the total is {total}; what is unknown must be None")
     require(free is None or 0 <= free <= (total or free), f"{free} bytes are free of {total}")
     require(free != 0 or total, "nothing is free of an unknown total; what is unknown must be None")

@@ -49,8 +49,14 @@ def _generate(trial: CheckContext, *, enable_graph: bool) -> tuple[DeviceStats, 
     """Sequences cross a page's end and finish one by one; a second round takes the pages of the first."""
     page = trial.backend.capabilities.page_sizes[0]
     lengths, counts = (page - 2, 3, 2 * page + 1, 1, 9), (7, 2, 5, 8, 3)
-    rounds = [[trial.integers(263, length).tolist() for length in order] for order in (lengths, lengths[::-1])]
-    params = [SamplingParams(max_tokens=n, temperature=1, seed=n, logprobs=0, ignore_eos=True) for n in counts]
+    rounds = [
+        [trial.integers(263, length).tolist() for length in order]
+        for order in (lengths, lengths[::-1])
+    ]
+    params = [
+        SamplingParams(max_tokens=n, temperature=1, seed=n, logprobs=0, ignore_eos=True)
+        for n in counts
+    ]
     settings = {"load_format": "dummy", "max_seqs_per_batch": 8, "enable_prefix_cache": False}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_CONFIG))
@@ -63,7 +69,9 @@ def _generate(trial: CheckContext, *, enable_graph: bool) -> tuple[DeviceStats, 
                 for output in llm.generate(prompts, params, use_tqdm=False):
                     _compare(trial, output, judge)
             if trial.timed:
-                trial.speedup = _seconds(judge, rounds[0], params) / _seconds(llm, rounds[0], params)
+                trial.speedup = _seconds(judge, rounds[0], params) / _seconds(
+                    llm, rounds[0], params
+                )
             return llm.stats().device, llm.backend.fallbacks
 
 
@@ -72,10 +80,14 @@ def _compare(trial: CheckContext, output: RequestOutput, judge: LLM) -> None:
     scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
     [scored] = judge.generate(output.prompt_token_ids + tokens, scoring, use_tqdm=False)
     got, expected = (
-        torch.tensor([(entry or {})[token].logprob for token, entry in zip(tokens, entries, strict=True)])
+        torch.tensor(
+            [(entry or {})[token].logprob for token, entry in zip(tokens, entries, strict=True)]
+        )
         for entries in (logprobs, (scored.prompt_logprobs or [])[-len(tokens) :])
     )
-    trial.compare(got - expected, torch.zeros(len(tokens)), tolerance=_TOLERANCE[trial.target.dtype], floor=1)
+    trial.compare(
+        got - expected, torch.zeros(len(tokens)), tolerance=_TOLERANCE[trial.target.dtype], floor=1
+    )
 
 
 def _seconds(llm: LLM, prompts: list[list[int]], params: list[SamplingParams]) -> float:

@@ -20,15 +20,25 @@ def check_sampler(trial: CheckContext) -> None:
             tokens, logprobs, top_tokens, top_logprobs = trial.run(ops[0], logits, batch)
             for i, row in enumerate(rows):
                 require(
-                    tokens[i] == expected.tokens[i], f"row {i} drew {tokens[i]}, not {expected.tokens[i]}: {row[:6]}"
+                    tokens[i] == expected.tokens[i],
+                    f"row {i} drew {tokens[i]}, not {expected.tokens[i]}: {row[:6]}",
                 )
                 if row.logprobs >= 0:
                     trial.compare(logprobs[i], expected.logprobs[i], tolerance=1e-4, floor=1)
                 if row.logprobs > 0:
-                    likeliest, named = expected.top_logprobs[i, : row.logprobs], top_tokens[i, : row.logprobs].long()
-                    trial.compare(top_logprobs[i, : row.logprobs], likeliest, tolerance=1e-4, floor=1)
-                    trial.compare(logits[i].log_softmax(-1)[named], likeliest, tolerance=1e-4, floor=1)
-                    require(len(set(named.tolist())) == row.logprobs, f"row {i} lists a token twice")
+                    likeliest, named = (
+                        expected.top_logprobs[i, : row.logprobs],
+                        top_tokens[i, : row.logprobs].long(),
+                    )
+                    trial.compare(
+                        top_logprobs[i, : row.logprobs], likeliest, tolerance=1e-4, floor=1
+                    )
+                    trial.compare(
+                        logits[i].log_softmax(-1)[named], likeliest, tolerance=1e-4, floor=1
+                    )
+                    require(
+                        len(set(named.tolist())) == row.logprobs, f"row {i} lists a token twice"
+                    )
     batch = sample_batch([SampleRow(-1, -1, 0.8, 40, 0.9, key=key) for key in range(16)])
     trial.race(methodcaller("sampler", 65536), trial.random(16, 65536, scale=2), batch)
 

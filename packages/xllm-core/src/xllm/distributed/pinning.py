@@ -22,7 +22,12 @@ def cores_of(place: int, places: int, allowed: set[int], root: Path = Path("/"))
         nodes[node][siblings.read_text() if siblings.exists() else str(cpu)].add(cpu)
     by_node = [list(cores.values()) for cores in nodes.values()]
     if places <= len(by_node):
-        return {cpu for node in share(len(by_node), place, places) for core in by_node[node] for cpu in core}
+        return {
+            cpu
+            for node in share(len(by_node), place, places)
+            for core in by_node[node]
+            for cpu in core
+        }
     home, place, places = team_of(place, places, len(by_node))
     own = share(len(by_node[home]), place, places)
     return {cpu for core in own or [own.start] for cpu in by_node[home][core]}

@@ -28,7 +28,10 @@ class Placement:
 def placement_of(config: EngineConfig) -> Placement:
     """For a process that the user or torchrun has started."""
     environment = os.environ
-    if environment.keys() >= {"RANK", "MASTER_ADDR", "MASTER_PORT"} and environment.get("WORLD_SIZE", "1") != "1":
+    if (
+        environment.keys() >= {"RANK", "MASTER_ADDR", "MASTER_PORT"}
+        and environment.get("WORLD_SIZE", "1") != "1"
+    ):
         if environment["WORLD_SIZE"] != str(config.tp_size):
             raise ConfigError(
                 f"tp_size is {config.tp_size}, but the launcher's WORLD_SIZE is {environment['WORLD_SIZE']}"
@@ -49,7 +52,9 @@ def placement_of(config: EngineConfig) -> Placement:
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
         raise ConfigError(f"master_node_addr must be HOST:PORT, not {config.master_node_addr!r}")
     rank = config.node_rank * each
-    return Placement(rank=rank, host=host.strip("[]"), port=int(port), hosts_store=rank == 0, workers=each - 1)
+    return Placement(
+        rank=rank, host=host.strip("[]"), port=int(port), hosts_store=rank == 0, workers=each - 1
+    )
 
 
 def follows(config: EngineConfig) -> bool:

@@ -26,8 +26,17 @@ def gloo_group(rendezvous: Rendezvous, place: Placement) -> Any:
         gloo: Any = distributed.ProcessGroupGloo
         options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME")
         where = {"interface": interface} if interface else {"hostname": _own_address(place)}
-        options._devices, options._timeout, options._threads = [gloo.create_device(**where)], _TIMEOUT, 1
-        return gloo(distributed.PrefixStore("gloo", rendezvous.store), rendezvous.rank, rendezvous.size, options)
+        options._devices, options._timeout, options._threads = (
+            [gloo.create_device(**where)],
+            _TIMEOUT,
+            1,
+        )
+        return gloo(
+            distributed.PrefixStore("gloo", rendezvous.store),
+            rendezvous.rank,
+            rendezvous.size,
+            options,
+        )
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(create).result()
@@ -36,7 +45,9 @@ def gloo_group(rendezvous: Rendezvous, place: Placement) -> Any:
 def vendor_group(rendezvous: Rendezvous, place: Placement, collective: str) -> Any:
     """Vendors' collectives can be had only as torch's global group."""
     if distributed.is_initialized():
-        raise ConfigError(f"tp_size on {collective} needs torch.distributed to itself, but it is initialized already")
+        raise ConfigError(
+            f"tp_size on {collective} needs torch.distributed to itself, but it is initialized already"
+        )
     if place.all_local:
         os.environ.setdefault(f"{collective.rpartition(':')[2].upper()}_SOCKET_IFNAME", "lo")
     store = distributed.PrefixStore("device", rendezvous.store)
@@ -50,7 +61,9 @@ def _own_address(place: Placement) -> str:
     """That of the interface which leads to rank 0. Connecting a datagram socket sends nothing."""
     if place.all_local:
         return LOOPBACK
-    family, kind, _, _, address = socket.getaddrinfo(place.host, place.port, type=socket.SOCK_DGRAM)[0]
+    family, kind, _, _, address = socket.getaddrinfo(
+        place.host, place.port, type=socket.SOCK_DGRAM
+    )[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return str(probe.getsockname()[0])

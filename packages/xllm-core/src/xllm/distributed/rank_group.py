@@ -26,14 +26,23 @@ from xllm.models.sharding import Shard
 from xllm.worker.loader import Ranks
 from xllm.worker.worker import Worker, load_worker, start_backend
 
-_OWN_SETTINGS = {"model", "draft_model", "device", "node_rank", "master_node_addr"}  # which may differ between ranks
+_OWN_SETTINGS = {
+    "model",
+    "draft_model",
+    "device",
+    "node_rank",
+    "master_node_addr",
+}  # which may differ between ranks
 _EXIT_SECONDS = 5
 
 
 class RankGroup:
     def __init__(self, config: EngineConfig, plugin: Plugin, index: int, place: Placement) -> None:
         self._config, self._plugin, self._place = config, plugin, place
-        self._on_host, devices = plugin.detection.capabilities.torch_device == "cpu", len(plugin.detection.devices)
+        self._on_host, devices = (
+            plugin.detection.capabilities.torch_device == "cpu",
+            len(plugin.detection.devices),
+        )
         self._index = index if self._on_host else index + place.local_rank
         if not self._on_host and (needed := self._index + place.workers + 1) > devices:
             raise BackendError(
@@ -90,17 +99,31 @@ class RankGroup:
         return load_worker(config, checkpoint, backend, ranks)
 
     def _facts(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        settings = {name: value for name, value in asdict(self._config).items() if name not in _OWN_SETTINGS}
-        model = {f"the model's {name}": value for name, value in checkpoint.settings.items() if name[0] != "_"}
+        settings = {
+            name: value for name, value in asdict(self._config).items() if name not in _OWN_SETTINGS
+        }
+        model = {
+            f"the model's {name}": value
+            for name, value in checkpoint.settings.items()
+            if name[0] != "_"
+        }
         versions = {f"the version of {name}": version(name) for name in ("xllm-core", "torch")}
         others = {"the backend": self._plugin.name, "draft_model": bool(self._config.draft_model)}
         return settings | model | versions | others
 
     def _start(self, offset: int, index: int) -> subprocess.Popen[bytes]:
         """In a session of its own, so that Ctrl-C lets rank 0 finish its requests."""
-        place = evolve(self._place, rank=self._place.rank + offset, local_rank=offset, port=self.rendezvous.port)
+        place = evolve(
+            self._place,
+            rank=self._place.rank + offset,
+            local_rank=offset,
+            port=self.rendezvous.port,
+        )
         config = evolve(self._config, device=f"{self._plugin.name}:{index}")
-        job = {"config": asdict(config), "place": asdict(evolve(place, hosts_store=False, workers=0))}
+        job = {
+            "config": asdict(config),
+            "place": asdict(evolve(place, hosts_store=False, workers=0)),
+        }
         environment = {
             **TORCH_ENVIRONMENT,
             **os.environ,
@@ -108,12 +131,16 @@ class RankGroup:
             "PYTHONSAFEPATH": "1",
         }
         command = [sys.executable, "-m", "xllm.distributed.follower"]
-        worker = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
+        worker = subprocess.Popen(
+            command, stdin=subprocess.PIPE, env=environment, start_new_session=True
+        )
         assert worker.stdin is not None
         worker.stdin.write(json.dumps(job).encode() + b"\n")
         worker.stdin.flush()
         return worker
 
     def _dead_worker(self) -> str | None:
-        dead = ((rank, worker.returncode) for rank, worker in self._workers.items() if worker.poll())
+        dead = (
+            (rank, worker.returncode) for rank, worker in self._workers.items() if worker.poll()
+        )
         return next((f"rank {rank} has ended with status {status}" for rank, status in dead), None)

@@ -26,7 +26,13 @@ class Rendezvous:
     """Every rank counts up a pulse in the store. Rank 0 watches all the others', and they watch its."""
 
     def __init__(self, place: Placement, size: int, timeout: float) -> None:
-        self.rank, self.size, self.port, self._timeout, self._host = place.rank, size, place.port, timeout, place.host
+        self.rank, self.size, self.port, self._timeout, self._host = (
+            place.rank,
+            size,
+            place.port,
+            timeout,
+            place.host,
+        )
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda failure: None
         self.suspect: Callable[[], str | None] = lambda: None
@@ -34,25 +40,41 @@ class Rendezvous:
         self._exchanges, self._over = itertools.count(), threading.Event()
         self._pulse: threading.Thread | None = None
         self._heard: dict[int, tuple[int, float]] = {}
-        launched = "TORCHELASTIC_RUN_ID" in os.environ  # its store outlives a restart, and serves every model
-        self._prefix = f"xllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}" if launched else "xllm"
+        launched = (
+            "TORCHELASTIC_RUN_ID" in os.environ
+        )  # its store outlives a restart, and serves every model
+        self._prefix = (
+            f"xllm/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
+            if launched
+            else "xllm"
+        )
         try:
             self._server = self._serve() if place.hosts_store else None
             self.store = self._connect()
         except (OSError, RuntimeError) as error:
-            raise RankError(f"cannot meet the other ranks at {self._host}:{self.port}: {describe(error)}") from error
+            raise RankError(
+                f"cannot meet the other ranks at {self._host}:{self.port}: {describe(error)}"
+            ) from error
 
     def begin(self) -> None:
         if self.store.add(f"pulse/{self.rank}", 1) > 1:
-            raise ConfigError(f"two processes are rank {self.rank}; each machine needs a node_rank of its own")
+            raise ConfigError(
+                f"two processes are rank {self.rank}; each machine needs a node_rank of its own"
+            )
         # Two threads, since a call to the store blocks for as long as the link is down.
-        self._pulse = threading.Thread(target=self._beat, args=(self._connect(),), name="xllm-pulse", daemon=True)
+        self._pulse = threading.Thread(
+            target=self._beat, args=(self._connect(),), name="xllm-pulse", daemon=True
+        )
         self._pulse.start()
         threading.Thread(target=self._watch, name="xllm-watch", daemon=True).start()
 
     def exchange(self, value: Any) -> Iterator[tuple[int, Any]]:
         """Every rank's value, as it comes. It crosses as JSON."""
-        key, missing, began = f"exchange/{next(self._exchanges)}", list(range(self.size)), time.monotonic()
+        key, missing, began = (
+            f"exchange/{next(self._exchanges)}",
+            list(range(self.size)),
+            time.monotonic(),
+        )
         self.store.set(f"{key}/{self.rank}", json.dumps(value))
         while missing:
             for rank in [rank for rank in missing if self.store.check([f"{key}/{rank}"])]:
@@ -66,7 +88,9 @@ class Rendezvous:
     def agree(self, facts: dict[str, Any]) -> None:
         own = json.loads(json.dumps(facts))
         for rank, theirs in self.exchange(facts):
-            if names := sorted(name for name in own.keys() | theirs.keys() if own.get(name) != theirs.get(name)):
+            if names := sorted(
+                name for name in own.keys() | theirs.keys() if own.get(name) != theirs.get(name)
+            ):
                 pairs = (
                     f"{name} is {own.get(name)!r} on rank {self.rank} and {theirs.get(name)!r} on rank {rank}"
                     for name in names
@@ -110,10 +134,14 @@ class Rendezvous:
         self.port = listener.getsockname()[1]
         # In torch 2.7, only the store without libuv takes a socket.
         options: dict[str, Any] = {"is_master": True, "wait_for_workers": False, "use_libuv": False}
-        return distributed.TCPStore(self._host, self.port, master_listen_fd=listener.detach(), **options)
+        return distributed.TCPStore(
+            self._host, self.port, master_listen_fd=listener.detach(), **options
+        )
 
     def _connect(self) -> Any:
-        client = distributed.TCPStore(self._host, self.port, timeout=timedelta(seconds=JOIN_SECONDS))
+        client = distributed.TCPStore(
+            self._host, self.port, timeout=timedelta(seconds=JOIN_SECONDS)
+        )
         return distributed.PrefixStore(self._prefix, client)
 
     def _beat(self, store: Any) -> None:
@@ -132,8 +160,14 @@ class Rendezvous:
 
     def _watch(self) -> None:
         while not self._over.wait(0.1):
-            silent = [rank for rank, (_, when) in list(self._heard.items()) if time.monotonic() - when > self._timeout]
-            if failure := self.suspect() or (silent and f"rank {silent[0]} has been silent for {self._timeout:g} s"):
+            silent = [
+                rank
+                for rank, (_, when) in list(self._heard.items())
+                if time.monotonic() - when > self._timeout
+            ]
+            if failure := self.suspect() or (
+                silent and f"rank {silent[0]} has been silent for {self._timeout:g} s"
+            ):
                 self._fail(failure)
 
     def _fail(self, failure: str) -> None:

@@ -25,7 +25,9 @@ def send(group: Any, order: Order) -> None:
     data = (len(data) + 8).to_bytes(8, "little") + data
     whole = torch.frombuffer(bytearray(data.ljust(_FIRST_FRAME)), dtype=torch.uint8)
     for frame in whole[:_FIRST_FRAME], whole[_FIRST_FRAME:]:
-        for work in [group.send([frame], rank, _TAG) for rank in range(1, group.size()) if len(frame)]:
+        for work in [
+            group.send([frame], rank, _TAG) for rank in range(1, group.size()) if len(frame)
+        ]:
             work.wait()
 
 
@@ -40,7 +42,12 @@ def receive(group: Any) -> Order:
 
 
 def from_step(step: Step) -> Order:
-    order = {"tokens": step.tokens, "carried": step.carried, "rope": step.positions, **asdict(step.layout)}
+    order = {
+        "tokens": step.tokens,
+        "carried": step.carried,
+        "rope": step.positions,
+        **asdict(step.layout),
+    }
     return order | step.images._asdict() if step.images else order
 
 
@@ -58,7 +65,10 @@ def from_samplings(samplings: list[Sampling]) -> Order:
 def to_samplings(order: Order) -> list[Sampling]:
     return [
         Sampling(
-            order[f"{i}.rows"], SampleBatch(**{field.name: order[f"{i}.{field.name}"] for field in fields(SampleBatch)})
+            order[f"{i}.rows"],
+            SampleBatch(
+                **{field.name: order[f"{i}.{field.name}"] for field in fields(SampleBatch)}
+            ),
         )
         for i in range(sum(name.endswith(".rows") for name in order))
     ]

@@ -22,7 +22,14 @@ class Admission:
     sampling_defaults: Mapping[str, Any]
     seeds: random.Random
 
-    def admit(self, prompt: list[int], params: SamplingParams, prompt_field: str = "prompt") -> Request:
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that can run: the context, or the KV cache if that is smaller."""
+        return min(self.context, self.pool_tokens)
+
+    def admit(
+        self, prompt: list[int], params: SamplingParams, prompt_field: str = "prompt"
+    ) -> Request:
         if not prompt:
             raise RequestError(prompt_field, "is empty")
         max_tokens = self._max_tokens(len(prompt), params, prompt_field)
@@ -30,10 +37,14 @@ class Admission:
         self.check_tokens("stop_token_ids", list(params.stop_token_ids))
         self.check_tokens("logit_bias", params.logit_bias or ())
         if params.min_tokens > max_tokens:
-            raise RequestError("min_tokens", f"is {params.min_tokens}, but at most {max_tokens} can be generated")
+            raise RequestError(
+                "min_tokens", f"is {params.min_tokens}, but at most {max_tokens} can be generated"
+            )
         for field in ("logprobs", "prompt_logprobs"):
             if (getattr(params, field) or 0) > self.vocab_size:
-                raise RequestError(field, f"is more than the {self.vocab_size} tokens of the vocabulary")
+                raise RequestError(
+                    field, f"is more than the {self.vocab_size} tokens of the vocabulary"
+                )
         eos_tokens = () if params.ignore_eos else self.eos_tokens
         return Request(
             id=uuid.uuid4().hex,
@@ -47,17 +58,23 @@ class Admission:
     def check_tokens(self, field: str, tokens: Collection[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocab_size:
-                raise RequestError(field, f"token id {token} is outside the vocabulary of {self.vocab_size}")
+                raise RequestError(
+                    field, f"token id {token} is outside the vocabulary of {self.vocab_size}"
+                )
 
     def _max_tokens(self, length: int, params: SamplingParams, prompt_field: str) -> int:
-        limit = min(self.context, self.pool_tokens)
+        limit = self.max_length
         bound = f"the {'context' if limit == self.context else 'KV cache'} holds {limit} tokens"
         if length + (params.max_tokens != 0) > limit:
-            raise RequestError(prompt_field, f"has {length} tokens, which leaves no room: {bound}", TOO_LONG)
+            raise RequestError(
+                prompt_field, f"has {length} tokens, which leaves no room: {bound}", TOO_LONG
+            )
         if params.max_tokens is None:
             return limit - length
         if length + params.max_tokens > limit:
             raise RequestError(
-                "max_tokens", f"is {params.max_tokens} and the prompt has {length} tokens, but {bound}", TOO_LONG
+                "max_tokens",
+                f"is {params.max_tokens} and the prompt has {length} tokens, but {bound}",
+                TOO_LONG,
             )
         return int(params.max_tokens)

@@ -13,22 +13,36 @@ from xllm.engine.speculation.speculator import Speculator
 from xllm.engine.step import Executor, SamplePlan, build_sample_plan, build_step
 from xllm.errors import GenerationError
 
-_NOT_FINITE = "the model's output is not finite, or every token is ruled out; float16 may have overflowed"
+_NOT_FINITE = (
+    "the model's output is not finite, or every token is ruled out; float16 may have overflowed"
+)
 
 
 class Engine:
     """Not thread-safe: `EngineLoop` gives it a thread of its own."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, *, overlap: bool = False, speculator: Speculator | None = None
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        *,
+        overlap: bool = False,
+        speculator: Speculator | None = None,
     ) -> None:
-        self.scheduler, self._executor, self._overlap, self._speculator = scheduler, executor, overlap, speculator
+        self.scheduler, self._executor, self._overlap, self._speculator = (
+            scheduler,
+            executor,
+            overlap,
+            speculator,
+        )
         self._in_flight: SamplePlan | None = None  # of the step in flight
         self.requests: dict[str, dict[int, Sequence]] = {}
         """The unfinished choices of each unfinished request."""
 
     def add(self, request: Request) -> None:
-        choices = self.requests[request.id] = {i: Sequence(request, i) for i in range(request.params.n)}
+        choices = self.requests[request.id] = {
+            i: Sequence(request, i) for i in range(request.params.n)
+        }
         for sequence in choices.values():
             self.scheduler.add(sequence)
 
@@ -64,9 +78,15 @@ class Engine:
     def _retire(self) -> list[TokenEvent]:
         if self._in_flight is None:
             return []
-        sample_plan, self._in_flight, (tokens, scores, hidden) = self._in_flight, None, self._executor.collect()
+        sample_plan, self._in_flight, (tokens, scores, hidden) = (
+            self._in_flight,
+            None,
+            self._executor.collect(),
+        )
         events = [] if hidden is None else list(self._pool(sample_plan.pooled_for, hidden))
-        for (sequence, guess), token, score in zip(sample_plan.sampled_for, tokens, scores, strict=True):
+        for (sequence, guess), token, score in zip(
+            sample_plan.sampled_for, tokens, scores, strict=True
+        ):
             request, scored = sequence.request, sequence.prompt_scores
             if sequence.finished or (guess and not sequence.confirm(guess)):
                 continue
@@ -82,17 +102,25 @@ class Engine:
                 events.append(TokenEvent(request.id, sequence.choice, error=str(error)))
         return events
 
-    def _pool(self, sequences: list[tuple[Sequence, int]], hidden: NDArray[np.float32]) -> Iterator[TokenEvent]:
+    def _pool(
+        self, sequences: list[tuple[Sequence, int]], hidden: NDArray[np.float32]
+    ) -> Iterator[TokenEvent]:
         rows = iter(hidden.astype(np.float64))
         for sequence, count in sequences:
-            sequence.pooled_sum = sum(islice(rows, count), sequence.pooled_sum)  # in order, so chunks change no bit
+            sequence.pooled_sum = sum(
+                islice(rows, count), sequence.pooled_sum
+            )  # in order, so chunks change no bit
             sequence.pooled_rows += count
             request = sequence.request
-            if not sequence.finished and (request.pooling == "last" or sequence.pooled_rows == len(request.prompt)):
+            if not sequence.finished and (
+                request.pooling == "last" or sequence.pooled_rows == len(request.prompt)
+            ):
                 self.abort(request.id)
                 pooled = sequence.pooled_sum / sequence.pooled_rows
                 error = None if np.isfinite(pooled).all() else _NOT_FINITE
-                yield TokenEvent(request.id, 0, None, None, "stop", sequence.cached, pooled=pooled, error=error)
+                yield TokenEvent(
+                    request.id, 0, None, None, "stop", sequence.cached, pooled=pooled, error=error
+                )
 
     def _commit(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
         request = sequence.request

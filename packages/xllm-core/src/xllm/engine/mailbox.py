@@ -14,9 +14,13 @@ class _Mailbox:
         self._letters: deque[tuple[asyncio.Queue[TokenEvent], TokenEvent]] = deque()
         self._announced = False
 
-    def post(self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[TokenEvent], event: TokenEvent) -> None:
+    def post(
+        self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[TokenEvent], event: TokenEvent
+    ) -> None:
         self._letters.append((queue, event))
-        if not self._announced or loop.is_closed():  # a closed loop raises, which tells the engine to stop
+        if (
+            not self._announced or loop.is_closed()
+        ):  # a closed loop raises, which tells the engine to stop
             self._announced = True
             loop.call_soon_threadsafe(self._deliver)
 

@@ -70,8 +70,12 @@ class SamplingState:
             max(params.top_p or 0.0, 1e-9),
             params.min_p or 0.0,
         )
-        self._key = int.from_bytes(hashlib.sha256(f"{request.seed}/{choice}".encode()).digest()[:8], "little")
-        self._penalised = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
+        self._key = int.from_bytes(
+            hashlib.sha256(f"{request.seed}/{choice}".encode()).digest()[:8], "little"
+        )
+        self._penalised = bool(
+            params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        )
         self._generated = 0
         # Built on first use, so that choices which wait hold no copies.
         self._edits: Edits | None = None
@@ -81,7 +85,9 @@ class SamplingState:
         """For the next token."""
         key = (self._key + self._generated * _POSITION_STEP) % 2**64
         edits = self._edits or self._start()
-        return SampleRow(-1, *self._settings, key, edits, self._constraint.mask if self._constraint else None)
+        return SampleRow(
+            -1, *self._settings, key, edits, self._constraint.mask if self._constraint else None
+        )
 
     def accept(self, token: int) -> None:
         self._generated += 1
@@ -114,8 +120,14 @@ class SamplingState:
     def _start(self) -> Edits:
         request, params = self._request, self._request.params
         self._edits, self._constraint = Edits(), request.constraint and request.constraint.fork()
-        self._counts = Counter(dict.fromkeys(request.prompt if params.repetition_penalty != 1 else (), 0))
-        for token in {*self._counts, *(params.logit_bias or ()), *(request.stop_tokens if params.min_tokens else ())}:
+        self._counts = Counter(
+            dict.fromkeys(request.prompt if params.repetition_penalty != 1 else (), 0)
+        )
+        for token in {
+            *self._counts,
+            *(params.logit_bias or ()),
+            *(request.stop_tokens if params.min_tokens else ()),
+        }:
             self._update(token)
         return self._edits
 
@@ -126,7 +138,9 @@ class SamplingState:
         shift -= params.frequency_penalty * count + params.presence_penalty * (count > 0)
         if self._generated < params.min_tokens and token in self._request.stop_tokens:
             shift = -math.inf
-        self._edits.set(token, (params.repetition_penalty or 1.0) if token in self._counts else 1.0, shift)
+        self._edits.set(
+            token, (params.repetition_penalty or 1.0) if token in self._counts else 1.0, shift
+        )
 
 
 def sample_batch(rows: list[SampleRow]) -> SampleBatch:
@@ -153,6 +167,15 @@ def sample_batch(rows: list[SampleRow]) -> SampleBatch:
 def padded(batch: SampleBatch, rows: int) -> SampleBatch:
     """With more rows, which repeat the last one but for its edits."""
     more = (0, rows - len(batch.forced))
-    names = "forced", "logprobs", "temperature", "top_k", "top_p", "min_p", "edit_starts", "mask_rows"
+    names = (
+        "forced",
+        "logprobs",
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "edit_starts",
+        "mask_rows",
+    )
     columns = {name: np.pad(getattr(batch, name), more, "edge") for name in names}
     return evolve(batch, key=np.pad(batch.key, (more, (0, 0))), **columns)

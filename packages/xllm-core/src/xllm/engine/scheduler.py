@@ -47,7 +47,11 @@ class Lane:
 class Scheduler:
     def __init__(self, pool: PagePool, policy: Policy) -> None:
         self.pool, self.policy = pool, policy
-        self.lanes = {(offline, level): Lane() for offline in (False, True) for level in sorted(PRIORITIES.values())}
+        self.lanes = {
+            (offline, level): Lane()
+            for offline in (False, True)
+            for level in sorted(PRIORITIES.values())
+        }
         self.preempted: set[Sequence] = set()
         self.preemptions = self._prompt_budget = 0
 
@@ -73,7 +77,12 @@ class Scheduler:
         """The next step. It must be run, since the pages that it fills are in the prefix cache from now on."""
         chunks: list[Chunk] = []
         budget, size, admitting = self.policy.max_tokens, self.policy.page_size, True
-        streaming = any(each.generated for rank, lane in self.lanes.items() if not rank[0] for each in lane.running)
+        streaming = any(
+            each.generated
+            for rank, lane in self.lanes.items()
+            if not rank[0]
+            for each in lane.running
+        )
         self._prompt_budget = self.policy.max_prompt_beside_streams if streaming else budget
         for rank, lane in self.lanes.items():
             if rank[0] and chunks and not chunks[0].sequence.rank[0]:
@@ -83,12 +92,18 @@ class Scheduler:
                 if budget <= 0 or sequence not in lane.running:
                     break
                 count = self._chunk_size(sequence, budget)
-                if count == 1 and sequence.computed % size not in (0, size - 1):  # most steps touch no page
+                if count == 1 and sequence.computed % size not in (
+                    0,
+                    size - 1,
+                ):  # most steps touch no page
                     sequence.computed += 1
                     chunks.append(Chunk(sequence, sequence.computed - 1, sequence.computed))
                     budget -= 1
                     continue
-                while sequence in lane.running and self._missing_pages(sequence, count) > self.pool.free:
+                while (
+                    sequence in lane.running
+                    and self._missing_pages(sequence, count) > self.pool.free
+                ):
                     self._preempt()
                 if count and sequence in lane.running:
                     chunks.append(self._take(sequence, count))
@@ -96,7 +111,9 @@ class Scheduler:
             while lane.waiting and budget > 0 and admitting:
                 sequence = next(iter(lane.waiting))
                 count = self._chunk_size(sequence, budget)
-                crowded = count > budget and any(end - start > 1 or other.rank < rank for other, start, end in chunks)
+                crowded = count > budget and any(
+                    end - start > 1 or other.rank < rank for other, start, end in chunks
+                )
                 if admitting := count > 0 and not crowded and self._make_room(sequence):
                     lane.running[lane.waiting.popitem(last=False)[0]] = None
                     self.preempted.discard(sequence)
@@ -119,7 +136,11 @@ class Scheduler:
         if self.policy.prefix_cache:
             self._reuse_prefix(sequence)
         limit = self.policy.max_chunk
-        return sequence.pending if limit is None else min(sequence.pending, limit, budget, self._prompt_budget)
+        return (
+            sequence.pending
+            if limit is None
+            else min(sequence.pending, limit, budget, self._prompt_budget)
+        )
 
     def _missing_pages(self, sequence: Sequence, count: int) -> int:
         return -(-(sequence.computed + count) // self.policy.page_size) - len(sequence.pages)
@@ -169,7 +190,9 @@ class Scheduler:
         while self.policy.prefix_cache and (sequence.published + 1) * size <= min(
             sequence.computed, sequence.committed
         ):
-            self.pool.publish(sequence.pages[sequence.published], sequence.page_hash(sequence.published, size))
+            self.pool.publish(
+                sequence.pages[sequence.published], sequence.page_hash(sequence.published, size)
+            )
             sequence.published += 1
         return Chunk(sequence, sequence.computed - count, sequence.computed)
 

@@ -94,10 +94,14 @@ class Sequence:
         for page in range(len(hashes), index + 1):
             start, end = page * page_size, (page + 1) * page_size
             images = b"".join(
-                image.digest for image in self.request.images if image.rows[0] < end and start <= image.rows[-1]
+                image.digest
+                for image in self.request.images
+                if image.rows[0] < end and start <= image.rows[-1]
             )
             hashes.append(
-                hashlib.sha256((hashes[-1] if hashes else b"") + self.tokens[start:end].tobytes() + images).digest()
+                hashlib.sha256(
+                    (hashes[-1] if hashes else b"") + self.tokens[start:end].tobytes() + images
+                ).digest()
             )
         return hashes[index]
 
@@ -105,5 +109,7 @@ class Sequence:
         """`[3, tokens]`, for a request that has positions of its own."""
         given = self.request.positions
         assert given is not None
-        later = np.arange(max(start, given.shape[1]), end, dtype=np.int32) + (given[:, -1].max() + 1 - given.shape[1])
+        later = np.arange(max(start, given.shape[1]), end, dtype=np.int32) + (
+            given[:, -1].max() + 1 - given.shape[1]
+        )
         return np.concatenate([given[:, start:end], np.tile(later, (3, 1))], axis=1)

@@ -4,7 +4,14 @@ from collections import Counter
 
 from attrs import Factory, define, frozen
 
-EAGER_REASONS = ("disabled", "unsupported", "images", "too_many_tokens", "no_bucket", "capture_failed")
+EAGER_REASONS = (
+    "disabled",
+    "unsupported",
+    "images",
+    "too_many_tokens",
+    "no_bucket",
+    "capture_failed",
+)
 
 
 @define

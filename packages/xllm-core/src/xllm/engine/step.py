@@ -67,7 +67,9 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
         ends.append(end)
         if sequence.in_flight is not None and end == len(sequence.tokens):
             carried.append((query_starts[-1] - 1, sequence.in_flight))
-    tokens = np.frombuffer(bytearray().join([each.tokens[start:end] for each, start, end in chunks]), np.int32)
+    tokens = np.frombuffer(
+        bytearray().join([each.tokens[start:end] for each, start, end in chunks]), np.int32
+    )
     pages = np.frombuffer(bytearray().join([chunk.sequence.pages for chunk in chunks]), np.int32)
     layout = batch_layout(query_starts, ends, page_starts, pages, page_size)
     visual = [
@@ -75,10 +77,17 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
         for first_row, chunk in zip(query_starts, chunks, strict=False)
         if chunk.sequence.request.images
     ]
-    return Step(tokens, layout, np.array(carried, np.int32).reshape(-1, 2).T.copy(), *_visuals(visual, layout))
+    return Step(
+        tokens,
+        layout,
+        np.array(carried, np.int32).reshape(-1, 2).T.copy(),
+        *_visuals(visual, layout),
+    )
 
 
-def _visuals(chunks: list[tuple[int, Chunk]], layout: BatchLayout) -> tuple[NDArray[np.int32], StepImages | None]:
+def _visuals(
+    chunks: list[tuple[int, Chunk]], layout: BatchLayout
+) -> tuple[NDArray[np.int32], StepImages | None]:
     positions, rows, features = layout.positions[None], [], []
     for first_row, (sequence, start, end) in chunks:
         if sequence.request.positions is not None:
@@ -110,7 +119,9 @@ def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
     for sequence, start, end in chunks:
         tokens, known, guessed = sequence.tokens, end - len(sequence.guesses), None
         if known < end:
-            guessed = zip(map(Guess, range(known, end), tokens[known:]), sequence.guesses[:], strict=True)
+            guessed = zip(
+                map(Guess, range(known, end), tokens[known:]), sequence.guesses[:], strict=True
+            )
             sequence.keep(known)
         needed = range(known if sequence.finished else sequence.first_needed, known)
         if sequence.request.pooling and needed:
@@ -119,7 +130,9 @@ def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
             needed = range(0)
         for position in needed:
             if position + 1 < len(tokens):
-                samples.append(SampleRow(tokens[position + 1], sequence.request.params.prompt_logprobs or 0))
+                samples.append(
+                    SampleRow(tokens[position + 1], sequence.request.params.prompt_logprobs or 0)
+                )
             else:
                 samples.append(sequence.sampling.row())
                 sequence.in_flight = len(rows)
@@ -139,10 +152,19 @@ def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
 
 
 def batch_layout(
-    query_starts: list[int], ends: list[int], page_starts: list[int], pages: NDArray[np.int32], page_size: int
+    query_starts: list[int],
+    ends: list[int],
+    page_starts: list[int],
+    pages: NDArray[np.int32],
+    page_size: int,
 ) -> BatchLayout:
-    queries, contexts, tables = (np.array(each, np.int32) for each in (query_starts, ends, page_starts))
+    queries, contexts, tables = (
+        np.array(each, np.int32) for each in (query_starts, ends, page_starts)
+    )
     counts = queries[1:] - queries[:-1]
     positions = np.arange(queries[-1], dtype=np.int32) + (contexts - queries[1:]).repeat(counts)
-    slots = pages[tables[:-1].repeat(counts) + positions // page_size] * page_size + positions % page_size
+    slots = (
+        pages[tables[:-1].repeat(counts) + positions // page_size] * page_size
+        + positions % page_size
+    )
     return BatchLayout(queries, contexts, tables, pages, positions, slots)

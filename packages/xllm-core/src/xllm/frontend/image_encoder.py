@@ -29,28 +29,51 @@ class PromptImage:
 class ImageEncoder:
     def __init__(self, vision: Vision, config: EngineConfig) -> None:
         self._vision, self._limit = vision, config.limit_image_per_prompt
-        self._hosts = {host.strip().lower() for host in config.allowed_image_hosts.split(",")} - {""}
+        self._hosts = {host.strip().lower() for host in config.allowed_image_hosts.split(",")} - {
+            ""
+        }
         self._cache: OrderedDict[bytes, PromptImage] = OrderedDict()  # the longest unused first
         self._cache_lock, self._encoding = threading.Lock(), threading.Lock()
 
-    def look(self, prompt: str, sources: Sequence[tuple[str, Source]]) -> tuple[str, list[PromptImage]]:
+    def look(
+        self, prompt: str, sources: Sequence[tuple[str, Source]]
+    ) -> tuple[str, list[PromptImage]]:
         """The prompt with each placeholder expanded. `sources` are the images, each with its field."""
         if len(sources) > self._limit:
-            raise RequestError("messages", f"has {len(sources)} images; limit_image_per_prompt is {self._limit}")
+            raise RequestError(
+                "messages", f"has {len(sources)} images; limit_image_per_prompt is {self._limit}"
+            )
         first, *rest = prompt.split(self._vision.placeholder)
         if len(rest) != len(sources):
-            raise RequestError("messages", f"has {self._vision.placeholder} in its text, which marks an image here")
-        seen = [self._prepare(Picture.open(source, field, self._hosts)) for field, source in sources]
-        return first + "".join(each.prepared.text + text for each, text in zip(seen, rest, strict=True)), seen
+            raise RequestError(
+                "messages", f"has {self._vision.placeholder} in its text, which marks an image here"
+            )
+        seen = [
+            self._prepare(Picture.open(source, field, self._hosts)) for field, source in sources
+        ]
+        return first + "".join(
+            each.prepared.text + text for each, text in zip(seen, rest, strict=True)
+        ), seen
 
     def attach(self, request: Request, seen: list[PromptImage]) -> Request:
         """Encode the images of a request that has been admitted."""
         features = list(map(self._features, seen))
         places = np.flatnonzero(np.array(request.prompt) == self._vision.image_token)
         rows = np.split(places, np.cumsum([len(each) for each in features])[:-1])
-        images = tuple(EncodedImage(*each) for each in zip((each.digest for each in seen), rows, features, strict=True))
-        grids = [(int(own[0]), each.prepared.grid) for own, each in zip(rows, seen, strict=True) if each.prepared.grid]
-        return evolve(request, images=images, positions=_positions(len(request.prompt), grids) if grids else None)
+        images = tuple(
+            EncodedImage(*each)
+            for each in zip((each.digest for each in seen), rows, features, strict=True)
+        )
+        grids = [
+            (int(own[0]), each.prepared.grid)
+            for own, each in zip(rows, seen, strict=True)
+            if each.prepared.grid
+        ]
+        return evolve(
+            request,
+            images=images,
+            positions=_positions(len(request.prompt), grids) if grids else None,
+        )
 
     def _prepare(self, picture: Picture) -> PromptImage:
         if cached := self._cached(picture.digest):
@@ -59,7 +82,9 @@ class ImageEncoder:
         try:
             return PromptImage(picture.digest, self._vision.prepare(pixels))
         except ValueError as error:
-            raise RequestError(picture.field, f"the model cannot take this image: {describe(error)}") from error
+            raise RequestError(
+                picture.field, f"the model cannot take this image: {describe(error)}"
+            ) from error
 
     def _features(self, seen: PromptImage) -> NDArray[np.float32]:
         if seen.features is not None:
@@ -68,11 +93,19 @@ class ImageEncoder:
             if (cached := self._cached(seen.digest)) and cached.features is not None:
                 return cached.features
             torch.set_num_threads(host_threads())
-            features: NDArray[np.float32] = self._vision.encode(seen.prepared.inputs).float().cpu().numpy()
+            features: NDArray[np.float32] = (
+                self._vision.encode(seen.prepared.inputs).float().cpu().numpy()
+            )
             with self._cache_lock:
-                self._cache[seen.digest] = PromptImage(seen.digest, seen.prepared._replace(inputs=None), features)
+                self._cache[seen.digest] = PromptImage(
+                    seen.digest, seen.prepared._replace(inputs=None), features
+                )
                 while (
-                    sum(each.features.nbytes for each in self._cache.values() if each.features is not None)
+                    sum(
+                        each.features.nbytes
+                        for each in self._cache.values()
+                        if each.features is not None
+                    )
                     > _CACHE_BYTES
                 ):
                     self._cache.popitem(last=False)
@@ -90,6 +123,8 @@ def _positions(length: int, grids: list[tuple[int, tuple[int, int]]]) -> NDArray
     positions = np.tile(np.arange(length, dtype=np.int32), (3, 1))
     for start, (rows, columns) in grids:
         end = start + rows * columns
-        positions[:, start:end] = positions[0, start] + np.indices((1, rows, columns)).reshape(3, -1)
+        positions[:, start:end] = positions[0, start] + np.indices((1, rows, columns)).reshape(
+            3, -1
+        )
         positions[:, end:] -= rows * columns - max(rows, columns)
     return positions

@@ -32,15 +32,26 @@ class Picture:
         if isinstance(source, Image.Image):
             image, data = source, repr(source.size).encode() + _upright_rgb(source).tobytes()
         else:
-            data = _inline(source, field) if source.startswith("data:") else _fetch(source, field, hosts)
+            data = (
+                _inline(source, field)
+                if source.startswith("data:")
+                else _fetch(source, field, hosts)
+            )
             try:
                 image = Image.open(io.BytesIO(data), formats=_FORMATS)
             except Image.DecompressionBombError:
-                raise RequestError(field, f"the image has more than the limit of {MAX_PIXELS} pixels") from None
+                raise RequestError(
+                    field, f"the image has more than the limit of {MAX_PIXELS} pixels"
+                ) from None
             except Exception:
-                raise RequestError(field, f"the image is damaged, or is none of {', '.join(_FORMATS)}") from None
+                raise RequestError(
+                    field, f"the image is damaged, or is none of {', '.join(_FORMATS)}"
+                ) from None
         if not 0 < image.width * image.height <= MAX_PIXELS:
-            raise RequestError(field, f"the image is {image.width} by {image.height}; the limit is {MAX_PIXELS} pixels")
+            raise RequestError(
+                field,
+                f"the image is {image.width} by {image.height}; the limit is {MAX_PIXELS} pixels",
+            )
         return cls(field, hashlib.sha256(data).digest(), image)
 
     def pixels(self) -> Image.Image:
@@ -67,7 +78,9 @@ def _inline(url: str, field: str) -> bytes:
             return base64.b64decode(payload)
     except ValueError:
         pass
-    raise RequestError(field, "a data: URL must have the form data:image/TYPE;base64,DATA with valid base64")
+    raise RequestError(
+        field, "a data: URL must have the form data:image/TYPE;base64,DATA with valid base64"
+    )
 
 
 def _fetch(url: str, field: str, hosts: Collection[str]) -> bytes:
@@ -75,12 +88,19 @@ def _fetch(url: str, field: str, hosts: Collection[str]) -> bytes:
     try:
         address, deadline, data = httpx.URL(url), time.monotonic() + _FETCH_SECONDS, bytearray()
         if address.scheme not in ("http", "https") or address.host not in hosts:
-            raise RequestError(field, "an image must be a data: URL, or come from a host in allowed_image_hosts")
-        with httpx.stream("GET", address, headers={"Accept-Encoding": "identity"}, timeout=_FETCH_SECONDS) as response:
+            raise RequestError(
+                field, "an image must be a data: URL, or come from a host in allowed_image_hosts"
+            )
+        with httpx.stream(
+            "GET", address, headers={"Accept-Encoding": "identity"}, timeout=_FETCH_SECONDS
+        ) as response:
             for chunk in response.raise_for_status().iter_raw():
                 data += chunk
                 if len(data) > MAX_BYTES or time.monotonic() > deadline:
-                    raise RequestError(field, f"the image is past the limit of {MAX_BYTES} bytes or {_FETCH_SECONDS} s")
+                    raise RequestError(
+                        field,
+                        f"the image is past the limit of {MAX_BYTES} bytes or {_FETCH_SECONDS} s",
+                    )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise RequestError(field, f"the image could not be fetched: {describe(error)}") from error
     return bytes(data)

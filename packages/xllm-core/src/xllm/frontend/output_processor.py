@@ -19,9 +19,19 @@ from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutp
 class RequestState:
     """One admitted request."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, prompt: str | None, markup: Markup) -> None:
-        self.request, self._tokenizer, self._markup, params = request, tokenizer, markup, request.params
-        choices = [CompletionOutput(i, logprobs=None if params.logprobs is None else []) for i in range(params.n)]
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, prompt: str | None, markup: Markup
+    ) -> None:
+        self.request, self._tokenizer, self._markup, params = (
+            request,
+            tokenizer,
+            markup,
+            request.params,
+        )
+        choices = [
+            CompletionOutput(i, logprobs=None if params.logprobs is None else [])
+            for i in range(params.n)
+        ]
         self.output = RequestOutput(request.id, prompt, request.prompt, choices)
         self._texts: dict[int, ReplyText] = {}
         self._early: list[TokenEvent] = []
@@ -39,17 +49,29 @@ class RequestState:
         if self.request.params.prompt_logprobs is not None and self.output.prompt_logprobs is None:
             return []
         events, self._early = self._early, []
-        return [self._delta(each) for each in events if not self.output.outputs[each.choice].finish_reason]
+        return [
+            self._delta(each)
+            for each in events
+            if not self.output.outputs[each.choice].finish_reason
+        ]
 
     def _delta(self, event: TokenEvent) -> Delta:
         params, choice = self.request.params, self.output.outputs[event.choice]
-        delta = Delta(event.choice, "", [] if event.token is None else [event.token], None, event.finish_reason)
+        delta = Delta(
+            event.choice,
+            "",
+            [] if event.token is None else [event.token],
+            None,
+            event.finish_reason,
+        )
         if params.logprobs is not None:
             delta.logprobs = [self._logprobs(event.score)] if event.score else []
         if event.token in params.stop_token_ids:
             delta.stop_reason = event.token
         if event.choice not in self._texts:
-            self._texts[event.choice] = ReplyText(self._tokenizer, self.request.prompt, params, self._markup)
+            self._texts[event.choice] = ReplyText(
+                self._tokenizer, self.request.prompt, params, self._markup
+            )
         text = self._texts[event.choice]
         text.fill(delta)
         choice.num_reasoning_tokens += text.thinking
@@ -58,7 +80,10 @@ class RequestState:
 
     def _logprobs(self, score: Score) -> Logprobs:
         text = self._tokenizer.token_text
-        top = {token: Logprob(logprob, rank, text(token)) for rank, (token, logprob) in enumerate(score.top, 1)}
+        top = {
+            token: Logprob(logprob, rank, text(token))
+            for rank, (token, logprob) in enumerate(score.top, 1)
+        }
         return {score.token: Logprob(score.logprob, None, text(score.token))} | top
 
 

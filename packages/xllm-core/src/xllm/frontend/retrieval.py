@@ -31,16 +31,24 @@ def _unit(vector: NDArray[np.float64]) -> NDArray[np.float64]:
 
 class Embedding:
     def __init__(
-        self, input_processor: InputProcessor, prompts: Sequence[Prompt], dimensions: int | None = None, **ranking: Any
+        self,
+        input_processor: InputProcessor,
+        prompts: Sequence[Prompt],
+        dimensions: int | None = None,
+        **ranking: Any,
     ) -> None:
         if input_processor.pooling is None:
             raise RequestError(
-                "model", "declares no pooling; to embed with its last token, load it with --backend embedding"
+                "model",
+                "declares no pooling; to embed with its last token, load it with --backend embedding",
             )
         if problem := integer(1, input_processor.width).or_none().problem(dimensions):
             raise RequestError("dimensions", problem)
         self._dimensions, self._normalize = dimensions, input_processor.pooling.normalize
-        self.states = [input_processor.embedding(prompt, SamplingParams(max_tokens=0, **ranking)) for prompt in prompts]
+        self.states = [
+            input_processor.embedding(prompt, SamplingParams(max_tokens=0, **ranking))
+            for prompt in prompts
+        ]
 
     def vectors(self) -> list[list[float]]:
         """Once the generations have run."""
@@ -71,12 +79,21 @@ class Reranking:
             return
         answers = [input_processor.tokenizer.token_id(word) for word in ("yes", "no")]
         if None in answers or input_processor.tokenizer.token_id("<|im_start|>") is None:
-            raise RequestError("model", "is neither an embedding model nor a reranker in the style of Qwen3")
+            raise RequestError(
+                "model", "is neither an embedding model nor a reranker in the style of Qwen3"
+            )
         # Each answer is forced once, for its logprob. The two requests share the prompt's pages.
-        params = SamplingParams(max_tokens=1, temperature=0, repetition_penalty=1, logprobs=0, **ranking)
-        prompts = (_JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=d) for d in documents)
+        params = SamplingParams(
+            max_tokens=1, temperature=0, repetition_penalty=1, logprobs=0, **ranking
+        )
+        prompts = (
+            _JUDGE.format(instruction=instruction or _INSTRUCTION, query=query, document=d)
+            for d in documents
+        )
         self.states = [
-            input_processor.completion(prompt, evolve(params, logit_bias={answer: 100}), add_special_tokens=False)
+            input_processor.completion(
+                prompt, evolve(params, logit_bias={answer: 100}), add_special_tokens=False
+            )
             for prompt in prompts
             for answer in filter(None, answers)
         ]
@@ -87,4 +104,7 @@ class Reranking:
             query, *documents = map(_unit, np.array(self._embedding.vectors()))
             return [float(query @ document) for document in documents]
         logprobs = [state.output.outputs[0].cumulative_logprob or 0.0 for state in self.states]
-        return [1 / (1 + math.exp(min(no - yes, 700))) for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)]
+        return [
+            1 / (1 + math.exp(min(no - yes, 700)))
+            for yes, no in zip(logprobs[::2], logprobs[1::2], strict=True)
+        ]

@@ -6,7 +6,17 @@ import torch
 from attrs import evolve, frozen
 from torch import Tensor
 
-from xllm.backend import Activation, Code, Embedding, GroupedMatmul, Linear, Norm, Quantized, Router, RouterSpec
+from xllm.backend import (
+    Activation,
+    Code,
+    Embedding,
+    GroupedMatmul,
+    Linear,
+    Norm,
+    Quantized,
+    Router,
+    RouterSpec,
+)
 from xllm.backend.active import Backend
 from xllm.checkpoint.quantize import Matrix, arranged, quantize, widened
 from xllm.checkpoint.weights import Part, Weights
@@ -23,7 +33,9 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 def activation_named(name: str) -> Activation:
     if name not in _ACTIVATIONS:
-        raise CheckpointError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+        raise CheckpointError(
+            f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
+        )
     return _ACTIVATIONS[name]
 
 
@@ -57,29 +69,56 @@ class Builder:
         return self.backend.linear(self._table(name, vocab_size, width))
 
     def linear(
-        self, inputs: int, outputs: dict[str, int], *, bias: bool = False, order: Tensor | None = None
+        self,
+        inputs: int,
+        outputs: dict[str, int],
+        *,
+        bias: bool = False,
+        order: Tensor | None = None,
     ) -> Linear:
         """One op for all the named projections of one input: their outputs side by side, or in this order."""
         weight = self._read({f"{name}.weight": rows for name, rows in outputs.items()}, inputs)
-        biases = self.read({f"{name}.bias": rows for name, rows in outputs.items()}) if bias else None
+        biases = (
+            self.read({f"{name}.bias": rows for name, rows in outputs.items()}) if bias else None
+        )
         if order is not None:
-            weight, biases = arranged(weight, lambda x: x[order]), None if biases is None else biases[order]
+            weight, biases = (
+                arranged(weight, lambda x: x[order]),
+                None if biases is None else biases[order],
+            )
         return self.backend.linear(self._stored(weight, self.quantization), biases)
 
     def experts(
-        self, names: tuple[str, ...], count: int, outputs: int, inputs: int, activation: Activation | None = None
+        self,
+        names: tuple[str, ...],
+        count: int,
+        outputs: int,
+        inputs: int,
+        activation: Activation | None = None,
     ) -> GroupedMatmul:
         """A name with `{}` is each expert's own matrix, of which several go side by side. One without is a stack."""
         if "{}" in names[0]:
-            each = {f"{name.format(i)}.weight": outputs // len(names) for i in self.held(count) for name in names}
-            weight = arranged(self._read(each, inputs), lambda x: x.view(len(self.held(count)), -1, x.shape[-1]))
+            each = {
+                f"{name.format(i)}.weight": outputs // len(names)
+                for i in self.held(count)
+                for name in names
+            }
+            weight = arranged(
+                self._read(each, inputs), lambda x: x.view(len(self.held(count)), -1, x.shape[-1])
+            )
         else:
             weight = self._read({f"{names[0]}.weight": count}, outputs, inputs)
         partial = len(self.held(count)) < count
-        return self.backend.grouped_matmul(self._stored(weight, self.quantization), activation, partial)
+        return self.backend.grouped_matmul(
+            self._stored(weight, self.quantization), activation, partial
+        )
 
     def router(self, spec: RouterSpec, bias: str | None) -> Router:
-        biases = self.read({bias: spec.experts}, dtype=torch.float32) if bias else torch.zeros(spec.experts)
+        biases = (
+            self.read({bias: spec.experts}, dtype=torch.float32)
+            if bias
+            else torch.zeros(spec.experts)
+        )
         return self.backend.router(spec, biases)
 
     def norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
@@ -95,17 +134,27 @@ class Builder:
         return [Part(name, shape)]
 
     def _read(self, rows: dict[str, int], *width: int, dtype: torch.dtype | None = None) -> Matrix:
-        parts = [part for name, count in rows.items() for part in self.parts(self.prefix + name, (count, *width))]
+        parts = [
+            part
+            for name, count in rows.items()
+            for part in self.parts(self.prefix + name, (count, *width))
+        ]
         return self.weights.read(parts, dtype)
 
     def _table(self, name: str, vocab_size: int, width: int) -> Matrix:
         """Never below 8 bits, since its errors go straight into the logits."""
-        return self._stored(self._read({f"{name}.weight": vocab_size}, width), "int8" if self.quantization else None)
+        return self._stored(
+            self._read({f"{name}.weight": vocab_size}, width), "int8" if self.quantization else None
+        )
 
     def _stored(self, weight: Matrix, kind: Code | None) -> Matrix:
         """The form that the backend gets. Not every device can hold FP8, so that is widened unless it asks for it."""
         dtype = self.backend.target.dtype
-        if isinstance(weight, Quantized) and weight.kind == "fp8" and "fp8" not in self.backend.capabilities.features:
+        if (
+            isinstance(weight, Quantized)
+            and weight.kind == "fp8"
+            and "fp8" not in self.backend.capabilities.features
+        ):
             weight = weight.widened().to(dtype)
         if kind and isinstance(weight, Tensor):
             weight = quantize(weight, kind)

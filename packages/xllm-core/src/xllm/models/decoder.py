@@ -25,14 +25,21 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 class Block(nn.Module):
     def __init__(self, design: Design, build: Builder, layer: int) -> None:
         super().__init__()
-        self.attention, self.scale = design.attention(design, build.within("self_attn")), design.residual_scale
+        self.attention, self.scale = (
+            design.attention(design, build.within("self_attn")),
+            design.residual_scale,
+        )
         self.mlp = design.mlp(design, build, layer)
         self.before_attention = norm(design, build, design.norms.before_attention)
         self.before_mlp = norm(design, build, design.norms.before_mlp)
         after = design.norms.after_attention, design.norms.after_mlp
-        self.after_attention, self.after_mlp = (norm(design, build, name) if name else None for name in after)
+        self.after_attention, self.after_mlp = (
+            norm(design, build, name) if name else None for name in after
+        )
 
-    def forward(self, x: Tensor, residual: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, residual: Tensor | None, context: Context
+    ) -> tuple[Tensor, Tensor]:
         x, residual = self.before_attention(x, residual)
         x = self.attention(x, context)
         x = self.after_attention(x, None)[0] if self.after_attention else x
@@ -75,21 +82,35 @@ class _Context:
         step, layer = self.step, self.layer
         if step.images:
             return self.attend(*self.rotate(q, k), v)
-        out, self.caches[layer] = self.fused(layer, q, k, v, step.positions, self.caches[layer], step.plan)
+        out, self.caches[layer] = self.fused(
+            layer, q, k, v, step.positions, self.caches[layer], step.plan
+        )
         return out
 
 
 class Decoder(nn.Module):
-    def __init__(self, design: Design, build: Builder, attention: Attention, context: int, *, own_head: bool) -> None:
+    def __init__(
+        self, design: Design, build: Builder, attention: Attention, context: int, *, own_head: bool
+    ) -> None:
         super().__init__()
         config, model = design.config, build.within_first("embed_tokens.weight", *_PLACES)
-        vocab, width, self.kinds = config.vocab_size, config.hidden_size, list(map(str, rope_kinds(config)))
+        vocab, width, self.kinds = (
+            config.vocab_size,
+            config.hidden_size,
+            list(map(str, rope_kinds(config))),
+        )
         self.design, self.attention = design, attention
         size = design.rope_size or design.head_size
-        tables = {str(kind): rope_table(config, size, context, kind) for kind in set(rope_kinds(config))}
-        self.rotations = nn.ModuleDict({kind: Rotation(build, attention, table) for kind, table in tables.items()})
+        tables = {
+            str(kind): rope_table(config, size, context, kind) for kind in set(rope_kinds(config))
+        }
+        self.rotations = nn.ModuleDict(
+            {kind: Rotation(build, attention, table) for kind, table in tables.items()}
+        )
         self.embedding = model.embedding("embed_tokens", vocab, width)
-        self.blocks = nn.ModuleList(Block(design, model.within(f"layers.{i}"), i) for i in range(len(self.kinds)))
+        self.blocks = nn.ModuleList(
+            Block(design, model.within(f"layers.{i}"), i) for i in range(len(self.kinds))
+        )
         self.norm = norm(design, model, "norm")
         outer = build.within_first("lm_head.weight", "", "language_model.")
         self.head = outer.head("lm_head", vocab, width) if own_head else self.embedding
@@ -105,7 +126,9 @@ class Decoder(nn.Module):
         for layer, (block, kind) in enumerate(zip(self.blocks, self.kinds, strict=True)):
             rotation: Any = self.rotations[kind]
             x, residual = block(
-                x, residual, _Context(self.attention, rotation.rope, rotation.attend, step, layer, caches)
+                x,
+                residual,
+                _Context(self.attention, rotation.rope, rotation.attend, step, layer, caches),
             )
             if images and layer + 1 < images.features.shape[1]:
                 x = x.index_add(0, images.rows, images.features[:, layer + 1])

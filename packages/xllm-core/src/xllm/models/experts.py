@@ -24,10 +24,14 @@ class Mixture(nn.Module):
     ) -> None:
         super().__init__()
         width, count = design.config.hidden_size, spec.experts
-        names = matrices if len(matrices) == 2 else tuple(f"experts.{{}}.{name}" for name in matrices)
+        names = (
+            matrices if len(matrices) == 2 else tuple(f"experts.{{}}.{name}" for name in matrices)
+        )
         self.gate, self.shared = build.unquantized().linear(width, {gate: count}), shared
         self.router = build.router(spec, bias)
-        self.gate_up = build.experts(names[:-1], count, 2 * inner, width, activation_named(design.activation))
+        self.gate_up = build.experts(
+            names[:-1], count, 2 * inner, width, activation_named(design.activation)
+        )
         self.down = build.experts(names[-1:], count, width, inner)
         self.idle_parameters = 3 * width * inner * (count - spec.chosen)
 

@@ -22,7 +22,9 @@ class Context(Protocol):
 
 
 def norm(design: Design, build: Builder, name: str, width: int | None = None) -> Norm:
-    return build.norm(name, width or design.config.hidden_size, design.config.rms_norm_eps, design.norm_offset)
+    return build.norm(
+        name, width or design.config.hidden_size, design.config.rms_norm_eps, design.norm_offset
+    )
 
 
 class SelfAttention(nn.Module):
@@ -30,12 +32,24 @@ class SelfAttention(nn.Module):
         super().__init__()
         config, size = design.config, design.head_size
         q, kv = design.heads * size, design.kv_heads * size
-        names = {"qkv_proj": q + 2 * kv} if design.fused_qkv else {"q_proj": q, "k_proj": kv, "v_proj": kv}
-        turned = channel_order(config, size, design.heads + design.kv_heads, interleaved=design.rope_interleaved)
-        order = None if turned.equal(torch.arange(q + kv)) else torch.cat([turned, torch.arange(q + kv, q + 2 * kv)])
+        names = (
+            {"qkv_proj": q + 2 * kv}
+            if design.fused_qkv
+            else {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        )
+        turned = channel_order(
+            config, size, design.heads + design.kv_heads, interleaved=design.rope_interleaved
+        )
+        order = (
+            None
+            if turned.equal(torch.arange(q + kv))
+            else torch.cat([turned, torch.arange(q + kv, q + 2 * kv)])
+        )
         self.sizes, self.head_size = [q, kv, kv], size
         self.qkv = build.linear(config.hidden_size, names, bias=design.qkv_bias, order=order)
-        self.q_norm, self.k_norm = (norm(design, build, f"{x}_norm", size) if design.qk_norm else None for x in "qk")
+        self.q_norm, self.k_norm = (
+            norm(design, build, f"{x}_norm", size) if design.qk_norm else None for x in "qk"
+        )
         self.out = build.linear(q, {"o_proj": config.hidden_size}, bias=design.out_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -50,7 +64,11 @@ class Mlp(nn.Module):
     def __init__(self, design: Design, build: Builder, inner: int) -> None:
         super().__init__()
         width, bias = design.config.hidden_size, design.mlp_bias
-        names = {"gate_up_proj": 2 * inner} if design.fused_gate_up else {"gate_proj": inner, "up_proj": inner}
+        names = (
+            {"gate_up_proj": 2 * inner}
+            if design.fused_gate_up
+            else {"gate_proj": inner, "up_proj": inner}
+        )
         self.activation = build.backend.gated_activation(activation_named(design.activation))
         self.gate_up = build.linear(width, names, bias=bias)
         self.down = build.linear(inner, {"down_proj": width}, bias=bias)

@@ -17,7 +17,9 @@ def find(name: str, model_type: str) -> Architecture:
         except Exception as error:
             log.warning("skipping a broken model plugin", plugin=entry.name, reason=describe(error))
     if model_type not in known:
-        raise CheckpointError(f"{name} has model_type {model_type!r}; xllm runs: {', '.join(sorted(known))}")
+        raise CheckpointError(
+            f"{name} has model_type {model_type!r}; xllm runs: {', '.join(sorted(known))}"
+        )
     return known[model_type]
 
 

@@ -19,7 +19,11 @@ _SCHEMES = ("default", "linear", "llama3", "yarn", "longrope")
 
 def rope_kinds(config: Any) -> list[str | None]:
     """For each layer, which of the config's sets of parameters it uses; `None` if there is only one."""
-    return [None] * config.num_hidden_layers if "rope_type" in config.rope_parameters else list(config.layer_types)
+    return (
+        [None] * config.num_hidden_layers
+        if "rope_type" in config.rope_parameters
+        else list(config.layer_types)
+    )
 
 
 def usual_context(config: Any) -> int:
@@ -31,15 +35,26 @@ def usual_context(config: Any) -> int:
 
 def rope_table(config: Any, size: int, positions: int, kind: str | None = None) -> Tensor:
     """`[positions, size]`: cosines, then sines."""
-    parameters, turning = config.rope_parameters[kind] if kind else config.rope_parameters, _turning(config, size)
+    parameters, turning = (
+        config.rope_parameters[kind] if kind else config.rope_parameters,
+        _turning(config, size),
+    )
     scheme = parameters["rope_type"]
     if scheme not in _SCHEMES:
-        raise CheckpointError(f"RoPE scaling {scheme!r} is not supported; these are: {', '.join(_SCHEMES)}")
+        raise CheckpointError(
+            f"RoPE scaling {scheme!r} is not supported; these are: {', '.join(_SCHEMES)}"
+        )
     if scheme == "default":
-        frequencies, gain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, turning, 2).float() / turning), 1.0
+        frequencies, gain = (
+            1.0 / parameters["rope_theta"] ** (torch.arange(0, turning, 2).float() / turning),
+            1.0,
+        )
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[scheme](config, seq_len=positions, layer_type=kind)
-    angles, table = torch.outer(torch.arange(positions).float(), frequencies), torch.zeros(positions, 2, size // 2)
+    angles, table = (
+        torch.outer(torch.arange(positions).float(), frequencies),
+        torch.zeros(positions, 2, size // 2),
+    )
     table[:, 0, turning // 2 :] = 1
     torch.cos(angles, out=table[:, 0, : turning // 2]).mul_(gain)
     torch.sin(angles, out=table[:, 1, : turning // 2]).mul_(gain)

@@ -23,7 +23,9 @@ _TABLES = {"embed_tokens", "lm_head"}
 
 def share(length: int, place: int, places: int, units: tuple[int, ...] = ()) -> range:
     """One of nearly equal parts, cut at multiples of the first of `units` that leaves them within a tenth of that."""
-    unit = next((unit for unit in units if length % (unit * places) == 0 or length >= 10 * unit * places), 1)
+    unit = next(
+        (unit for unit in units if length % (unit * places) == 0 or length >= 10 * unit * places), 1
+    )
     count = -(-length // unit)
     return range(count * place // places * unit, min(count * (place + 1) // places * unit, length))
 
@@ -31,7 +33,11 @@ def share(length: int, place: int, places: int, units: tuple[int, ...] = ()) -> 
 def team_of(place: int, places: int, teams: int) -> tuple[int, int, int]:
     """With places dealt to fewer teams: this one's team, its place in that, and the team's size."""
     dealt = (share(places, team, teams) for team in range(teams))
-    return next((team, place - members.start, len(members)) for team, members in enumerate(dealt) if place in members)
+    return next(
+        (team, place - members.start, len(members))
+        for team, members in enumerate(dealt)
+        if place in members
+    )
 
 
 class Shard(NamedTuple):
@@ -47,7 +53,9 @@ class Shard(NamedTuple):
             kv = share(design.kv_heads, self.rank, self.size)
             return range(kv.start * group, kv.stop * group), kv
         if self.size > design.heads:
-            raise ConfigError(f"tp_size is {self.size}, but the model has only {design.heads} attention heads")
+            raise ConfigError(
+                f"tp_size is {self.size}, but the model has only {design.heads} attention heads"
+            )
         head, place, places = team_of(self.rank, self.size, design.kv_heads)
         own = share(group, place, places)
         return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
@@ -66,13 +74,20 @@ class ShardBuilder(Builder):
     collectives: Collectives = field(kw_only=True)
 
     def embedding(self, name: str, vocab_size: int, width: int) -> Embedding:
-        return _Table(super().embedding(name, vocab_size, width), self._vocabulary(vocab_size), self)
+        return _Table(
+            super().embedding(name, vocab_size, width), self._vocabulary(vocab_size), self
+        )
 
     def head(self, name: str, vocab_size: int, width: int) -> Linear:
         return _Table(super().head(name, vocab_size, width), self._vocabulary(vocab_size), self)
 
     def linear(
-        self, inputs: int, outputs: dict[str, int], *, bias: bool = False, order: Tensor | None = None
+        self,
+        inputs: int,
+        outputs: dict[str, int],
+        *,
+        bias: bool = False,
+        order: Tensor | None = None,
     ) -> Linear:
         if not outputs.keys() & {"o_proj", *_NARROWING}:
             return super().linear(inputs, outputs, bias=bias, order=order)
@@ -99,16 +114,25 @@ class ShardBuilder(Builder):
             return self._attention_parts(name, module, shape)
         if module in _TABLES:
             return [_part(name, shape, 0, shape[0], self._vocabulary(shape[0])[rank])]
-        if module not in _WIDENING | _FUSED_WIDENING | _NARROWING or (module in _NARROWING and len(shape) == 1):
+        if module not in _WIDENING | _FUSED_WIDENING | _NARROWING or (
+            module in _NARROWING and len(shape) == 1
+        ):
             return [Part(name, shape)]
         places = size // sets if len(shape) == 3 or ".experts." in name else size
         axis, copies = rows + (module in _NARROWING), 1 + (module in _FUSED_WIDENING)
         inner = shape[axis] // copies
-        own = share(inner, rank % places, places, (128, 32))  # so that groups of quantized weights stay whole
-        parts = [_part(name, shape, axis, shape[axis], own, start) for start in range(0, shape[axis], inner)]
+        own = share(
+            inner, rank % places, places, (128, 32)
+        )  # so that groups of quantized weights stay whole
+        parts = [
+            _part(name, shape, axis, shape[axis], own, start)
+            for start in range(0, shape[axis], inner)
+        ]
         if len(shape) == 3:
             held = self.held(shape[0])
-            parts = [part._replace(kept=(slice(held.start, held.stop), *part.kept[1:])) for part in parts]
+            parts = [
+                part._replace(kept=(slice(held.start, held.stop), *part.kept[1:])) for part in parts
+            ]
         return parts
 
     def _attention_parts(self, name: str, module: str, shape: tuple[int, ...]) -> list[Part]:
@@ -125,7 +149,14 @@ class ShardBuilder(Builder):
         axis = int(module == "o_proj")
         size = shape[axis] // sum(len(heads) for heads, _ in runs)
         return [
-            _part(name, shape, axis, total * size, range(heads.start * size, heads.stop * size), first * size)
+            _part(
+                name,
+                shape,
+                axis,
+                total * size,
+                range(heads.start * size, heads.stop * size),
+                first * size,
+            )
             for heads, first in runs
         ]
 
@@ -133,9 +164,14 @@ class ShardBuilder(Builder):
         return [share(size, rank, self.shard.size) for rank in range(self.shard.size)]
 
 
-def _part(name: str, shape: tuple[int, ...], axis: int, length: int, kept: range, offset: int = 0) -> Part:
+def _part(
+    name: str, shape: tuple[int, ...], axis: int, length: int, kept: range, offset: int = 0
+) -> Part:
     """Of a tensor that is `length` long on `axis`."""
-    index = [slice(offset + kept.start, offset + kept.stop) if i == axis else slice(None) for i in range(len(shape))]
+    index = [
+        slice(offset + kept.start, offset + kept.stop) if i == axis else slice(None)
+        for i in range(len(shape))
+    ]
     return Part(name, (*shape[:axis], length, *shape[axis + 1 :]), tuple(index))
 
 

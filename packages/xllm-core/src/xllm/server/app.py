@@ -35,7 +35,7 @@ PROTOCOLS: dict[str, type[Body]] = {
 def create_app(service: Service) -> ASGIApp:
     app, served = FastAPI(title="xllm", docs_url=None, redoc_url=None), service.served
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "xllm"}
-    card["max_model_len"] = served.input_processor.admission.context
+    card["max_model_len"] = served.input_processor.admission.max_length
 
     for path, kind in PROTOCOLS.items():
         app.post(path, name=kind.__name__)(_endpoint(service, kind))

@@ -50,10 +50,20 @@ def _parse(text: str) -> Json:
     try:
         entry = json.loads(raw)
     except ValueError as error:
-        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise ApiError(400, f"not valid JSON: {reason}; each request must be one object on one line") from None
+        reason = (
+            f"{error.msg} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        raise ApiError(
+            400, f"not valid JSON: {reason}; each request must be one object on one line"
+        ) from None
     if not isinstance(entry, dict) or not isinstance(entry.get("custom_id"), str):
-        raise ApiError(400, "custom_id: each line must be an object with this string, a url and a body", "custom_id")
+        raise ApiError(
+            400,
+            "custom_id: each line must be an object with this string, a url and a body",
+            "custom_id",
+        )
     return entry
 
 

@@ -71,7 +71,10 @@ class Results:
         record = {"id": line.id, "custom_id": custom_id, "response": response, "error": error}
         self._file.write(to_json(record).encode() + b"\n")
         self._file.flush()
-        self.succeeded, self.failed = self.succeeded + (error is None), self.failed + (error is not None)
+        self.succeeded, self.failed = (
+            self.succeeded + (error is None),
+            self.failed + (error is not None),
+        )
 
     def _resume(self) -> None:
         self._file.seek(0)
@@ -86,7 +89,9 @@ class Results:
                     self.models |= {record["response"]["body"].get("model")} - {None}
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 if raw.endswith(b"\n") or raw[: len(_RECORD_START)] != _RECORD_START[: len(raw)]:
-                    raise ConfigError(f"line {number} of {self.path} is no batch result; name another output") from None
+                    raise ConfigError(
+                        f"line {number} of {self.path} is no batch result; name another output"
+                    ) from None
                 self._file.truncate(self._file.tell() - len(raw))
                 return
         if not raw.endswith(b"\n"):

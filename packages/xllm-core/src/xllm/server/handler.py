@@ -28,7 +28,9 @@ class Service:
 
     def __init__(self, llm: LLM, config: ServerConfig) -> None:
         self.llm, self.config, self.metrics = llm, config, Metrics(llm)
-        self.served = Served(llm.input_processor, config.model_id or llm.name, strict=bool(config.model_id))
+        self.served = Served(
+            llm.input_processor, config.model_id or llm.name, strict=bool(config.model_id)
+        )
         self.active = 0
         # Threads start on demand. With one for each request, a slow grammar holds up no other.
         self.threads = ThreadPoolExecutor(config.max_concurrent_requests or 1024, "xllm-intake")
@@ -45,19 +47,27 @@ class RequestHandler(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        offered = self._request.request_id or self._request.x_request_id or Headers(scope=scope).get("x-request-id", "")
+        offered = (
+            self._request.request_id
+            or self._request.x_request_id
+            or Headers(scope=scope).get("x-request-id", "")
+        )
         self._id = offered if re.fullmatch(REQUEST_ID, offered) else uuid.uuid4().hex
         self._tags = {"x-request-id": self._id, "request-id": self._id}
         service = self._service
         if service.active >= service.config.max_concurrent_requests > 0:
-            await self._fail(ApiError(429, f"the server is at its limit of {service.active} concurrent requests"))
+            await self._fail(
+                ApiError(429, f"the server is at its limit of {service.active} concurrent requests")
+            )
             self._account()
             return
         service.active += 1
         work, gone = asyncio.create_task(self._answer()), asyncio.ensure_future(receive())
         try:
             while not (work.done() or gone.done() or self._stalled()):
-                await asyncio.wait([work, gone], timeout=STALL_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(
+                    [work, gone], timeout=STALL_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED
+                )
         finally:
             gone.cancel()
             work.cancel()
@@ -71,7 +81,9 @@ class RequestHandler(Response):
         try:
             if failure := service.llm.failure():
                 raise ApiError(503, failure)
-            self._reply = await loop.run_in_executor(service.threads, self._request.start, service.served, self._id)
+            self._reply = await loop.run_in_executor(
+                service.threads, self._request.start, service.served, self._id
+            )
             await self._generate(self._reply)
         except ApiError as error:
             await self._fail(error)
@@ -84,7 +96,11 @@ class RequestHandler(Response):
     async def _generate(self, reply: Reply) -> None:
         stream, metrics = self._request.stream, self._service.metrics
         if stream:
-            headers = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+            headers = {
+                "content-type": "text/event-stream",
+                "cache-control": "no-cache",
+                "x-accel-buffering": "no",
+            }
             raw = Headers(headers | self._tags).raw
             await self._send({"type": "http.response.start", "status": 200, "headers": raw})
         latest: dict[tuple[int, int], float] = {}
@@ -102,12 +118,16 @@ class RequestHandler(Response):
         if stream:
             await self._write(reply.last_frames(), more=False)
         else:
-            await json_response(reply.whole(), headers=self._tags)(self._scope, self._receive, self._send)
+            await json_response(reply.whole(), headers=self._tags)(
+                self._scope, self._receive, self._send
+            )
         self._outcome = "ok"
 
     async def _fail(self, error: ApiError) -> None:
         path = self._scope["path"]
-        self._outcome = "failed" if error.status >= 500 else "rejected" if error.status == 429 else "invalid"
+        self._outcome = (
+            "failed" if error.status >= 500 else "rejected" if error.status == 429 else "invalid"
+        )
         if self._reply and self._request.stream:
             await self._write(self._reply.frames([self._reply.failure(error, path)]), more=False)
         else:
@@ -119,17 +139,27 @@ class RequestHandler(Response):
         self._sending_since = None
 
     def _stalled(self) -> bool:
-        return self._sending_since is not None and time.perf_counter() - self._sending_since > STALL_SECONDS
+        return (
+            self._sending_since is not None
+            and time.perf_counter() - self._sending_since > STALL_SECONDS
+        )
 
     def _account(self) -> None:
         metrics, seconds = self._service.metrics, time.perf_counter() - self._arrived
         metrics.requests.labels(self._outcome).inc()
         if self._outcome == "ok":
             metrics.duration.observe(seconds)
-        facts: dict[str, object] = {"id": self._id, "route": self._scope["path"], "outcome": self._outcome}
+        facts: dict[str, object] = {
+            "id": self._id,
+            "route": self._scope["path"],
+            "outcome": self._outcome,
+        }
         if self._reply:
             metrics.count_tokens(usage := self._reply.usage)
-            facts["prompt_tokens"], facts["cached_tokens"] = usage.num_prompt_tokens, usage.num_cached_tokens
+            facts["prompt_tokens"], facts["cached_tokens"] = (
+                usage.num_prompt_tokens,
+                usage.num_cached_tokens,
+            )
             facts["generated_tokens"] = usage.num_generated_tokens
         if self._first_token is not None:
             facts["first_token_seconds"] = round(self._first_token, 3)

@@ -22,7 +22,10 @@ def check_nesting(document: bytes) -> None:
         return
     structure = document.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     brackets = re.sub(rb'"[^"]*"?', b"", structure.replace(b'""', b""))
-    if np.frombuffer(brackets.translate(_STEPS), np.int8).cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+    if (
+        np.frombuffer(brackets.translate(_STEPS), np.int8).cumsum(dtype=np.int32).max(initial=0)
+        > MAX_NESTING
+    ):
         raise ApiError(400, f"the body nests deeper than the limit of {MAX_NESTING} levels")
 
 

@@ -20,9 +20,12 @@ LINGER_SECONDS = 5
 def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
     """Serve until a signal, or until the engine fails, in which case the reason is returned."""
     if llm.kind != "embedding":
-        llm.input_processor.grammars  # noqa: B018  # built now, since that would stall every stream
+        llm.input_processor.replies.grammars.warm_up()  # now, since that would stall every stream
     server = _Server(Service(llm, config))
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has drained
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+    ):  # uvicorn raises the signal again once it has drained
         signal.signal(number, server.handle_exit)
     server.run([listener])
     return server.failure
@@ -52,12 +55,16 @@ class _Server(uvicorn.Server):
             log.info("ready", url=url, model=self._service.served.name)
 
     async def on_tick(self, counter: int) -> bool:
-        if self.failure is None and (failure := self._service.llm.failure(self._service.config.step_timeout)):
+        if self.failure is None and (
+            failure := self._service.llm.failure(self._service.config.step_timeout)
+        ):
             self.failure, self._exit_at = failure, time.monotonic() + LINGER_SECONDS
         return await super().on_tick(counter) or time.monotonic() > self._exit_at
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         service, loop = self._service, asyncio.get_running_loop()
         log.info("draining", requests=service.active)
-        loop.call_later(service.config.drain_timeout, service.llm.close)  # which fails what is left, in good form
+        loop.call_later(
+            service.config.drain_timeout, service.llm.close
+        )  # which fails what is left, in good form
         await super().shutdown(sockets)

@@ -78,9 +78,15 @@ class GraphRunner:
     def _capture(self, graphs: Graphs, step: Step, bucket: Bucket) -> _Graph | None:
         try:
             buffers = self._buffers(bucket.tokens)
-            graph = _Graph(buffers, graphs.capture(self.model, self._inputs(step, buffers, bucket), bucket))
+            graph = _Graph(
+                buffers, graphs.capture(self.model, self._inputs(step, buffers, bucket), bucket)
+            )
         except Exception as error:
-            log.warning("graph capture failed, so these steps run eagerly", bucket=bucket, reason=describe(error))
+            log.warning(
+                "graph capture failed, so these steps run eagerly",
+                bucket=bucket,
+                reason=describe(error),
+            )
             return None
         self.stats.graph_captures += 1
         return graph
@@ -102,15 +108,30 @@ class GraphRunner:
             )
         tokens, positions = self.stream.upload(buffers, values).unbind()
         if step.carried.size:
-            rows_carried, places = self.stream.place(torch.from_numpy(step.carried).long(), self.device)
+            rows_carried, places = self.stream.place(
+                torch.from_numpy(step.carried).long(), self.device
+            )
             sampled = torch.cat(self._sampled) if len(self._sampled) > 1 else self._sampled[0]
             tokens.index_copy_(0, rows_carried, sampled.index_select(0, places).clamp_(min=0).int())
-        return StepInputs(tokens, positions, self.attention.plan(layout, bucket), self.caches, live, self._images(step))
+        return StepInputs(
+            tokens,
+            positions,
+            self.attention.plan(layout, bucket),
+            self.caches,
+            live,
+            self._images(step),
+        )
 
     def _images(self, step: Step) -> ImageRows | None:
         if step.images is None:
             return None
         rows, features = map(torch.from_numpy, step.images)
         features = features.to(self.activation_dtype)
-        angles = self.stream.place(self.angles(step.positions), self.device) if len(step.positions) > 1 else None
-        return ImageRows(self.stream.place(rows, self.device), self.stream.place(features, self.device), angles)
+        angles = (
+            self.stream.place(self.angles(step.positions), self.device)
+            if len(step.positions) > 1
+            else None
+        )
+        return ImageRows(
+            self.stream.place(rows, self.device), self.stream.place(features, self.device), angles
+        )

@@ -14,13 +14,17 @@ def has_room(config: EngineConfig, memory: MemoryInfo, size: int) -> bool:
     return size + config.max_cache_size <= allowed
 
 
-def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, page: int, weights: int) -> int:
+def count_pages(
+    config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, page: int, weights: int
+) -> int:
     """The pages for sequences, which the scratch page comes on top of. `weights` and `page` are bytes."""
     free = None if memory.free is None else memory.free // memory.devices
     per_context = -(-spec.max_context // spec.page_size)
     if config.max_cache_size:
         if config.max_cache_size < 2 * page:
-            raise ConfigError(f"max_cache_size is {config.max_cache_size} bytes, but the least is {2 * page}")
+            raise ConfigError(
+                f"max_cache_size is {config.max_cache_size} bytes, but the least is {2 * page}"
+            )
         if free is not None and weights + config.max_cache_size > free:
             raise ConfigError(
                 f"too little memory: the weights take {size(weights)} and max_cache_size "
@@ -35,4 +39,6 @@ def count_pages(config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, p
             f"too little memory: the weights take {size(weights)}, and max_memory_utilization allows "
             f"{config.max_memory_utilization:g} of the {size(free)} that are free"
         )
-    return min(pages, config.max_seqs_per_batch * per_context, (2**31 - 1) // spec.page_size - 1)  # slots are int32
+    return min(
+        pages, config.max_seqs_per_batch * per_context, (2**31 - 1) // spec.page_size - 1
+    )  # slots are int32

@@ -34,11 +34,15 @@ class ModelRunner:
 
     def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
         with self.stream.scope():
-            wanted = [self._rows(np.array(pooled_rows, np.int32)).clone()] if pooled_rows else []  # outlives a replay
+            wanted = (
+                [self._rows(np.array(pooled_rows, np.int32)).clone()] if pooled_rows else []
+            )  # outlives a replay
             self._tokens = []
             for rows, batch in samplings:
                 logits = self.head(self._rows(rows))
-                sampled = self.sampler(logits, batch if len(logits) == len(rows) else padded(batch, len(logits)))
+                sampled = self.sampler(
+                    logits, batch if len(logits) == len(rows) else padded(batch, len(logits))
+                )
                 self._tokens.append(sampled.tokens)
                 wanted += sampled if batch.most_logprobs >= 0 else sampled[:1]
             self._pending = samplings, len(pooled_rows), self.stream.start_fetch(*wanted)
@@ -50,7 +54,9 @@ class ModelRunner:
         for rows, batch in samplings:
             tokens = next(fetched).tolist()[: len(rows)]
             results.tokens.extend(tokens)
-            results.scores.extend([None] * len(rows) if batch.most_logprobs < 0 else _scores(batch, tokens, fetched))
+            results.scores.extend(
+                [None] * len(rows) if batch.most_logprobs < 0 else _scores(batch, tokens, fetched)
+            )
         return results
 
     def _rows(self, rows: NDArray[np.int32]) -> Tensor:
@@ -59,12 +65,16 @@ class ModelRunner:
             rows = np.resize(rows, power_above(count, least=8))
         elif last - first + 1 == count:
             return self._hidden[first : last + 1]
-        return self._hidden.index_select(0, self.stream.place(torch.from_numpy(rows), self.model.device))
+        return self._hidden.index_select(
+            0, self.stream.place(torch.from_numpy(rows), self.model.device)
+        )
 
 
 def _scores(batch: SampleBatch, tokens: list[int], fetched: Iterator[Tensor]) -> list[Score | None]:
     columns = [next(fetched).tolist() for _ in Sampled._fields[1:]]
     return [
         Score(token, logprob, list(zip(ids[:top], values[:top], strict=True))) if top >= 0 else None
-        for top, token, logprob, ids, values in zip(batch.logprobs.tolist(), tokens, *columns, strict=False)
+        for top, token, logprob, ids, values in zip(
+            batch.logprobs.tolist(), tokens, *columns, strict=False
+        )
     ]

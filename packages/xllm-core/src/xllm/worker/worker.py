@@ -31,14 +31,22 @@ class Worker(NamedTuple):
     """The model's, and then the draft's if there is one."""
 
 
-def start_backend(config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int) -> Backend:
+def start_backend(
+    config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int
+) -> Backend:
     able = plugin.detection.capabilities
     if checkpoint.kind == "vlm" and able.static_shapes:
-        raise BackendError(f"backend {plugin.name} cannot run images; --backend llm serves this model's text alone")
-    return Backend(plugin, index, config.dtype, checkpoint.dtype, config.tp_size if able.mesh else 1)
+        raise BackendError(
+            f"backend {plugin.name} cannot run images; --backend llm serves this model's text alone"
+        )
+    return Backend(
+        plugin, index, config.dtype, checkpoint.dtype, config.tp_size if able.mesh else 1
+    )
 
 
-def load_worker(config: EngineConfig, checkpoint: Checkpoint, backend: Backend, ranks: Ranks | None = None) -> Worker:
+def load_worker(
+    config: EngineConfig, checkpoint: Checkpoint, backend: Backend, ranks: Ranks | None = None
+) -> Worker:
     text, able, stats = checkpoint.text_config, backend.capabilities, DeviceStats()
     config = config.resolved(
         context=text.max_position_embeddings,
@@ -47,7 +55,11 @@ def load_worker(config: EngineConfig, checkpoint: Checkpoint, backend: Backend, 
         tokens_per_batch=able.tokens_per_batch,
     )
     models = main, draft, pages, rope_axes = Loader(config, backend, ranks).load(checkpoint)
-    stream, graphs, sampler = CheckedStream(backend.stream, stats), backend.graphs(), backend.sampler(text.vocab_size)
+    stream, graphs, sampler = (
+        CheckedStream(backend.stream, stats),
+        backend.graphs(),
+        backend.sampler(text.vocab_size),
+    )
 
     def runner(model: Model, caches: list[Any] | None) -> ModelRunner:
         decoder = model.decoder

@@ -42,4 +42,7 @@ def give_way(b: Builder) -> None:
 
 @primitive(types.void)
 def invoke(b: Builder, address: Value, *arguments: Value) -> None:
-    b.call(b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()), arguments)
+    b.call(
+        b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()),
+        arguments,
+    )

@@ -12,7 +12,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from xllm_cpu.jit.language import F32, FLOATS, I16, I32, I64, VECTOR, Address, Builder, Value, call, primitive
+from xllm_cpu.jit.language import (
+    F32,
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    VECTOR,
+    Address,
+    Builder,
+    Value,
+    call,
+    primitive,
+)
 from xllm_cpu.jit.vectors import INTS, broadcast, fma, lanes, load, splat, store
 from xllm_cpu.machine import PAIR_PRODUCT, WIDTH
 
@@ -44,20 +56,31 @@ def _add_pairs(b: Builder, total: Value, x: Value, y: Value) -> Value:
     if PAIR_PRODUCT is None:
         wide = ir.VectorType(I32, 2 * WIDTH)
         products = b.mul(b.sext(x, wide), b.sext(y, wide))
-        even, odd = (b.shuffle_vector(products, products, lanes(range(first, 2 * WIDTH, 2))) for first in (0, 1))
+        even, odd = (
+            b.shuffle_vector(products, products, lanes(range(first, 2 * WIDTH, 2)))
+            for first in (0, 1)
+        )
         return b.add(total, b.add(even, odd))
     name, words = PAIR_PRODUCT
     register, parts = ir.VectorType(I32, words), []
     for start in range(0, WIDTH, words):
-        halves = (b.shuffle_vector(each, each, lanes(range(2 * start, 2 * (start + words)))) for each in (x, y))
+        halves = (
+            b.shuffle_vector(each, each, lanes(range(2 * start, 2 * (start + words))))
+            for each in (x, y)
+        )
         part = b.add(
-            b.shuffle_vector(total, total, lanes(range(start, start + words))), call(b, name, register, *halves)
+            b.shuffle_vector(total, total, lanes(range(start, start + words))),
+            call(b, name, register, *halves),
         )
         # Empty assembly hides the sum from LLVM, which would regroup the additions and run out of registers.
-        parts.append(b.asm(ir.FunctionType(register, [register]), "", "=v,0", [part], side_effect=True))
+        parts.append(
+            b.asm(ir.FunctionType(register, [register]), "", "=v,0", [part], side_effect=True)
+        )
     while len(parts) > 1:
         both = lanes(range(2 * parts[0].type.count))
-        parts = [b.shuffle_vector(*pair, both) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        parts = [
+            b.shuffle_vector(*pair, both) for pair in zip(parts[::2], parts[1::2], strict=True)
+        ]
     return parts[0]
 
 
@@ -73,7 +96,10 @@ def fixed_tile(
     """Add the product to `outputs`. A group's sum is exact, and groups are added in order."""
     bits = BITS[weights[0].element]
     fields, groups = 16 // bits, b.udiv(depth, group)
-    rounds, input_words = b.udiv(group, I64(2 * fields * ROUND)), b.add(b.udiv(group, I64(2)), I64(1))
+    rounds, input_words = (
+        b.udiv(group, I64(2 * fields * ROUND)),
+        b.add(b.udiv(group, I64(2)), I64(1)),
+    )
     sums = [[cgutils.alloca_once(b, INTS) for _ in weights] for _ in inputs]
 
     def multiply(xs: list[Address], ws: list[Address], word: Value) -> None:
@@ -89,7 +115,10 @@ def fixed_tile(
 
     with cgutils.for_range(b, groups) as outer:
         xs = [x.moved(b.mul(outer.index, input_words)) for x in inputs]
-        ws = [w.moved(b.mul(outer.index, b.add(b.mul(rounds, I64(ROUND * WIDTH)), I64(WIDTH)))) for w in weights]
+        ws = [
+            w.moved(b.mul(outer.index, b.add(b.mul(rounds, I64(ROUND * WIDTH)), I64(WIDTH))))
+            for w in weights
+        ]
         for total in (total for row_sums in sums for total in row_sums):
             b.store(INTS(None), total)
         prefetch(len(weights))
@@ -99,9 +128,14 @@ def fixed_tile(
                 multiply(xs, ws, b.add(b.mul(inner.index, I64(ROUND)), I64(word)))
         for p, w in enumerate(ws):
             header = b.load(w.of(I64(0), INTS), align=4)
-            scales, zeros = b.bitcast(b.and_(header, INTS(-256)), FLOATS), b.sitofp(b.and_(header, INTS(255)), FLOATS)
+            scales, zeros = (
+                b.bitcast(b.and_(header, INTS(-256)), FLOATS),
+                b.sitofp(b.and_(header, INTS(255)), FLOATS),
+            )
             for row, x, row_sums, out in zip(inputs, xs, sums, outputs, strict=True):
-                value = b.fmul(b.sitofp(b.load(row_sums[p]), FLOATS), splat(b, b.load(x.of(I64(0), F32))))
+                value = b.fmul(
+                    b.sitofp(b.load(row_sums[p]), FLOATS), splat(b, b.load(x.of(I64(0), F32)))
+                )
                 if fields > 1:
                     total = b.load(row.of(b.add(b.mul(groups, input_words), outer.index), F32))
                     value = fma(b, b.fneg(zeros), total, value)

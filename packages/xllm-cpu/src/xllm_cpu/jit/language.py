@@ -18,9 +18,22 @@ Value: TypeAlias = Any
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = (
+    ir.IntType(8),
+    ir.IntType(16),
+    ir.IntType(32),
+    ir.IntType(64),
+    ir.FloatType(),
+)
 FLOATS = ir.VectorType(F32, WIDTH)
-ELEMENTS = {"float32": F32, "float16": I16, "bfloat16": I16, "uint8": I8, "int32": I32, "int64": I64}
+ELEMENTS = {
+    "float32": F32,
+    "float16": I16,
+    "bfloat16": I16,
+    "uint8": I8,
+    "int32": I32,
+    "int64": I64,
+}
 ELEMENTS |= dict.fromkeys(("fixed16", "fixed8", "fixed4"), I32)
 
 
@@ -60,12 +73,16 @@ class Address:
 
     def of(self, offset: Value, kind: Any = None) -> Value:
         """An LLVM pointer to the element at `offset`, or to a `kind` that starts there."""
-        start = self.b.bitcast(self.b.extract_value(self.value, 0), ELEMENTS[self.element].as_pointer())
+        start = self.b.bitcast(
+            self.b.extract_value(self.value, 0), ELEMENTS[self.element].as_pointer()
+        )
         element = self.b.gep(start, [offset])
         return element if kind is None else self.b.bitcast(element, kind.as_pointer())
 
     def moved(self, offset: Value) -> "Address":
-        return Address(self.b, self.b.insert_value(self.value, self.of(offset, I8), 0), self.element)
+        return Address(
+            self.b, self.b.insert_value(self.value, self.of(offset, I8), 0), self.element
+        )
 
     def row(self, index: int) -> "Address":
         return self.moved(self.b.mul(I64(index), self.stride))
@@ -77,7 +94,9 @@ def call(b: Builder, name: str, result: Any, *arguments: Value) -> Value:
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), arguments)
 
 
-def primitive(result: Any, operator: Any = None, *patterns: tuple[Any, ...]) -> Callable[[Any], Callable[..., Any]]:
+def primitive(
+    result: Any, operator: Any = None, *patterns: tuple[Any, ...]
+) -> Callable[[Any], Callable[..., Any]]:
     """Make `emit(builder, *values)` a function that kernels call as `emit(*values)`.
 
     It gets floats as float32, integers as int64 and pointers as `Address`. `result` is a numba
@@ -90,13 +109,19 @@ def primitive(result: Any, operator: Any = None, *patterns: tuple[Any, ...]) -> 
             key = operator or emit
 
             def generic(self, kinds: tuple[Any, ...], keywords: Any) -> Any:
-                if patterns and not any(len(p) == len(kinds) and all(map(isinstance, kinds, p)) for p in patterns):
+                if patterns and not any(
+                    len(p) == len(kinds) and all(map(isinstance, kinds, p)) for p in patterns
+                ):
                     return None
                 plain = [types.unliteral(kind) for kind in kinds]
-                return signature(result if isinstance(result, types.Type) else result(*plain), *plain)
+                return signature(
+                    result if isinstance(result, types.Type) else result(*plain), *plain
+                )
 
         def lower(context: Any, b: Builder, sig: Any, values: list[Value]) -> Value:
-            value = emit(b, *(_operand(context, b, *pair) for pair in zip(values, sig.args, strict=True)))
+            value = emit(
+                b, *(_operand(context, b, *pair) for pair in zip(values, sig.args, strict=True))
+            )
             return context.get_dummy_value() if sig.return_type == types.void else value
 
         infer_global(Typing.key, types.Function(Typing))
@@ -111,5 +136,7 @@ def _operand(context: Any, b: Builder, value: Value, kind: Any) -> Value:
     if isinstance(kind, PointerType):
         return Address(b, value, kind.element)
     if isinstance(kind, types.Float | types.Integer):
-        return context.cast(b, value, kind, types.float32 if isinstance(kind, types.Float) else types.int64)
+        return context.cast(
+            b, value, kind, types.float32 if isinstance(kind, types.Float) else types.int64
+        )
     return value

@@ -6,7 +6,18 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from xllm_cpu.jit.language import ELEMENTS, F32, I16, I32, I64, Address, Builder, PointerType, Value, primitive
+from xllm_cpu.jit.language import (
+    ELEMENTS,
+    F32,
+    I16,
+    I32,
+    I64,
+    Address,
+    Builder,
+    PointerType,
+    Value,
+    primitive,
+)
 from xllm_cpu.machine import WIDTH
 
 

@@ -13,7 +13,20 @@ from numba.core import cgutils
 
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.fixed import BITS, ROUND, bits_of, fixed_tile
-from xllm_cpu.jit.language import ELEMENTS, FLOATS, I8, I16, I32, I64, Address, Builder, Pointer, Value, call, primitive
+from xllm_cpu.jit.language import (
+    ELEMENTS,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    Address,
+    Builder,
+    Pointer,
+    Value,
+    call,
+    primitive,
+)
 from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import fma, load, store
 from xllm_cpu.machine import TILE_ROWS, WIDTH
@@ -27,15 +40,28 @@ _PANELS = tuple(STREAMS if rows <= SIDE_BY_SIDE_ROWS else 1 for rows in range(TI
 
 def _prefetcher(b: Builder, ahead: Address, share: Value) -> Callable[[int], None]:
     """Told how many vectors the tile is about to read, it fetches the next `share / 256` of as many."""
-    done, per_line = cgutils.alloca_once_value(b, I64(0)), _LINE // (2 if ELEMENTS[ahead.element] == I16 else 4)
+    done, per_line = (
+        cgutils.alloca_once_value(b, I64(0)),
+        _LINE // (2 if ELEMENTS[ahead.element] == I16 else 4),
+    )
 
     def prefetch(vectors: int) -> None:
         stretch = vectors * WIDTH // STREAMS
         for stream in range(STREAMS):
             start = ahead.moved(b.add(b.mul(I64(stream), ahead.stride), b.load(done)))
             for offset in range(0, stretch, per_line):
-                call(b, "llvm.prefetch.p0", ir.VoidType(), start.of(I64(offset), I8), I32(0), I32(3), I32(1))
-        b.store(b.add(b.load(done), b.udiv(b.add(b.mul(share, I64(stretch)), I64(255)), I64(256))), done)
+                call(
+                    b,
+                    "llvm.prefetch.p0",
+                    ir.VoidType(),
+                    start.of(I64(offset), I8),
+                    I32(0),
+                    I32(3),
+                    I32(1),
+                )
+        b.store(
+            b.add(b.load(done), b.udiv(b.add(b.mul(share, I64(stretch)), I64(255)), I64(256))), done
+        )
 
     return prefetch
 
@@ -73,7 +99,9 @@ def _float_tile(
 
 
 @primitive(types.void)
-def _tile(b: Builder, rows: Value, panels: Value, out: Address, x: Address, w: Address, *rest: Value) -> None:
+def _tile(
+    b: Builder, rows: Value, panels: Value, out: Address, x: Address, w: Address, *rest: Value
+) -> None:
     """Jump to the code for this shape."""
     apart, depth, group, add, ahead, share = rest
     done = b.append_basic_block()
@@ -83,8 +111,15 @@ def _tile(b: Builder, rows: Value, panels: Value, out: Address, x: Address, w: A
             case = b.append_basic_block()
             switch.add_case(I64(span * TILE_ROWS + height), case)
             b.position_at_end(case)
-            outputs = [[out.row(r).moved(b.mul(I64(p), apart)) for p in range(span)] for r in range(height)]
-            operands = outputs, list(map(x.row, range(height))), list(map(w.row, range(span))), depth
+            outputs = [
+                [out.row(r).moved(b.mul(I64(p), apart)) for p in range(span)] for r in range(height)
+            ]
+            operands = (
+                outputs,
+                list(map(x.row, range(height))),
+                list(map(w.row, range(span))),
+                depth,
+            )
             if w.element in BITS:
                 with b.if_then(b.not_(add)):
                     for output in (output for row in outputs for output in row):
@@ -97,7 +132,9 @@ def _tile(b: Builder, rows: Value, panels: Value, out: Address, x: Address, w: A
 
 
 @function
-def product(out: Pointer, x: Pointer, rows: int, w: Pointer, shape: Any, add: bool, ahead: Pointer) -> None:
+def product(
+    out: Pointer, x: Pointer, rows: int, w: Pointer, shape: Any, add: bool, ahead: Pointer
+) -> None:
     """`out[:rows] = x[:rows, :depth] @ w`, or `+=`. A row of `w` is a panel.
 
     `shape` is the panels, how far apart their outputs lie, the depth, and the group if they are integers.
@@ -115,6 +152,18 @@ def product(out: Pointer, x: Pointer, rows: int, w: Pointer, shape: Any, add: bo
             span = _PANELS[height] if panel + _PANELS[height] <= panels else 1
             fetch = ahead + (tile * panels + panel) * size * share // (256 * STREAMS)
             target = at(out, row) + panel * apart
-            _tile(height, span, target, at(x, row), at(w, panel), apart, depth, group, add, fetch, share)
+            _tile(
+                height,
+                span,
+                target,
+                at(x, row),
+                at(w, panel),
+                apart,
+                depth,
+                group,
+                add,
+                fetch,
+                share,
+            )
             panel += span
         row += height

@@ -43,7 +43,9 @@ def splat(b: Builder, x: Value) -> Value:
 
 
 def _arithmetic(function: object, instruction: str) -> None:
-    primitive(VECTOR, function, *_MIXED)(lambda b, x, y: getattr(b, instruction)(splat(b, x), splat(b, y)))
+    primitive(VECTOR, function, *_MIXED)(
+        lambda b, x, y: getattr(b, instruction)(splat(b, x), splat(b, y))
+    )
 
 
 _arithmetic(operator.add, "fadd")
@@ -63,7 +65,10 @@ def load(b: Builder, p: Address) -> Value:
     if p.element == "bfloat16":
         words = ir.VectorType(I32, WIDTH // 2)
         pairs = b.load(p.of(I64(0), words), align=2)
-        low, high = b.shl(pairs, words([16] * words.count)), b.and_(pairs, words([-65536] * words.count))
+        low, high = (
+            b.shl(pairs, words([16] * words.count)),
+            b.and_(pairs, words([-65536] * words.count)),
+        )
         return b.bitcast(b.shuffle_vector(low, high, lanes(range(WIDTH))), FLOATS)
     if p.element == "float16":
         bits = b.load(p.of(I64(0), ir.VectorType(I16, WIDTH)), align=2)
@@ -95,7 +100,10 @@ def load_part(b: Builder, p: Address, count: Value) -> Value:
             full = load(b, p), b.block
         with part:
             name, zeros = f"llvm.masked.load.v{WIDTH}f32.p0", FLOATS(None)
-            tail = call(b, name, FLOATS, p.of(I64(0), FLOATS), I32(4), _first(b, count), zeros), b.block
+            tail = (
+                call(b, name, FLOATS, p.of(I64(0), FLOATS), I32(4), _first(b, count), zeros),
+                b.block,
+            )
     result = b.phi(FLOATS)
     result.add_incoming(*full)
     result.add_incoming(*tail)

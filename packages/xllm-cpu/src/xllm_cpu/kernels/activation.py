@@ -23,7 +23,9 @@ _WIDTH_PER_TASK = 1024
 def _normal_cdf(x: Vector) -> Vector:
     """From formula 7.1.26 of Abramowitz and Stegun, which gives erf to 1.5e-7."""
     t = 1.0 / fma(maximum(x, 0.0 - x), 0.3275911 / math.sqrt(2.0), 1.0)
-    series = fma(fma(fma(fma(1.061405429, t, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
+    series = fma(
+        fma(fma(fma(1.061405429, t, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592
+    )
     tail = 0.5 * series * t * exp(-0.5 * x * x)
     return where_at_least(x, 0.0, 1.0 - tail, tail)
 
@@ -38,8 +40,12 @@ def _gate(arguments: Any, start: int, stop: int, column: int, thread: int) -> No
             elif kind == _GELU:
                 gate = gate * _normal_cdf(gate)
             else:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
-                gate = gate / (1.0 + exp(-math.sqrt(8.0 / math.pi) * gate * fma(gate * gate, 0.044715, 1.0)))
-            store_part(at(out, row) + i, gate * load_part(at(x, row) + width + i, width - i), width - i)
+                gate = gate / (
+                    1.0 + exp(-math.sqrt(8.0 / math.pi) * gate * fma(gate * gate, 0.044715, 1.0))
+                )
+            store_part(
+                at(out, row) + i, gate * load_part(at(x, row) + width + i, width - i), width - i
+            )
 
 
 class Gated:
@@ -49,5 +55,7 @@ class Gated:
     def __call__(self, x: Tensor) -> Tensor:
         width = x.shape[1] // 2
         out, columns = torch.empty(len(x), width, dtype=torch.float32), -(-width // _WIDTH_PER_TASK)
-        self._launch(_gate, out, x, width, self._kind, rows=len(x), rows_per_task=4, columns=columns)
+        self._launch(
+            _gate, out, x, width, self._kind, rows=len(x), rows_per_task=4, columns=columns
+        )
         return out

@@ -18,7 +18,18 @@ from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at, lane, strided
 from xllm_cpu.jit.tiles import STREAMS, product
-from xllm_cpu.jit.vectors import copy, exp, load, load_part, max_of, maximum, splat, store, store_part, sum_of
+from xllm_cpu.jit.vectors import (
+    copy,
+    exp,
+    load,
+    load_part,
+    max_of,
+    maximum,
+    splat,
+    store,
+    store_part,
+    sum_of,
+)
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.machine import WIDTH
 from xllm_cpu.memory import reserve
@@ -35,7 +46,18 @@ _COLUMNS = _SLOT, _POSITION, _FIRST_PAGE, _SPAN, _FOLLOWED = range(5)
 
 
 def _plan(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    plan, pages, slots, positions, query_starts, page_starts, sequences, page_size, longest, sharers = arguments[0]
+    (
+        plan,
+        pages,
+        slots,
+        positions,
+        query_starts,
+        page_starts,
+        sequences,
+        page_size,
+        longest,
+        sharers,
+    ) = arguments[0]
     task = plan
     for sequence in range(sequences):
         for row in range(query_starts[sequence], query_starts[sequence + 1]):
@@ -72,7 +94,9 @@ def _strip(cache: Pointer, pages: Pointer, page_size: int, position: int) -> Poi
 
 
 @function
-def _soften(scores: Pointer, keys: int, first: int, end: int, cap: float, mixed: Pointer, width: int) -> None:
+def _soften(
+    scores: Pointer, keys: int, first: int, end: int, cap: float, mixed: Pointer, width: int
+) -> None:
     """Turn one query's scores into weights, zero outside `first:end`, and rescale what it has mixed so far."""
     if cap:
         for i in range(0, keys, WIDTH):
@@ -98,16 +122,29 @@ def _soften(scores: Pointer, keys: int, first: int, end: int, cap: float, mixed:
 
 
 @function
-def _mix(mixed: Pointer, scores: Pointer, rows: int, source: Any, keys: int, size: int, ahead: Any) -> None:
+def _mix(
+    mixed: Pointer, scores: Pointer, rows: int, source: Any, keys: int, size: int, ahead: Any
+) -> None:
     """Add a block's values, weighted, while the keys that come next are fetched."""
     cache, pages, page_size, block, gathered = source
     later_pages, later, later_end = ahead
     panels = (size + WIDTH - 1) // WIDTH
     for i in range(0, keys, WIDTH):
         values = strided(_strip(cache, pages, page_size, block + i) + size * WIDTH, WIDTH * WIDTH)
-        fetch = strided(_strip(cache, later_pages, page_size, min(later + i, later_end - 1)), size * WIDTH // STREAMS)
+        fetch = strided(
+            _strip(cache, later_pages, page_size, min(later + i, later_end - 1)),
+            size * WIDTH // STREAMS,
+        )
         if rows <= _GATHER_ABOVE:
-            product(mixed, scores + i, rows, values, (panels, WIDTH, min(WIDTH, keys - i), 0), True, fetch)
+            product(
+                mixed,
+                scores + i,
+                rows,
+                values,
+                (panels, WIDTH, min(WIDTH, keys - i), 0),
+                True,
+                fetch,
+            )
             continue
         for panel in range(panels):
             for token in range(WIDTH):
@@ -123,21 +160,35 @@ def _reads_alike(one: Pointer, other: Pointer, pages: Pointer, page_size: int, b
         return True
     last = block + _BLOCK - 1
     whole = min(one[_POSITION], other[_POSITION]) >= last
-    return bool(whole and pages[one[_FIRST_PAGE] + last // page_size] == pages[other[_FIRST_PAGE] + last // page_size])
+    return bool(
+        whole
+        and pages[one[_FIRST_PAGE] + last // page_size]
+        == pages[other[_FIRST_PAGE] + last // page_size]
+    )
 
 
 def _attend(arguments: Any, row: int, stop: int, head: int, thread: int) -> None:
     out, q, cache, head_stride, plan, pages, scratch, gathered = arguments[0][:8]
     page_size, group, size, scale, window, cap = arguments[0][8:]
     plan = at(plan, row)
-    span, cache, padded = plan[_SPAN], cache + head * head_stride, (size + WIDTH - 1) // WIDTH * WIDTH
+    span, cache, padded = (
+        plan[_SPAN],
+        cache + head * head_stride,
+        (size + WIDTH - 1) // WIDTH * WIDTH,
+    )
     if span == 0:
         return
-    scores, gathered = strided(at(scratch, thread), _SCORES), strided(at(gathered, thread), _BLOCK * WIDTH)
+    scores, gathered = (
+        strided(at(scratch, thread), _SCORES),
+        strided(at(gathered, thread), _BLOCK * WIDTH),
+    )
     queries = strided(at(scores, span * group), padded)
     mixed, earliest, latest = at(queries, span * group), plan[_POSITION], plan[_POSITION]
     for token in range(span):
-        earliest, latest = min(earliest, at(plan, token)[_POSITION]), max(latest, at(plan, token)[_POSITION])
+        earliest, latest = (
+            min(earliest, at(plan, token)[_POSITION]),
+            max(latest, at(plan, token)[_POSITION]),
+        )
         for r in range(token * group, (token + 1) * group):
             query = at(q, row + token) + ((head - token) * group + r) * size
             for i in range(0, size, WIDTH):
@@ -149,7 +200,9 @@ def _attend(arguments: Any, row: int, stop: int, head: int, thread: int) -> None
         last = 0
         while last < span:  # a run of tokens that read the same keys here
             first, last, end = last, last + 1, at(plan, last)[_POSITION] + 1
-            while last < span and _reads_alike(at(plan, first), at(plan, last), pages, page_size, block):
+            while last < span and _reads_alike(
+                at(plan, first), at(plan, last), pages, page_size, block
+            ):
                 last, end = last + 1, max(end, at(plan, last)[_POSITION] + 1)
             top, rows, keys = first * group, (last - first) * group, min(_BLOCK, end - block)
             if keys <= 0:
@@ -158,15 +211,34 @@ def _attend(arguments: Any, row: int, stop: int, head: int, thread: int) -> None
             for i in range(0, keys, WIDTH):
                 strip = _strip(cache, own, page_size, block + i)
                 values = strided(strip + size * WIDTH, size * WIDTH // STREAMS)
-                product(at(scores, top) + i, at(queries, top), rows, strip, (1, WIDTH, size, 0), False, values)
+                product(
+                    at(scores, top) + i,
+                    at(queries, top),
+                    rows,
+                    strip,
+                    (1, WIDTH, size, 0),
+                    False,
+                    values,
+                )
             for r in range(top, top + rows):
-                visible, whole = at(plan, r // group)[_POSITION] + 1 - block, (keys + WIDTH - 1) // WIDTH * WIDTH
+                visible, whole = (
+                    at(plan, r // group)[_POSITION] + 1 - block,
+                    (keys + WIDTH - 1) // WIDTH * WIDTH,
+                )
                 _soften(at(scores, r), whole, visible - window, visible, cap, at(mixed, r), size)
             following = at(plan, last - 1 + at(plan, last - 1)[_FOLLOWED])
             ahead = pages + following[_FIRST_PAGE], 0, following[_POSITION] + 1
             if block + _BLOCK < end:
                 ahead = own, block + _BLOCK, end
-            _mix(at(mixed, top), at(scores, top), rows, (cache, own, page_size, block, gathered), keys, size, ahead)
+            _mix(
+                at(mixed, top),
+                at(scores, top),
+                rows,
+                (cache, own, page_size, block, gathered),
+                keys,
+                size,
+                ahead,
+            )
 
     for r in range(span * group):
         target = at(out, row + r // group) + (head * group + r % group) * size
@@ -198,7 +270,10 @@ class PagedAttention:
     def allocate(self, pages: int) -> list[Tensor]:
         """A strip's layers lie together, so that what is resident is what is in use, to one huge page."""
         strips = reserve(pages * self.bytes_per_page).view(self._dtype).view(-1, self._strip_stride)
-        return [strips[:, layer * self._spec.kv_heads * self._head_stride :] for layer in range(self._spec.layers)]
+        return [
+            strips[:, layer * self._spec.kv_heads * self._head_stride :]
+            for layer in range(self._spec.layers)
+        ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         if bucket is None:
@@ -208,16 +283,32 @@ class PagedAttention:
             plan.pages[: len(layout.pages)] = layout.pages
         page_size, sharers = self._spec.page_size, max(_SHARED_QUERIES_PER_TASK // self._group, 1)
         sequences = layout.query_starts, layout.page_starts, layout.sequences
-        self._launch(_plan, *plan, layout.slots, layout.positions, *sequences, page_size, self._span, sharers, rows=1)
+        self._launch(
+            _plan,
+            *plan,
+            layout.slots,
+            layout.positions,
+            *sequences,
+            page_size,
+            self._span,
+            sharers,
+            rows=1,
+        )
         return plan
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan
+    ) -> tuple[Tensor, Tensor]:
         spec, out = self._spec, torch.empty(q.shape, dtype=torch.float32)
         written = cache, self._head_stride, k, v, plan.rows, spec.head_size
         self._launch(_write, *written, rows=len(q), rows_per_task=WIDTH, columns=spec.kv_heads)
         data = out, q, cache, self._head_stride, *plan, self._scratch, self._gathered
         shape = spec.page_size, self._group, spec.head_size
-        scoring = float(spec.scale), spec.windows[layer] or spec.max_context, float(spec.soft_cap or 0)
+        scoring = (
+            float(spec.scale),
+            spec.windows[layer] or spec.max_context,
+            float(spec.soft_cap or 0),
+        )
         self._launch(_attend, *data, *shape, *scoring, rows=len(q), columns=spec.kv_heads)
         return out, cache
 

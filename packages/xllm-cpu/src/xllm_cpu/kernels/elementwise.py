@@ -24,9 +24,22 @@ def _scale_add(arguments: Any, start: int, stop: int, column: int, thread: int) 
                 store_part(at(out, row) + part * out_step + i, value, width - i)
 
 
-def scale_add(launch: Launcher, out: Tensor, x: Tensor, scale: float = 1.0, y: Tensor | None = None) -> Tensor:
+def scale_add(
+    launch: Launcher, out: Tensor, x: Tensor, scale: float = 1.0, y: Tensor | None = None
+) -> Tensor:
     """`out = x * scale + y`, for one shape: `[rows, width]` or `[rows, parts, width]`."""
-    operands = [each for tensor in (out, x, x if y is None else y) for each in (tensor, tensor.stride(1))]
+    operands = [
+        each for tensor in (out, x, x if y is None else y) for each in (tensor, tensor.stride(1))
+    ]
     parts = x.shape[1] if x.ndim == 3 else 1
-    launch(_scale_add, *operands, y is not None, parts, x.shape[-1], float(scale), rows=len(x), rows_per_task=4)
+    launch(
+        _scale_add,
+        *operands,
+        y is not None,
+        parts,
+        x.shape[-1],
+        float(scale),
+        rows=len(x),
+        rows_per_task=4,
+    )
     return out

@@ -22,7 +22,9 @@ _ROWS_PER_TASK = 96
 
 
 @function
-def _multiply(out: Pointer, x: Pointer, rows: int, packed: Pointer, task: int, shape: Any, add: bool) -> None:
+def _multiply(
+    out: Pointer, x: Pointer, rows: int, packed: Pointer, task: int, shape: Any, add: bool
+) -> None:
     """A task has a panel from each part of the matrix, so that a thread's tasks read on where the last left off."""
     panels, tasks, depth, group = shape
     w, count = every(at(packed, task), tasks), (panels - task + tasks - 1) // tasks
@@ -72,7 +74,9 @@ class _Product:
 
     def _prepared(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self._panels.inputs:
-            raise ValueError(f"rows of {x.shape[-1]} cannot go through a projection of {self._panels.inputs} inputs")
+            raise ValueError(
+                f"rows of {x.shape[-1]} cannot go through a projection of {self._panels.inputs} inputs"
+            )
         if self._order is not None:
             given, x = x, torch.empty(x.shape, dtype=torch.float32)
             self._launch(_reorder, x, given, self._order, x.shape[1], rows=len(x))
@@ -83,7 +87,11 @@ class Projection(_Product):
     """Of `[rows, inputs]`, or with a stack of weights of `[rows, heads, inputs]`."""
 
     def __init__(
-        self, launch: Launcher, weights: WeightStore, weight: Tensor | Quantized, bias: Tensor | None = None
+        self,
+        launch: Launcher,
+        weights: WeightStore,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
     ) -> None:
         super().__init__(launch, weights, weight)
         self._biased = bias is not None
@@ -93,8 +101,18 @@ class Projection(_Product):
 
     def __call__(self, x: Tensor) -> Tensor:
         out, x = torch.empty(*x.shape[:-1], self._width, dtype=torch.float32), self._prepared(x)
-        arguments, columns = (out, x, x.stride(1), self._bias, self._biased), self._panels.matrices * self._tasks
-        self._launch(_project, *arguments, *self._weights, rows=len(x), rows_per_task=_ROWS_PER_TASK, columns=columns)
+        arguments, columns = (
+            (out, x, x.stride(1), self._bias, self._biased),
+            self._panels.matrices * self._tasks,
+        )
+        self._launch(
+            _project,
+            *arguments,
+            *self._weights,
+            rows=len(x),
+            rows_per_task=_ROWS_PER_TASK,
+            columns=columns,
+        )
         return out if self._width == self._panels.outputs else out[..., : self._panels.outputs]
 
     def lookup(self, tokens: Tensor, first: int = 0) -> Tensor:
@@ -104,14 +122,28 @@ class Projection(_Product):
 
 class Experts(_Product):
     def __init__(
-        self, launch: Launcher, weights: WeightStore, weight: Tensor | Quantized, activation: GatedActivation | None
+        self,
+        launch: Launcher,
+        weights: WeightStore,
+        weight: Tensor | Quantized,
+        activation: GatedActivation | None,
     ) -> None:
         super().__init__(launch, weights, weight)
         self._activation = activation
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
         out, experts = torch.empty(len(x), self._width, dtype=torch.float32), self._panels.matrices
-        arguments, columns = (out, x := self._prepared(x), counts, experts), min(experts, len(x)) * self._tasks
-        self._launch(_project_experts, *arguments, *self._weights, rows=len(x), rows_per_task=ALL_ROWS, columns=columns)
+        arguments, columns = (
+            (out, x := self._prepared(x), counts, experts),
+            min(experts, len(x)) * self._tasks,
+        )
+        self._launch(
+            _project_experts,
+            *arguments,
+            *self._weights,
+            rows=len(x),
+            rows_per_task=ALL_ROWS,
+            columns=columns,
+        )
         out = out[:, : self._panels.outputs]
         return self._activation(out) if self._activation else out

@@ -30,7 +30,11 @@ def _norm(arguments: Any, start: int, stop: int, column: int, thread: int) -> No
 
 class RmsNorm:
     def __init__(self, launch: Launcher, weight: Tensor, eps: float) -> None:
-        self._launch, self._weight, self._eps = launch, weight.to(torch.float32, copy=True), float(eps)
+        self._launch, self._weight, self._eps = (
+            launch,
+            weight.to(torch.float32, copy=True),
+            float(eps),
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         out, total = torch.empty(x.shape, dtype=torch.float32), x if residual is None else residual

@@ -71,7 +71,10 @@ def _look_up(arguments: Any, start: int, stop: int, column: int, thread: int) ->
             if bits == 0 or not held:
                 target[k] = float(source[k * WIDTH]) if held else 0.0
                 continue
-            header, word = int(source[k // group * (group * bits // 32 + 1) * WIDTH]), k * bits // 32 + k // group + 1
+            header, word = (
+                int(source[k // group * (group * bits // 32 + 1) * WIDTH]),
+                k * bits // 32 + k // group + 1,
+            )
             code = int(source[word * WIDTH]) >> k % 2 * 16 + k // 2 * bits % 16 & 2**bits - 1
             code = np.int16(code) if bits == 16 else code - (header & 255)
             target[k] = code * np.int32(header & ~255).view(np.float32)
@@ -110,22 +113,48 @@ class Panels:
         bits, self.group = weight.bits if isinstance(weight, Quantized) else 16, _group(weight) or 0
         self.depth = -(-self.inputs // self.group) * self.group
         vectors = self.depth * bits // 32 + self.depth // self.group
-        self.packed = Tagged(store.take((self.matrices * self.count, vectors, WIDTH), torch.int32), f"fixed{bits}")
+        self.packed = Tagged(
+            store.take((self.matrices * self.count, vectors, WIDTH), torch.int32), f"fixed{bits}"
+        )
         if isinstance(weight, Quantized):
-            codes = functional.pad(weight.codes, (0, spare)) if (spare := self.depth - self.inputs) else weight.codes
-            self._pack(_pack_codes, [codes, weight.scales, weight.zeros], self.inputs, self.group, weight.group)
+            codes = (
+                functional.pad(weight.codes, (0, spare))
+                if (spare := self.depth - self.inputs)
+                else weight.codes
+            )
+            self._pack(
+                _pack_codes,
+                [codes, weight.scales, weight.zeros],
+                self.inputs,
+                self.group,
+                weight.group,
+            )
         else:
             wide = torch.empty(launch.threads, self.inputs, dtype=torch.float32)
-            rounded = torch.empty(launch.threads * WIDTH, row_words(self.inputs, self.group), dtype=torch.int32)
+            rounded = torch.empty(
+                launch.threads * WIDTH, row_words(self.inputs, self.group), dtype=torch.int32
+            )
             self._pack(_pack_rounded, [weight], self.inputs, self.group, vectors, wide, rounded)
 
     def rows(self, tokens: Tensor, first: int) -> Tensor:
         out = torch.empty(len(tokens), self.inputs, dtype=torch.float32)
-        self._launch(_look_up, out, tokens, first, self.outputs, self.packed, self.inputs, self.group, rows=len(tokens))
+        self._launch(
+            _look_up,
+            out,
+            tokens,
+            first,
+            self.outputs,
+            self.packed,
+            self.inputs,
+            self.group,
+            rows=len(tokens),
+        )
         return out
 
     def _pack(self, kernel: Kernel, sources: list[Tensor], *rest: Argument) -> None:
         stacks = (source.contiguous().view(self.matrices, self.outputs, -1) for source in sources)
-        for panels, *matrix in zip(torch.split(self.packed.tensor, self.count), *stacks, strict=True):
+        for panels, *matrix in zip(
+            torch.split(self.packed.tensor, self.count), *stacks, strict=True
+        ):
             target = Tagged(panels, self.packed.element)
             self._launch(kernel, target, *matrix, *rest, rows=self.outputs, rows_per_task=WIDTH)

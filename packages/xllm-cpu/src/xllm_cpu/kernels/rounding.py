@@ -35,17 +35,28 @@ def round_row(target: Pointer, row: Pointer, depth: int, group: int, by_twos: np
         least = math.sqrt(max_of(peaks)) / _LARGEST + _LEAST_SCALE
         scale = np.float32(least if by_length < least else by_length)
         if by_twos and math.isfinite(scale):
-            scale = np.uint32(np.float32(scale).view(np.uint32) + 0x7FFFFF & 0x7F800000).view(np.float32)
+            scale = np.uint32(np.float32(scale).view(np.uint32) + 0x7FFFFF & 0x7F800000).view(
+                np.float32
+            )
         for i in range(0, group, WIDTH):
             value = load_part(source + i, count - i) * (1.0 / scale)
             total = total + store_rounded(target + g * words + 1 + i // 2, value)
-        as_floats(target)[g * words], as_floats(target)[groups * words + g] = scale, sum_of(total) * scale
+        as_floats(target)[g * words], as_floats(target)[groups * words + g] = (
+            scale,
+            sum_of(total) * scale,
+        )
 
 
 def _round(arguments: Any, start: int, stop: int, head: int, thread: int) -> None:
     out, out_step, x, x_step, depth, group = arguments[0]
     for row in range(start, stop):
-        round_row(at(out, row) + head * out_step, at(x, row) + head * x_step, depth, group, np.bool_(False))
+        round_row(
+            at(out, row) + head * out_step,
+            at(x, row) + head * x_step,
+            depth,
+            group,
+            np.bool_(False),
+        )
 
 
 def row_words(depth: int, group: int) -> int:
@@ -56,5 +67,16 @@ def round_rows(launch: Launcher, x: Tensor, group: int) -> Tensor:
     """Of `[rows, depth]` or `[rows, heads, depth]`."""
     depth, heads = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
     out = torch.empty(*x.shape[:-1], row_words(depth, group), dtype=torch.int32)
-    launch(_round, out, out.stride(1), x, x.stride(1), depth, group, rows=len(x), rows_per_task=4, columns=heads)
+    launch(
+        _round,
+        out,
+        out.stride(1),
+        x,
+        x.stride(1),
+        depth,
+        group,
+        rows=len(x),
+        rows_per_task=4,
+        columns=heads,
+    )
     return out

@@ -24,7 +24,9 @@ def _first_best(values: Pointer, count: int) -> int:
 
 
 @function
-def _drop_groups(merits: Pointer, totals: Pointer, groups: int, size: int, judges: int, kept: int) -> None:
+def _drop_groups(
+    merits: Pointer, totals: Pointer, groups: int, size: int, judges: int, kept: int
+) -> None:
     """Rule out the experts of all but the `kept` best groups, each judged by its one or two best."""
     for group in range(groups):
         first = second = -math.inf
@@ -39,14 +41,18 @@ def _drop_groups(merits: Pointer, totals: Pointer, groups: int, size: int, judge
 
 
 def _choose(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    choices, weights, logits, bias, scratch, experts, chosen, softmax, normalize, scale = arguments[0][:10]
+    choices, weights, logits, bias, scratch, experts, chosen, softmax, normalize, scale = arguments[
+        0
+    ][:10]
     groups, judges, kept, first_held, held = arguments[0][10:]
     scores, merits = at(scratch, thread), at(scratch, thread) + experts
     for row in range(start, stop):
         values, total = at(logits, row), 0.0
         peak = values[_first_best(values, experts)]
         for i in range(experts):
-            scores[i] = math.exp(values[i] - peak) if softmax else 1.0 / (1.0 + math.exp(-values[i]))
+            scores[i] = (
+                math.exp(values[i] - peak) if softmax else 1.0 / (1.0 + math.exp(-values[i]))
+            )
             total += scores[i]
         for i in range(experts):
             scores[i] /= total if softmax else 1.0
@@ -59,8 +65,12 @@ def _choose(arguments: Any, start: int, stop: int, column: int, thread: int) -> 
             total += scores[best]
         for k in range(chosen):
             expert = at(choices, row)[k]
-            at(choices, row)[k] = own = (expert - first_held) % experts  # the experts on this device come first
-            at(weights, row)[k] = scores[expert] * (scale / total if normalize else scale) if own < held else 0.0
+            at(choices, row)[k] = own = (
+                expert - first_held
+            ) % experts  # the experts on this device come first
+            at(weights, row)[k] = (
+                scores[expert] * (scale / total if normalize else scale) if own < held else 0.0
+            )
 
 
 def _sort(arguments: Any, start: int, rows: int, column: int, thread: int) -> None:
@@ -82,7 +92,9 @@ def _spread(arguments: Any, start: int, stop: int, k: int, thread: int) -> None:
     out, x, places, width = arguments[0]
     for row in range(start, stop):
         for i in range(0, width, WIDTH):
-            store_part(at(out, at(places, row)[k]) + i, load_part(at(x, row) + i, width - i), width - i)
+            store_part(
+                at(out, at(places, row)[k]) + i, load_part(at(x, row) + i, width - i), width - i
+            )
 
 
 def _combine(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
@@ -92,7 +104,11 @@ def _combine(arguments: Any, start: int, stop: int, column: int, thread: int) ->
             total = splat(0.0)
             for k in range(chosen):
                 if at(weights, row)[k] != 0:
-                    total = fma(load_part(at(y, at(places, row)[k]) + i, width - i), at(weights, row)[k], total)
+                    total = fma(
+                        load_part(at(y, at(places, row)[k]) + i, width - i),
+                        at(weights, row)[k],
+                        total,
+                    )
             store_part(at(out, row) + i, total, width - i)
 
 
@@ -104,19 +120,37 @@ class Routes:
 
     def dispatch(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
         spec, (rows, width) = self._spec, x.shape
-        places, weights = (torch.empty(rows, spec.chosen, dtype=dtype) for dtype in (torch.int32, torch.float32))
+        places, weights = (
+            torch.empty(rows, spec.chosen, dtype=dtype) for dtype in (torch.int32, torch.float32)
+        )
         data = places, weights, logits, self._bias, self._scratch, spec.experts, spec.chosen
         scoring = spec.scoring == "softmax", spec.normalize, float(spec.scale)
-        held, groups = spec.held or range(spec.experts), (spec.groups, spec.group_judges, spec.chosen_groups)
-        self._launch(_choose, *data, *scoring, *groups, held.start, len(held), rows=rows, rows_per_task=4)
+        held, groups = (
+            spec.held or range(spec.experts),
+            (spec.groups, spec.group_judges, spec.chosen_groups),
+        )
         self._launch(
-            _sort, places, self._counts, self._ends, spec.experts, spec.chosen, rows=rows, rows_per_task=ALL_ROWS
+            _choose, *data, *scoring, *groups, held.start, len(held), rows=rows, rows_per_task=4
+        )
+        self._launch(
+            _sort,
+            places,
+            self._counts,
+            self._ends,
+            spec.experts,
+            spec.chosen,
+            rows=rows,
+            rows_per_task=ALL_ROWS,
         )
         out = torch.empty(rows * spec.chosen, width, dtype=torch.float32)
-        self._launch(_spread, out, x, places, width, rows=rows, rows_per_task=16, columns=spec.chosen)
+        self._launch(
+            _spread, out, x, places, width, rows=rows, rows_per_task=16, columns=spec.chosen
+        )
         return out, self._counts[: len(held)], (places, weights)
 
     def combine(self, y: Tensor, routes: tuple[Tensor, Tensor]) -> Tensor:
         out = torch.empty(len(routes[0]), y.shape[1], dtype=torch.float32)
-        self._launch(_combine, out, y, *routes, self._spec.chosen, y.shape[1], rows=len(out), rows_per_task=4)
+        self._launch(
+            _combine, out, y, *routes, self._spec.chosen, y.shape[1], rows=len(out), rows_per_task=4
+        )
         return out

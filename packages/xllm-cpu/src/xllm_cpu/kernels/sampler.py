@@ -76,10 +76,17 @@ def _rank(values: Pointer, vocab: int, top: int, kept: Pointer, tokens: Pointer)
 
 
 def _sample(arguments: Any, row: int, stop: int, column: int, thread: int) -> None:
-    chosen, logprobs, top_tokens, top_logprobs, logits, vocab, all_values, all_kept, all_tokens = arguments[0][:9]
+    chosen, logprobs, top_tokens, top_logprobs, logits, vocab, all_values, all_kept, all_tokens = (
+        arguments[0][:9]
+    )
     forced, temperature, top_k, top_p, min_p, key, wanted = arguments[0][9:16]
     starts, edited, scales, shifts, mask_rows, masks = arguments[0][16:]
-    logits, values, kept, tokens = at(logits, row), at(all_values, thread), at(all_kept, thread), at(all_tokens, thread)
+    logits, values, kept, tokens = (
+        at(logits, row),
+        at(all_values, thread),
+        at(all_kept, thread),
+        at(all_tokens, thread),
+    )
     for i in range(0, vocab, WIDTH):
         store(values + i, load_part(logits + i, vocab - i))
     store(values + vocab, -math.inf)
@@ -94,13 +101,22 @@ def _sample(arguments: Any, row: int, stop: int, column: int, thread: int) -> No
         value = values[edited[i]]
         values[edited[i]] = (value / scales[i] if value > 0 else value * scales[i]) + shifts[i]
     for i in range(0, vocab if mask_rows[row] >= 0 else 0, WIDTH):
-        store(values + i, where_bits(at(masks, mask_rows[row])[i // 32] >> i % 32, load(values + i), -math.inf))
+        store(
+            values + i,
+            where_bits(at(masks, mask_rows[row])[i // 32] >> i % 32, load(values + i), -math.inf),
+        )
 
     token = forced[row]
     if not math.isfinite(log_total):
         token = -1
     elif token < 0:
-        token = _draw(values, vocab, kept, tokens, (temperature[row], top_k[row], top_p[row], min_p[row], at(key, row)))
+        token = _draw(
+            values,
+            vocab,
+            kept,
+            tokens,
+            (temperature[row], top_k[row], top_p[row], min_p[row], at(key, row)),
+        )
     chosen[row], logprobs[row] = token, logits[max(token, 0)] - log_total
 
 
@@ -108,7 +124,9 @@ class RowSampler:
     def __init__(self, launch: Launcher, vocab_size: int) -> None:
         self._launch, self._vocab = launch, vocab_size
         shape = launch.threads, -(-vocab_size // WIDTH) * WIDTH + 2 * WIDTH
-        self._scratch = [torch.zeros(shape, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)]
+        self._scratch = [
+            torch.zeros(shape, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)
+        ]
 
     def __call__(self, logits: Tensor, batch: SampleBatch) -> Sampled:
         rows, top = len(logits), max(batch.most_logprobs, 0)
@@ -118,7 +136,24 @@ class RowSampler:
             torch.zeros(rows, top, dtype=torch.int32),
             torch.zeros(rows, top, dtype=torch.float32),
         )
-        settings = batch.forced, batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.key, batch.logprobs
-        edits = batch.edit_starts, batch.edit_tokens, batch.edit_scales, batch.edit_shifts, batch.mask_rows, batch.masks
-        self._launch(_sample, *out, logits, self._vocab, *self._scratch, *settings, *edits, rows=rows)
+        settings = (
+            batch.forced,
+            batch.temperature,
+            batch.top_k,
+            batch.top_p,
+            batch.min_p,
+            batch.key,
+            batch.logprobs,
+        )
+        edits = (
+            batch.edit_starts,
+            batch.edit_tokens,
+            batch.edit_scales,
+            batch.edit_shifts,
+            batch.mask_rows,
+            batch.masks,
+        )
+        self._launch(
+            _sample, *out, logits, self._vocab, *self._scratch, *settings, *edits, rows=rows
+        )
         return out

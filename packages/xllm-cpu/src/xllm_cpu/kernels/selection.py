@@ -9,7 +9,16 @@ import numpy as np
 
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer
-from xllm_cpu.jit.vectors import any_at_least, load, max_of, maximum, splat, store, sum_of, where_at_least
+from xllm_cpu.jit.vectors import (
+    any_at_least,
+    load,
+    max_of,
+    maximum,
+    splat,
+    store,
+    sum_of,
+    where_at_least,
+)
 from xllm_cpu.machine import WIDTH
 
 GROUPS = 1024
@@ -49,7 +58,9 @@ def cut(values: Pointer, weights: Pointer, weighted: np.bool_, count: int, targe
         level = np.uint32(trial ^ 0x80000000 if trial >> 31 else ~trial).view(np.float32)
         total = splat(0.0)
         for i in range(0, count, WIDTH):
-            total = total + where_at_least(load(values + i), level, load(weights + i) if weighted else splat(1.0), 0.0)
+            total = total + where_at_least(
+                load(values + i), level, load(weights + i) if weighted else splat(1.0), 0.0
+            )
         if sum_of(total) >= target:
             bound, bits = max(float(level), LOWEST), trial
     return bound

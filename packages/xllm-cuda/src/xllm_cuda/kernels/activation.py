@@ -23,7 +23,12 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @kernel
 def _gate(
-    out: tl.tensor, x: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr
+    out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, gates = columns < WIDTH, x + row * stride + columns
@@ -38,5 +43,7 @@ class Gated:
     def __call__(self, x: Tensor) -> Tensor:
         width = x.shape[1] // 2
         out = x.new_empty(len(x), width)
-        _gate[len(x), triton.cdiv(width, _BLOCK)](out, x, x.stride(0), width, self._activation, _BLOCK)
+        _gate[len(x), triton.cdiv(width, _BLOCK)](
+            out, x, x.stride(0), width, self._activation, _BLOCK
+        )
         return out

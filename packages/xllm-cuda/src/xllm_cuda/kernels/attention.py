@@ -36,7 +36,10 @@ def attend(
     # The tile's rows are its tokens times the query heads that share this KV head.
     tokens, heads = tl.arange(0, ROWS) // GROUP, kv_head * GROUP + tl.arange(0, ROWS) % GROUP
     rows, channels = (first_row + tokens).to(tl.int64), tl.arange(0, CHANNELS)[None, :]
-    inside, columns = (tokens < count)[:, None] & (channels < SIZE), heads[:, None] * SIZE + channels
+    inside, columns = (
+        (tokens < count)[:, None] & (channels < SIZE),
+        heads[:, None] * SIZE + channels,
+    )
     queries = tl.load(q + rows[:, None] * q_stride + columns, inside, 0.0)
 
     start, end = 0 * position, position + count
@@ -54,7 +57,9 @@ def attend(
         slots = tl.load(pages + keys // PAGE, keys < end, 0).to(tl.int64) * PAGE + keys % PAGE
         stored = cache + (slots[:, None] * 2 * (HEADS // GROUP) + kv_head) * SIZE + channels
         present = (keys < end)[:, None] & (channels < SIZE)
-        scores = tl.dot(queries, tl.trans(tl.load(stored, present, 0.0)), input_precision="ieee") * scale
+        scores = (
+            tl.dot(queries, tl.trans(tl.load(stored, present, 0.0)), input_precision="ieee") * scale
+        )
         if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         age = (position + tokens)[:, None] - keys[None, :]
@@ -65,7 +70,9 @@ def attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
         values = tl.load(stored + (HEADS // GROUP) * SIZE, present, 0.0)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+        mixed = tl.dot(
+            weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee"
+        )
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
 
     if SPLITS > 1:  # the tile is one token

@@ -42,7 +42,10 @@ def _multiply(
     if expert >= EXPERTS:
         return
     own = (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS + tl.arange(0, ROWS)[:, None]
-    rows, live = (tl.sum(tl.where(before, sizes, 0)) + own).to(tl.int64), own < tl.load(counts + expert)
+    rows, live = (
+        (tl.sum(tl.where(before, sizes, 0)) + own).to(tl.int64),
+        own < tl.load(counts + expert),
+    )
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first = expert.to(tl.int64) * (WIDTH if KIND is None else 2 * WIDTH) + columns
 
@@ -54,7 +57,9 @@ def _multiply(
         values = load_weights(weight, scales, zeros, first, k[:, None], present, DEPTH, CODE, GROUP)
         gate = tl.dot(inputs, values.to(inputs.dtype), gate, input_precision="ieee")
         if KIND is not None:
-            values = load_weights(weight, scales, zeros, first + WIDTH, k[:, None], present, DEPTH, CODE, GROUP)
+            values = load_weights(
+                weight, scales, zeros, first + WIDTH, k[:, None], present, DEPTH, CODE, GROUP
+            )
             up = tl.dot(inputs, values.to(inputs.dtype), up, input_precision="ieee")
     if KIND is not None:
         gate = activate(gate, KIND) * up
@@ -67,7 +72,10 @@ class Experts:
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
         (experts, outputs, depth), (x, weight) = self._weight.shape, operands(x, self._weight)
-        width, rows = outputs // 2 if self._activation else outputs, 16 if len(x) <= 16 * experts else 64
+        width, rows = (
+            outputs // 2 if self._activation else outputs,
+            16 if len(x) <= 16 * experts else 64,
+        )
         out, most_tiles = x.new_empty(len(x), width), len(x) // rows + min(experts, len(x))
         _multiply[most_tiles, triton.cdiv(width, _COLUMNS)](
             *(out, x, x.stride(0), counts, *weight, experts, depth, width, self._activation),

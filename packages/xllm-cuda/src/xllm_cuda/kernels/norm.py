@@ -27,7 +27,11 @@ def _norm(
         values += tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
         tl.store(sums, values, inside)
     normed = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + row * WIDTH + columns, normed * tl.load(weight + columns, inside).to(tl.float32), inside)
+    tl.store(
+        out + row * WIDTH + columns,
+        normed * tl.load(weight + columns, inside).to(tl.float32),
+        inside,
+    )
 
 
 class RmsNorm:

@@ -29,11 +29,17 @@ def load_weights(
         values = tl.load(weight + rows * DEPTH + k, present, 0.0)
     else:
         if CODE == "int4":
-            codes = tl.load(weight + rows * ((DEPTH + 1) // 2) + k // 2, present, 0).to(tl.int32) >> k % 2 * 4 & 15
+            codes = (
+                tl.load(weight + rows * ((DEPTH + 1) // 2) + k // 2, present, 0).to(tl.int32)
+                >> k % 2 * 4
+                & 15
+            )
         else:
             codes = tl.load(weight + rows * DEPTH + k, present, 0).to(tl.int32)
         groups = rows * ((DEPTH + GROUP - 1) // GROUP) + k // GROUP
-        if CODE == "fp8":  # by way of float16, whose exponent is biased by 8 more; Ampere has no conversion
+        if (
+            CODE == "fp8"
+        ):  # by way of float16, whose exponent is biased by 8 more; Ampere has no conversion
             halves = ((codes & 128) << 8 | (codes & 127) << 7).to(tl.uint16)
             levels = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
         else:
@@ -66,7 +72,9 @@ def _project(
         k = start + tl.arange(0, STEP)
         inputs = tl.load(x + rows * stride + k[None, :], (rows < count) & (k[None, :] < DEPTH), 0.0)
         present = (k[:, None] < DEPTH) & (columns < WIDTH)
-        values = load_weights(weight, scales, zeros, columns, k[:, None], present, DEPTH, CODE, GROUP)
+        values = load_weights(
+            weight, scales, zeros, columns, k[:, None], present, DEPTH, CODE, GROUP
+        )
         total = tl.dot(inputs, values.to(inputs.dtype), total, input_precision="ieee")
     tl.store(out + rows * WIDTH + columns, total, (rows < count) & (columns < WIDTH))
 
@@ -83,7 +91,12 @@ class QuantizedProjection(Projection):
     def forward(self, x: Tensor) -> Tensor:
         """Few rows take narrow tiles, so that enough of them read the weights at once."""
         (width, depth), (x, weight) = self.weight.shape, operands(x, self.weight)
-        out, (rows, columns) = x.new_empty(len(x), width), (16, 32) if len(x) <= _FEW_ROWS else (64, 64)
+        out, (rows, columns) = (
+            x.new_empty(len(x), width),
+            (16, 32) if len(x) <= _FEW_ROWS else (64, 64),
+        )
         grid = triton.cdiv(len(x), rows), triton.cdiv(width, columns)
-        _project[grid](out, x, x.stride(0), len(x), *weight, depth, width, rows, columns, 128 // x.itemsize)
+        _project[grid](
+            out, x, x.stride(0), len(x), *weight, depth, width, rows, columns, 128 // x.itemsize
+        )
         return out if self.bias is None else out + self.bias

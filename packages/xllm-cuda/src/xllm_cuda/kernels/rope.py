@@ -9,9 +9,17 @@ from xllm_cuda.kernels import kernel
 
 @kernel
 def _halves(
-    start: tl.tensor, at: tl.tensor, inside: tl.tensor, angles: tl.tensor, HALF: tl.constexpr, ROTATE: tl.constexpr
+    start: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    angles: tl.tensor,
+    HALF: tl.constexpr,
+    ROTATE: tl.constexpr,
 ) -> tl.tensor:
-    first, second = tl.load(start + at, inside).to(tl.float32), tl.load(start + at + HALF, inside).to(tl.float32)
+    first, second = (
+        tl.load(start + at, inside).to(tl.float32),
+        tl.load(start + at + HALF, inside).to(tl.float32),
+    )
     if ROTATE:
         cos, sin = tl.load(angles, inside), tl.load(angles + HALF, inside)
         first, second = first * cos - second * sin, second * cos + first * sin
@@ -20,7 +28,12 @@ def _halves(
 
 @kernel
 def _store(
-    start: tl.tensor, at: tl.tensor, inside: tl.tensor, first: tl.tensor, second: tl.tensor, HALF: tl.constexpr
+    start: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    HALF: tl.constexpr,
 ) -> None:
     tl.store(start + at, first, inside)
     tl.store(start + at + HALF, second, inside)
@@ -67,14 +80,26 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, size: int, rope: tuple[Tensor, Tensor] | None, store: tuple[Tensor, Tensor, Tensor] | None
+    q: Tensor,
+    k: Tensor,
+    size: int,
+    rope: tuple[Tensor, Tensor] | None,
+    store: tuple[Tensor, Tensor, Tensor] | None,
 ) -> None:
     """`rope` is the table and the positions. `store` is the values, the cache and the slots; without it `k` changes."""
     heads, kv_heads, block = q.shape[1] // size, k.shape[1] // size, 8
     v, cache, slots = store or (k, k, k)
     _rotate_and_store[len(q), -(-(heads if rope else kv_heads) // block)](
         *(q, q.stride(0), k, k.stride(0), v, v.stride(0), *(rope or (k, k)), cache, slots),
-        *(heads, kv_heads, size // 2, rope is not None, store is not None, block, power_above(size // 2)),
+        *(
+            heads,
+            kv_heads,
+            size // 2,
+            rope is not None,
+            store is not None,
+            block,
+            power_above(size // 2),
+        ),
     )
 
 

@@ -18,18 +18,27 @@ _LOWEST = tl.constexpr(-3e38)
 @kernel
 def _level(bits: tl.tensor) -> tl.tensor:
     """The float that an unsigned integer stands for, if those are ordered as floats are."""
-    return tl.where((bits >> 31) != 0, bits ^ 0x80000000, bits ^ 0xFFFFFFFF).to(tl.float32, bitcast=True)
+    return tl.where((bits >> 31) != 0, bits ^ 0x80000000, bits ^ 0xFFFFFFFF).to(
+        tl.float32, bitcast=True
+    )
 
 
 @kernel
 def _weights(values: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
     """Unnormalised probabilities; with a sharpness of 0, a 1 for each finite value."""
-    return tl.where(values >= _LOWEST, tl.exp((tl.maximum(values, _LOWEST) - peak) * sharpness), 0.0)
+    return tl.where(
+        values >= _LOWEST, tl.exp((tl.maximum(values, _LOWEST) - peak) * sharpness), 0.0
+    )
 
 
 @kernel
 def _mass(
-    values: tl.tensor, count: tl.tensor, bound: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, BLOCK: tl.constexpr
+    values: tl.tensor,
+    count: tl.tensor,
+    bound: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, count, BLOCK):
@@ -41,7 +50,12 @@ def _mass(
 
 @kernel
 def _cut(
-    values: tl.tensor, count: tl.tensor, target: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, BLOCK: tl.constexpr
+    values: tl.tensor,
+    count: tl.tensor,
+    target: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The highest bound that values of total weight `target` reach."""
     bits, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
@@ -61,7 +75,9 @@ def _mix(z: tl.tensor) -> tl.tensor:
 @kernel
 def _wait(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
     """`-log(1 - u)`, by its series where `1 - u` would round."""
-    bits = _mix(_mix(tokens.to(tl.uint32) + tl.load(key).to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32))
+    bits = _mix(
+        _mix(tokens.to(tl.uint32) + tl.load(key).to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32)
+    )
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return tl.where(u < 0.02, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
 
@@ -90,7 +106,11 @@ def _sample(
 ) -> None:
     """`values` is a float32 copy of the logits, which this changes."""
     row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    values, kept, kept_tokens = values + row * VOCAB, kept + row * (VOCAB + BLOCK), kept_tokens + row * VOCAB
+    values, kept, kept_tokens = (
+        values + row * VOCAB,
+        kept + row * (VOCAB + BLOCK),
+        kept_tokens + row * VOCAB,
+    )
     last_edit = tl.load(edit_starts + row + 1)
     for start in range(tl.load(edit_starts + row), last_edit, BLOCK):
         edits = start + lanes
@@ -115,7 +135,11 @@ def _sample(
 
     if finite & (tl.load(temperature + row) > 0):
         sharpness, k, p = 1 / tl.load(temperature + row), tl.load(top_k + row), tl.load(top_p + row)
-        limited, bound, target = (k > 0) & (k < VOCAB), tl.full((), _LOWEST, tl.float32), tl.full((), 0, tl.float32)
+        limited, bound, target = (
+            (k > 0) & (k < VOCAB),
+            tl.full((), _LOWEST, tl.float32),
+            tl.full((), 0, tl.float32),
+        )
         tl.store(kept + VOCAB + lanes, peaks)
         tl.debug_barrier()
         if limited:
@@ -143,10 +167,15 @@ def _sample(
         bests, leaders = tl.full((BLOCK,), 0, tl.float32), lanes
         for start in range(0, count, BLOCK):
             at = start + lanes
-            block, tokens = tl.load(kept + at, at < count, -float("inf")), tl.load(kept_tokens + at, at < count, 0)
+            block, tokens = (
+                tl.load(kept + at, at < count, -float("inf")),
+                tl.load(kept_tokens + at, at < count, 0),
+            )
             weights = _weights(block, peak, sharpness)
             speeds = tl.where(
-                (block >= bound) & (weights >= tl.load(min_p + row)), weights / _wait(tokens, key + 2 * row), 0.0
+                (block >= bound) & (weights >= tl.load(min_p + row)),
+                weights / _wait(tokens, key + 2 * row),
+                0.0,
             )
             leaders, bests = tl.where(speeds > bests, tokens, leaders), tl.maximum(speeds, bests)
         token = tl.min(tl.where(bests == tl.max(bests), leaders, VOCAB))
@@ -159,11 +188,17 @@ class RowSampler:
         self._send = send
 
     def __call__(self, logits: Tensor, batch: SampleBatch) -> Sampled:
-        (rows, vocab), values = logits.shape, logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        (rows, vocab), values = (
+            logits.shape,
+            logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True),
+        )
         block = min(power_above(vocab), 4096)
         settings = batch.forced, batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.key
         edits = batch.edit_starts, batch.edit_tokens, batch.edit_scales, batch.edit_shifts
-        tokens, scratch = values.new_empty(rows, dtype=torch.int32), values.new_empty(rows, vocab + block)
+        tokens, scratch = (
+            values.new_empty(rows, dtype=torch.int32),
+            values.new_empty(rows, vocab + block),
+        )
         _sample[rows,](
             *(tokens, values, scratch, torch.empty_like(values, dtype=torch.int32)),
             *self._send(*settings, *edits, batch.mask_rows, batch.masks),
@@ -174,4 +209,9 @@ class RowSampler:
             return Sampled(tokens, values[:, 0], tokens[:, None][:, :0], values[:, :0])
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         top = logprobs.topk(batch.most_logprobs)
-        return Sampled(tokens, logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0], top.indices, top.values)
+        return Sampled(
+            tokens,
+            logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0],
+            top.indices,
+            top.values,
+        )

@@ -32,7 +32,10 @@ class PagedAttention:
 
     def allocate(self, pages: int) -> list[Tensor]:
         shape = (pages * self.spec.page_size, 2, self.spec.kv_heads, self.spec.head_size)
-        return [torch.empty(shape, dtype=self.target.dtype, device=self.target.device) for _ in self.spec.windows]
+        return [
+            torch.empty(shape, dtype=self.target.dtype, device=self.target.device)
+            for _ in self.spec.windows
+        ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         size, device = self.spec.page_size, self.target.device
@@ -46,12 +49,16 @@ class PagedAttention:
                 spans.append(Span(slice(start, stop), slots[: length - (end - stop)]))
         return Plan(torch.tensor(layout.slots, device=device), spans)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan
+    ) -> tuple[Tensor, Tensor]:
         cache[plan.slots] = torch.stack([k, v], dim=1).view(-1, *cache.shape[1:]).to(cache.dtype)
         out = torch.zeros_like(q)
         for span in plan.spans:
             keys, values = cache[span.context_slots].float().unbind(1)
-            out[span.rows] = self._causal(q[span.rows].float(), keys, values, self.spec.windows[layer])
+            out[span.rows] = self._causal(
+                q[span.rows].float(), keys, values, self.spec.windows[layer]
+            )
         return out, cache
 
     def _causal(self, q: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:

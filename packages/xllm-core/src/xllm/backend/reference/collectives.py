@@ -25,4 +25,6 @@ class GroupCollectives:
         padded = functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
         parts = [torch.empty_like(padded) for _ in widths]
         self.group.allgather([parts], [padded]).wait()
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+        return torch.cat(
+            [part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1
+        )

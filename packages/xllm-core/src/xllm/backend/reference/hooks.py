@@ -50,11 +50,15 @@ class ReferenceHooks:
         return ops.Projection(target, weight, None)
 
     @fallback
-    def xllm_linear(self, target: Target, weight: Tensor | Quantized, bias: Tensor | None) -> Linear:
+    def xllm_linear(
+        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> Linear:
         return ops.Projection(target, weight, bias)
 
     @fallback
-    def xllm_grouped_matmul(self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized) -> GroupedMatmul:
+    def xllm_grouped_matmul(
+        self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized
+    ) -> GroupedMatmul:
         return ops.Experts(target, weight, spec.activation)
 
     @fallback

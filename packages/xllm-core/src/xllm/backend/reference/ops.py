@@ -36,10 +36,16 @@ class Projection(nn.Module):
         self.bias = None if bias is None else _keep(bias, target)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight[:] if isinstance(self.weight, Codes) else self.weight, self.bias)
+        return functional.linear(
+            x, self.weight[:] if isinstance(self.weight, Codes) else self.weight, self.bias
+        )
 
     def lookup(self, tokens: Tensor) -> Tensor:
-        return self.weight[tokens] if isinstance(self.weight, Codes) else functional.embedding(tokens, self.weight)
+        return (
+            self.weight[tokens]
+            if isinstance(self.weight, Codes)
+            else functional.embedding(tokens, self.weight)
+        )
 
 
 class RmsNorm(nn.Module):
@@ -68,7 +74,11 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """`angles` has a row of the table for each row of `x`."""
     cos, sin = angles[:, None].chunk(2, dim=-1)
     first, second = x.reshape(len(x), -1, angles.shape[1]).chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(1).to(x.dtype)
+    return (
+        torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        .flatten(1)
+        .to(x.dtype)
+    )
 
 
 class RotateThenAttend(nn.Module):
@@ -96,15 +106,26 @@ class Gated(nn.Module):
 class Experts(nn.Module):
     """Reads the counts on the host, so it cannot be captured."""
 
-    def __init__(self, target: Target, weight: Tensor | Quantized, activation: Activation | None) -> None:
+    def __init__(
+        self, target: Target, weight: Tensor | Quantized, activation: Activation | None
+    ) -> None:
         super().__init__()
-        self.weight, self.activation = keep_matrix(weight, target), Gated(activation) if activation else nn.Identity()
+        self.weight, self.activation = (
+            keep_matrix(weight, target),
+            Gated(activation) if activation else nn.Identity(),
+        )
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         sizes = counts.tolist()
         *groups, rest = x.split_with_sizes([*sizes, len(x) - sum(sizes)])
-        products = [functional.linear(rows, self.weight[expert]) for expert, rows in enumerate(groups) if len(rows)]
-        result: Tensor = self.activation(torch.cat([*products, rest.new_zeros(len(rest), self.weight.shape[1])]))
+        products = [
+            functional.linear(rows, self.weight[expert])
+            for expert, rows in enumerate(groups)
+            if len(rows)
+        ]
+        result: Tensor = self.activation(
+            torch.cat([*products, rest.new_zeros(len(rest), self.weight.shape[1])])
+        )
         return result
 
 

@@ -14,7 +14,9 @@ class Routes(nn.Module):
 
     def dispatch(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
         spec = self.spec
-        scores = logits.float().softmax(-1) if spec.scoring == "softmax" else logits.float().sigmoid()
+        scores = (
+            logits.float().softmax(-1) if spec.scoring == "softmax" else logits.float().sigmoid()
+        )
         merits = scores + self.bias
         if spec.groups > 1:
             grouped = merits.reshape(len(x), spec.groups, -1)
@@ -30,10 +32,22 @@ class Routes(nn.Module):
             chosen = (chosen - held.start) % spec.experts
             weights = weights * (chosen < len(held))
         order = chosen.flatten().argsort()
-        counts = (chosen.reshape(-1, 1) == torch.arange(len(held), device=x.device)).sum(0).to(torch.int32)
-        return x.index_select(0, order // spec.chosen), counts, (order.argsort(), weights * spec.scale)
+        counts = (
+            (chosen.reshape(-1, 1) == torch.arange(len(held), device=x.device))
+            .sum(0)
+            .to(torch.int32)
+        )
+        return (
+            x.index_select(0, order // spec.chosen),
+            counts,
+            (order.argsort(), weights * spec.scale),
+        )
 
     def combine(self, y: Tensor, routes: tuple[Tensor, Tensor]) -> Tensor:
         places, weights = routes
         terms = y.index_select(0, places).reshape(*weights.shape, -1) * weights[..., None]
-        return (torch.where(weights[..., None] != 0, terms, 0) if self.spec.held else terms).sum(1).to(y.dtype)
+        return (
+            (torch.where(weights[..., None] != 0, terms, 0) if self.spec.held else terms)
+            .sum(1)
+            .to(y.dtype)
+        )

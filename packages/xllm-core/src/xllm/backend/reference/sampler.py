@@ -14,7 +14,9 @@ def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
     edited = _mask(_edit(logits, batch), batch)
     best, tokens = edited.max(dim=-1)
     if batch.temperature.any():
-        tokens = torch.where(torch.tensor(batch.temperature > 0, device=logits.device), _draw(edited, batch), tokens)
+        tokens = torch.where(
+            torch.tensor(batch.temperature > 0, device=logits.device), _draw(edited, batch), tokens
+        )
     forced = torch.tensor(batch.forced, device=logits.device)
     tokens = torch.where(forced >= 0, forced, tokens)
     logprobs = logits.log_softmax(-1) if batch.most_logprobs >= 0 else logits
@@ -25,15 +27,22 @@ def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
 
 def _edit(logits: Tensor, batch: SampleBatch) -> Tensor:
     tensor = partial(torch.tensor, device=logits.device)
-    at = tensor(np.repeat(np.arange(len(logits)), np.diff(batch.edit_starts))), tensor(batch.edit_tokens)
+    at = (
+        tensor(np.repeat(np.arange(len(logits)), np.diff(batch.edit_starts))),
+        tensor(batch.edit_tokens),
+    )
     values, scales = logits[at], tensor(batch.edit_scales)
-    return logits.index_put(at, torch.where(values > 0, values / scales, values * scales) + tensor(batch.edit_shifts))
+    return logits.index_put(
+        at, torch.where(values > 0, values / scales, values * scales) + tensor(batch.edit_shifts)
+    )
 
 
 def _mask(logits: Tensor, batch: SampleBatch) -> Tensor:
     if not len(batch.masks):
         return logits
-    rows, masks = (torch.tensor(each, device=logits.device) for each in (batch.mask_rows, batch.masks))
+    rows, masks = (
+        torch.tensor(each, device=logits.device) for each in (batch.mask_rows, batch.masks)
+    )
     tokens = torch.arange(logits.shape[1], device=logits.device)
     banned = (masks[:, tokens // 32] >> tokens % 32) & 1 == 0
     return logits.masked_fill(banned[rows] & (rows >= 0)[:, None], -torch.inf)
@@ -45,19 +54,25 @@ def _draw(logits: Tensor, batch: SampleBatch) -> Tensor:
         for column in (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
     )
     vocab = logits.shape[1]
-    weights = ((logits - logits.amax(-1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)).exp()
+    weights = (
+        (logits - logits.amax(-1, keepdim=True)) / torch.where(temperature > 0, temperature, 1)
+    ).exp()
     if batch.top_k.any() or (batch.top_p < 1).any():
         ordered, order = logits.sort(descending=True)
         kth = ordered.gather(1, torch.where(top_k > 0, top_k, vocab).clamp(max=vocab).long() - 1)
         mass = (weights.gather(1, order) * (ordered >= kth)).cumsum(-1)
-        last = torch.where(top_p < 1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True), vocab - 1)
+        last = torch.where(
+            top_p < 1, (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True), vocab - 1
+        )
         weights = weights * (logits >= torch.maximum(kth, ordered.gather(1, last)))
     waits = -torch.log1p(-_uniform(torch.tensor(batch.key, device=logits.device), vocab))
     return (weights * (weights >= min_p) / waits).argmax(-1)
 
 
 def _uniform(key: Tensor, vocab: int) -> Tensor:
-    bits = _mix(_mix(torch.arange(vocab, dtype=torch.int32, device=key.device) + key[:, :1]) ^ key[:, 1:])
+    bits = _mix(
+        _mix(torch.arange(vocab, dtype=torch.int32, device=key.device) + key[:, :1]) ^ key[:, 1:]
+    )
     return ((_shifted(bits, 16) * 65536.0 + (bits & 0xFFFF) + 0.5) / 2**32).clamp(max=1 - 2**-24)
 
 

@@ -16,7 +16,9 @@ class PagePool:
         self.holders: dict[int, int] = {}
         self._touched = 0
         self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, the longest unused first
+        self._idle: OrderedDict[int, None] = (
+            OrderedDict()
+        )  # cached and not held, the longest unused first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 

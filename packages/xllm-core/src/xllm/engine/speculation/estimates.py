@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 _EXACT_SIZES = 72
 _PULL = 0.15
 _STALE = 30  # samples, after which the next of a size replaces its estimate
-_DOUBT, _MOST_DOUBT = 0.008, 0.4  # by how much all estimates together shrink with each sample, and one at most
+_DOUBT, _MOST_DOUBT = (
+    0.008,
+    0.4,
+)  # by how much all estimates together shrink with each sample, and one at most
 _MEMORY = 0.97  # of acceptance, from one run of guesses to the next
 _PRIOR_TRIALS = 3
 
@@ -43,8 +46,12 @@ class Curve:
         That is no less than a smaller size costs, and no less for each unit than a larger one does. Old
         estimates grow hopeful too, or one taken at a bad moment would keep its size from ever being tried again.
         """
-        points, costs, sampled = np.array([(size, *point) for size, point in sorted(self._points.items())]).T
-        costs = costs * (1 - np.minimum((self._samples - sampled) * _DOUBT / max(len(points), 8), _MOST_DOUBT))
+        points, costs, sampled = np.array(
+            [(size, *point) for size, point in sorted(self._points.items())]
+        ).T
+        costs = costs * (
+            1 - np.minimum((self._samples - sampled) * _DOUBT / max(len(points), 8), _MOST_DOUBT)
+        )
         smaller = np.append(0, costs)[np.searchsorted(points, sizes, "right")]
         larger = np.append(costs / points, 0)[np.searchsorted(points, sizes)]
         least: NDArray[np.float64] = np.maximum(smaller, larger * sizes)
@@ -62,7 +69,10 @@ class Acceptance:
         self._prior, self._hits, self._trials = prior, 0.0, 0.0
 
     def note(self, hits: int, *, missed: bool) -> None:
-        self._hits, self._trials = self._hits * _MEMORY + hits, self._trials * _MEMORY + hits + missed
+        self._hits, self._trials = (
+            self._hits * _MEMORY + hits,
+            self._trials * _MEMORY + hits + missed,
+        )
 
     @property
     def chance(self) -> float:

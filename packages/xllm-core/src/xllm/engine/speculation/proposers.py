@@ -41,7 +41,13 @@ class Proposer(Protocol):
         """Make up to so many calls of `Sequence.guess` on each. Their pages have room for that."""
 
 
-_MATCHES = {1: Offer(1, 0.15), 2: Offer(2, 0.3), 3: Offer(3, 0.45), 5: Offer(5, 0.6), 8: Offer(64, 0.8)}
+_MATCHES = {
+    1: Offer(1, 0.15),
+    2: Offer(2, 0.3),
+    3: Offer(3, 0.45),
+    5: Offer(5, 0.6),
+    8: Offer(64, 0.8),
+}
 """By how many tokens repeat."""
 
 
@@ -89,7 +95,10 @@ class DraftModel:
     def offer(self, sequence: Sequence) -> Offer | None:
         """A model with its own cache reads a sequence only when it is first asked, and only if that can pay."""
         left = sequence.longest - len(sequence.tokens)
-        pays = sequence.computed - sequence.drafted <= _BACKLOG_PER_TOKEN * left + 64 and not sequence.request.images
+        pays = (
+            sequence.computed - sequence.drafted <= _BACKLOG_PER_TOKEN * left + 64
+            and not sequence.request.images
+        )
         return Offer(64, self.chance) if self.shares_cache or pays else None
 
     def propose(self, counts: dict[Sequence, int]) -> None:
@@ -104,14 +113,23 @@ class DraftModel:
             tokens, starts = iter(self._sample(starts, settled)), {}
             for sequence, length in settled.items():
                 own = list(islice(tokens, len(sequence.tokens) - length + 1))
-                agreed = next((i for i, hint in enumerate(sequence.tokens[length:]) if hint != own[i]), len(own) - 1)
+                agreed = next(
+                    (i for i, hint in enumerate(sequence.tokens[length:]) if hint != own[i]),
+                    len(own) - 1,
+                )
                 sequence.keep(length + agreed)
-                if own[agreed] >= 0 and sequence.guess(own[agreed]) and len(sequence.guesses) < counts[sequence]:
+                if (
+                    own[agreed] >= 0
+                    and sequence.guess(own[agreed])
+                    and len(sequence.guesses) < counts[sequence]
+                ):
                     starts[sequence] = length + agreed
 
     def _sample(self, starts: dict[Sequence, int], settled: dict[Sequence, int]) -> list[int]:
         """Compute each sequence from its start, and sample after its last settled token and after each hint."""
-        self._forward([Chunk(sequence, start, len(sequence.tokens)) for sequence, start in starts.items()])
+        self._forward(
+            [Chunk(sequence, start, len(sequence.tokens)) for sequence, start in starts.items()]
+        )
         rows, samples, first_row = [], [], 0
         for sequence, start in starts.items():
             for position in range(settled[sequence] - 1, len(sequence.tokens)):
@@ -126,7 +144,9 @@ class DraftModel:
         end = sequence.computed
         start, sequence.drafted = end - 1 if self.shares_cache else sequence.drafted, end
         while end - start > max(most, 1):
-            self._forward([Chunk(sequence, start, start := min(start + self.policy.max_tokens, end - 1))])
+            self._forward(
+                [Chunk(sequence, start, start := min(start + self.policy.max_tokens, end - 1))]
+            )
         return start
 
     def _forward(self, chunks: list[Chunk]) -> None:

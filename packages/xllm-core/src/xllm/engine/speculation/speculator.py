@@ -18,7 +18,9 @@ from xllm.engine.stats import DeviceStats
 MOST_SEQUENCES = 64
 """With more in a step, no device has arithmetic to spare."""
 _MARGIN = 1.03
-_TRIAL_SHARE = 0.005  # of all time, what a proposer that does not seem to pay may waste on finding out
+_TRIAL_SHARE = (
+    0.005  # of all time, what a proposer that does not seem to pay may waste on finding out
+)
 
 
 class _Account:
@@ -65,8 +67,15 @@ class Speculator:
         """The step, with guesses if they pay. `settle` must follow once it has run."""
         if may_guess and (plan := self._plan(chunks)):
             self._guess(plan, len(chunks))
-            chunks = [Chunk(sequence, start, end + len(sequence.guesses)) for sequence, start, end in chunks]
-        self._running = sum(end - start for _, start, end in chunks), self.clock(), self.stats.graph_captures
+            chunks = [
+                Chunk(sequence, start, end + len(sequence.guesses))
+                for sequence, start, end in chunks
+            ]
+        self._running = (
+            sum(end - start for _, start, end in chunks),
+            self.clock(),
+            self.stats.graph_captures,
+        )
         return chunks
 
     def needs_tokens(self, chunks: list[Chunk]) -> bool:
@@ -83,32 +92,53 @@ class Speculator:
             (plan, guessed), self._guessed = self._guessed, None
             for sequence, known, count in guessed:
                 hits = len(sequence.tokens) - known - 1
-                plan.account.acceptance(plan.offers[sequence]).note(hits, missed=hits < count or not count)
+                plan.account.acceptance(plan.offers[sequence]).note(
+                    hits, missed=hits < count or not count
+                )
                 self.stats.accepted_tokens[plan.account.name] += hits
                 self.stats.draft_tokens[plan.account.name] += count
 
     def _guess(self, plan: _Plan, sequences: int) -> None:
         account, began, captures = plan.account, self.clock(), self.stats.graph_captures
-        counts = {each: room for each, count in plan.counts.items() if (room := self.scheduler.reserve(each, count))}
+        counts = {
+            each: room
+            for each, count in plan.counts.items()
+            if (room := self.scheduler.reserve(each, count))
+        }
         if not counts:
             return
         account.proposer.propose(counts)
         account.credit = min(account.credit, plan.waste) - plan.waste
         if self.adaptive and captures == self.stats.graph_captures:
             rounds = max(max(len(each.guesses) for each in counts), 1)
-            ratio, load = (self.clock() - began) / rounds / self._round(account, sequences), sequences.bit_length()
-            account.corrections[load] = account.corrections.get(load, 1) * min(max(ratio, 0.5), 2) ** 0.4
+            ratio, load = (
+                (self.clock() - began) / rounds / self._round(account, sequences),
+                sequences.bit_length(),
+            )
+            account.corrections[load] = (
+                account.corrections.get(load, 1) * min(max(ratio, 0.5), 2) ** 0.4
+            )
         self._guessed = plan, [(each, each.computed, len(each.guesses)) for each in counts]
 
     def _round(self, account: _Account, sequences: int) -> float:
         """The seconds that one guess for each sequence is expected to take."""
-        step, (reading, arithmetic) = float(self._steps(np.array([sequences]))[0]), account.proposer.cost
+        step, (reading, arithmetic) = (
+            float(self._steps(np.array([sequences]))[0]),
+            account.proposer.cost,
+        )
         expected = max(reading * step, arithmetic * sequences * self._steps.least_per_unit)
         return expected * account.corrections.get(sequences.bit_length(), 1)
 
     def _plan(self, chunks: list[Chunk]) -> _Plan | None:
         policy = self.scheduler.policy
-        most = min(self.most + 1, policy.max_tokens // len(chunks), policy.max_chunk or policy.max_tokens) - 1
+        most = (
+            min(
+                self.most + 1,
+                policy.max_tokens // len(chunks),
+                policy.max_chunk or policy.max_tokens,
+            )
+            - 1
+        )
         decoding = (each.generated and start + 1 == each.committed for each, start, _ in chunks)
         if len(chunks) > MOST_SEQUENCES or not all(decoding):
             return None
@@ -118,10 +148,16 @@ class Speculator:
         plans = []
         for account in self._accounts:
             offers = {
-                each: offer for each, limit in limits.items() if limit > 0 and (offer := account.proposer.offer(each))
+                each: offer
+                for each, limit in limits.items()
+                if limit > 0 and (offer := account.proposer.offer(each))
             }
             if offers:
-                plan = _Plan(account, offers, {each: min(limits[each], offer.most) for each, offer in offers.items()})
+                plan = _Plan(
+                    account,
+                    offers,
+                    {each: min(limits[each], offer.most) for each, offer in offers.items()},
+                )
                 if not self.adaptive:
                     return plan
                 plans.append(self._trimmed(plan, len(chunks)))

@@ -79,8 +79,13 @@ def _function(holder: object, field: str) -> Mapping[str, Any]:
     function = holder.get("function") if isinstance(holder, Mapping) else None
     if not isinstance(function, Mapping):
         raise RequestError(field, "must be of type function")
-    if not isinstance(function.get("name"), str) or not re.fullmatch(r"[\w.-]{1,128}", function["name"], re.ASCII):
-        raise RequestError(f"{field}.function.name", "must be 1 to 128 letters, digits, dots, dashes or underscores")
+    if not isinstance(function.get("name"), str) or not re.fullmatch(
+        r"[\w.-]{1,128}", function["name"], re.ASCII
+    ):
+        raise RequestError(
+            f"{field}.function.name",
+            "must be 1 to 128 letters, digits, dots, dashes or underscores",
+        )
     return function
 
 
@@ -93,7 +98,9 @@ def text_of(content: object, field: str, kinds: Sequence[str] = ("text",)) -> st
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind not in kinds or not isinstance(part.get("text"), str):
-            raise RequestError(field, f"a part of type {kind!r} is not supported here, or lacks its text")
+            raise RequestError(
+                field, f"a part of type {kind!r} is not supported here, or lacks its text"
+            )
     return "\n".join(part["text"] for part in content)
 
 
@@ -127,7 +134,11 @@ def _unmarked(text: str, field: str) -> str:
 
 def _parts(content: str) -> list[dict[str, str]]:
     pieces = re.split(f"({_IMAGE})", content)
-    parts = [{"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece} for piece in pieces if piece]
+    parts = [
+        {"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece}
+        for piece in pieces
+        if piece
+    ]
     return parts or [{"type": "text", "text": ""}]
 
 
@@ -137,8 +148,12 @@ def _plain(
     """Its content one string, no nulls, and no role that only OpenAI has."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(field, "must be a mapping with a role and a content")
-    plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    plain["role"] = {"developer": "system", "function": "tool"}.get(message["role"], message["role"])
+    plain = {
+        key: value for key, value in message.items() if value is not None and key != "tool_calls"
+    }
+    plain["role"] = {"developer": "system", "function": "tool"}.get(
+        message["role"], message["role"]
+    )
     plain["content"] = _content(message.get("content"), f"{field}.content", images)
     for i, call in enumerate(message.get("tool_calls") or ()):
         function = _function(call, f"{field}.tool_calls[{i}]")
@@ -146,7 +161,9 @@ def _plain(
         if isinstance(arguments, str) and not (form and form.text_arguments):
             with suppress(ValueError, RecursionError):  # a call that was cut short stays text
                 arguments = json.loads(arguments)
-        plain.setdefault("tool_calls", []).append({**call, "function": {**function, "arguments": arguments}})
+        plain.setdefault("tool_calls", []).append(
+            {**call, "function": {**function, "arguments": arguments}}
+        )
     return plain
 
 
@@ -157,7 +174,10 @@ def _spell_out_calls(messages: list[dict[str, Any]], form: ToolFormat) -> list[d
         for call in message.pop("tool_calls", ()):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             lines.append(
-                form.call.format(name=name, arguments=arguments if isinstance(arguments, str) else _json(arguments))
+                form.call.format(
+                    name=name,
+                    arguments=arguments if isinstance(arguments, str) else _json(arguments),
+                )
             )
         if message["role"] != "tool":
             spelled.append({**message, "content": "\n".join(lines)})
@@ -173,7 +193,10 @@ def _spell_out_calls(messages: list[dict[str, Any]], form: ToolFormat) -> list[d
 def _describe_tools(
     messages: list[dict[str, Any]], functions: list[Mapping[str, Any]], form: ToolFormat
 ) -> list[dict[str, Any]]:
-    listing, example = "\n".join(map(_json, functions)), form.call.format(name="NAME", arguments="{...}")
+    listing, example = (
+        "\n".join(map(_json, functions)),
+        form.call.format(name="NAME", arguments="{...}"),
+    )
     text = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
     if messages[0]["role"] == "system":
         return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]

@@ -31,7 +31,10 @@ class Detokenizer:
             return new
         if len(self._window) - self._known < _LONGEST_WAIT:
             return ""
-        new, self._window = text[self._sent : -1], self._window[-_CONTEXT:]  # keeps the work per token bounded
+        new, self._window = (
+            text[self._sent : -1],
+            self._window[-_CONTEXT:],
+        )  # keeps the work per token bounded
         self._known, self._sent = 0, len(self._decode(self._window)) - 1
         return new
 

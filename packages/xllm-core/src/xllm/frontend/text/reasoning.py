@@ -35,7 +35,9 @@ class ReasoningParser:
                 text, self.thinking, self._trim = text.lstrip().removeprefix(OPENER), True, True
         if self.thinking:
             reasoning, closed, text = text.partition(CLOSER)
-            end = len(reasoning if closed or last else reasoning[: open_start(reasoning, CLOSER)].rstrip())
+            end = len(
+                reasoning if closed or last else reasoning[: open_start(reasoning, CLOSER)].rstrip()
+            )
             reasoning, self._buffer = self._trimmed(reasoning[:end].rstrip()), reasoning[end:]
             if closed:
                 self.thinking, self._trim = False, True

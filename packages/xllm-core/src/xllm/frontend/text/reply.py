@@ -24,7 +24,9 @@ class Markup:
 
 
 class ReplyText:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams, markup: Markup) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams, markup: Markup
+    ) -> None:
         hidden = tokenizer.special_tokens if params.skip_special_tokens else frozenset()
         if markup.markers:
             hidden -= set(map(tokenizer.token_id, markup.markers))

@@ -16,7 +16,9 @@ class StopMatcher:
         if not self._stops:
             return piece
         text, old = self._held + piece, len(self._held)
-        starts = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops if active)
+        starts = (
+            (text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops if active
+        )
         if matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
             end, start, self.matched = min(matches)
             self._held = ""

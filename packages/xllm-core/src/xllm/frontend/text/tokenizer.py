@@ -1,51 +1,21 @@
 """A checkpoint's tokenizer and chat template."""
 
-import json
 import re
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, cast
 
-import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from xllm.errors import CheckpointError, RequestError, describe
+from xllm.errors import RequestError, describe
 
 Message = Mapping[str, Any]
 
-_TEXT_FILES = ("*token*.json", "tekken.json", "vocab.json", "merges.txt", "chat_template.*")
 _RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tools"}
 
 
 class Tokenizer:
     """Safe to use from several threads."""
-
-    @classmethod
-    def load(cls, folder: Path, config: Any, *, optional: bool = False) -> "Tokenizer":
-        """If it is optional and the folder has none, each byte is a token."""
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            if not optional:
-                raise CheckpointError(f"{folder} has no tokenizer.json")
-            codec = tokenizers.Tokenizer(tokenizers.models.BPE({c: b for b, c in bytes_to_unicode().items()}, []))
-            codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-            codec.decoder = tokenizers.decoders.ByteLevel()
-            return cls(PreTrainedTokenizerFast(tokenizer_object=codec))
-        try:
-            with tempfile.TemporaryDirectory() as clean:  # Transformers would choke on a BOM, or put it in prompts
-                for path in (path for pattern in _TEXT_FILES for path in folder.glob(pattern)):
-                    Path(clean, path.name).write_text(path.read_text("utf-8-sig"), "utf-8")
-                for path in folder.glob("*.model"):
-                    shutil.copy(path, clean)
-                pretrained = AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=False)
-            if (processors := folder / "chat_template.json").exists():  # the one that knows images
-                pretrained.chat_template = json.loads(processors.read_bytes())["chat_template"]
-            return cls(pretrained)
-        except Exception as error:
-            raise CheckpointError(f"cannot load the tokenizer in {folder}: {describe(error)}") from error
 
     def __init__(self, pretrained: Any) -> None:
         self._templates, self._codec = pretrained, pretrained.backend_tokenizer
@@ -53,7 +23,9 @@ class Tokenizer:
         self._codec.no_padding()
         self.eos_tokens = frozenset({self._templates.eos_token_id} - {None})
         template = self._templates.chat_template or ""
-        self.chat_template: str = "".join(template.values()) if isinstance(template, dict) else template
+        self.chat_template: str = (
+            "".join(template.values()) if isinstance(template, dict) else template
+        )
         self._added = self._codec.get_added_tokens_decoder()
         self.special_tokens = frozenset(i for i, token in self._added.items() if token.special)
         self.size: int = self._codec.get_vocab_size()
@@ -63,8 +35,12 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise RequestError(field, f"is not valid Unicode: a lone surrogate at character {error.start}") from None
-        [encoding] = self._codec.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
+            raise RequestError(
+                field, f"is not valid Unicode: a lone surrogate at character {error.start}"
+            ) from None
+        [encoding] = self._codec.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )  # frees the GIL
         return list(encoding.ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -76,7 +52,9 @@ class Tokenizer:
         if token in self._added:
             return str(piece).encode()
         if self._byte_level:
-            return b"".join(self._byte_of.get(character) or character.encode() for character in piece)
+            return b"".join(
+                self._byte_of.get(character) or character.encode() for character in piece
+            )
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
@@ -91,17 +69,30 @@ class Tokenizer:
     def serialized(self) -> str:
         return str(self._codec.to_str())
 
-    def render_chat(self, messages: Sequence[Message], tools: Any, variables: Mapping[str, Any]) -> str:
+    def render_chat(
+        self, messages: Sequence[Message], tools: Any, variables: Mapping[str, Any]
+    ) -> str:
         """The template runs in Jinja's sandbox. It writes its own special tokens, so encode this without adding any."""
         if not self.chat_template:
-            raise RequestError("messages", "this model has no chat template; give it a plain prompt")
+            raise RequestError(
+                "messages", "this model has no chat template; give it a plain prompt"
+            )
         if reserved := _RESERVED & variables.keys():
             raise RequestError("chat_template_kwargs", f"may not set {min(reserved)}")
-        variables = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
+        variables = {
+            "add_generation_prompt": not variables.get("continue_final_message"),
+            **variables,
+        }
         try:
-            return str(self._templates.apply_chat_template(messages, tools=tools, tokenize=False, **variables))
+            return str(
+                self._templates.apply_chat_template(
+                    messages, tools=tools, tokenize=False, **variables
+                )
+            )
         except Exception as error:
-            raise RequestError("messages", f"the chat template refused them: {describe(error)}") from error
+            raise RequestError(
+                "messages", f"the chat template refused them: {describe(error)}"
+            ) from error
 
     @cached_property
     def longest_token(self) -> int:

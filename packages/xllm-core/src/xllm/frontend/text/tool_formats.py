@@ -37,7 +37,9 @@ _CALLS, _CALLS_END, _CALL, _CALL_END, _SEP = map(
 )
 
 HERMES = ToolFormat(
-    openers=("<tool_call>",), markers=("</tool_call>",), call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>"
+    openers=("<tool_call>",),
+    markers=("</tool_call>",),
+    call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
 )
 BARE = ToolFormat(markers=("<|python_tag|>",), call=_JSON_CALL)
 """Llama 3's, and what a grammar makes any model write."""
@@ -47,7 +49,9 @@ FORMATS = {
     "mistral": ToolFormat(
         openers=("[TOOL_CALLS]",),
         markers=("[ARGS]", "[CALL_ID]"),
-        head=re.compile(_JSON_HEAD + r"|\[TOOL_CALLS\]\s*([\w.-]{1,128})(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{)"),
+        head=re.compile(
+            _JSON_HEAD + r"|\[TOOL_CALLS\]\s*([\w.-]{1,128})(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{)"
+        ),
         call=f"[TOOL_CALLS][{_JSON_CALL}]",
     ),
     "deepseek": ToolFormat(
@@ -57,7 +61,9 @@ FORMATS = {
         call=f"{_CALLS}{_CALL}function{_SEP}{{name}}\n```json\n{{arguments}}\n```{_CALL_END}{_CALLS_END}",
         text_arguments=True,
     ),
-    "granite": ToolFormat(openers=("<|tool_call|>", "<tool_call>"), call=f"<|tool_call|>[{_JSON_CALL}]"),
+    "granite": ToolFormat(
+        openers=("<|tool_call|>", "<tool_call>"), call=f"<|tool_call|>[{_JSON_CALL}]"
+    ),
 }
 _ALIASES = {
     **dict.fromkeys(["qwen2", "qwen25", "qwen3"], "hermes"),
@@ -70,8 +76,12 @@ def tool_format(name: str, template: str) -> ToolFormat | None:
     """The named format, or for `auto` the one that the chat template shows, if any."""
     if name not in ("auto", ""):
         if _ALIASES.get(name, name) not in FORMATS:
-            raise ConfigError(f"tool_call_parser must be auto or one of {', '.join(FORMATS)}, not {name!r}")
+            raise ConfigError(
+                f"tool_call_parser must be auto or one of {', '.join(FORMATS)}, not {name!r}"
+            )
         return FORMATS[_ALIASES.get(name, name)]
     if "<|start_header_id|>" in template and "ipython" in template:
         return BARE
-    return next((each for each in FORMATS.values() if each.openers and each.openers[0] in template), None)
+    return next(
+        (each for each in FORMATS.values() if each.openers and each.openers[0] in template), None
+    )

@@ -63,7 +63,9 @@ class ToolParser:
         return False
 
     def _in_text(self) -> bool:
-        found = [self._buffer.find(opener) for opener in self._form.openers if opener in self._buffer]
+        found = [
+            self._buffer.find(opener) for opener in self._form.openers if opener in self._buffer
+        ]
         end = min(found or (open_start(self._buffer, opener) for opener in self._form.openers))
         self._text += self._take(len(self._buffer[:end].rstrip()))
         if found:
@@ -109,7 +111,9 @@ class ToolParser:
             if not isinstance(call.get("name"), str):
                 break
             arguments = call.get("arguments") or call.get("parameters") or {}
-            self._begin(call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments))
+            self._begin(
+                call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)
+            )
             rest = rest[end:]
         if not self._count and not before_call:
             self._text += stretch

@@ -1,7 +1,18 @@
 """The built-in architectures. Each family is its differences from Llama."""
 
 from xllm.models.architecture import Architecture, hookimpl
-from xllm.models.families import deepseek, gemma, glm, granite, idefics, llama, mistral, phi, qwen, qwen_vl
+from xllm.models.families import (
+    deepseek,
+    gemma,
+    glm,
+    granite,
+    idefics,
+    llama,
+    mistral,
+    phi,
+    qwen,
+    qwen_vl,
+)
 
 
 @hookimpl

@@ -18,15 +18,25 @@ from xllm.models.layers import Mlp, dense_mlp
 
 def deepseek_v2(config: Any) -> Design:
     if config.topk_method not in ("greedy", "group_limited_greedy"):
-        raise CheckpointError(f"DeepSeek-V2 with topk_method {config.topk_method!r} is not supported")
-    groups = {} if config.topk_method == "greedy" else {"groups": config.n_group, "chosen_groups": config.topk_group}
+        raise CheckpointError(
+            f"DeepSeek-V2 with topk_method {config.topk_method!r} is not supported"
+        )
+    groups = (
+        {}
+        if config.topk_method == "greedy"
+        else {"groups": config.n_group, "chosen_groups": config.topk_group}
+    )
     return _deepseek(config, None, normalize=False, **groups)
 
 
 def deepseek_v3(config: Any) -> Design:
     groups = {"groups": config.n_group, "chosen_groups": config.topk_group, "group_judges": 2}
     design = _deepseek(
-        config, "gate.e_score_correction_bias", scoring="sigmoid", normalize=config.norm_topk_prob, **groups
+        config,
+        "gate.e_score_correction_bias",
+        scoring="sigmoid",
+        normalize=config.norm_topk_prob,
+        **groups,
     )
     return evolve(design, rope_interleaved=config.rope_interleave)
 
@@ -47,7 +57,9 @@ def _deepseek(config: Any, bias: str | None, **routing: Any) -> Design:
         return Mixture(design, build, spec, inner, bias=bias, shared=shared)
 
     rope = config.rope_parameters
-    yarn_gain = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(rope.get("factor") or 1, 1))
+    yarn_gain = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(
+        max(rope.get("factor") or 1, 1)
+    )
     return evolve(
         llama(config),
         attention=LatentAttention,

@@ -10,7 +10,11 @@ from xllm.models.families.llama import llama
 
 
 def gemma3(config: Any) -> Design:
-    for setting in ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"):
+    for setting in (
+        "final_logit_softcapping",
+        "attn_logit_softcapping",
+        "use_bidirectional_attention",
+    ):
         if getattr(config, setting, None):
             raise CheckpointError(f"Gemma 3 with {setting} is not supported")
     return evolve(
@@ -19,7 +23,10 @@ def gemma3(config: Any) -> Design:
         activation=config.hidden_activation,
         qk_norm=True,
         norms=Norms(
-            "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+            "input_layernorm",
+            "post_attention_layernorm",
+            "pre_feedforward_layernorm",
+            "post_feedforward_layernorm",
         ),
         norm_offset=1.0,
         embedding_scale=config.hidden_size**0.5,

@@ -16,7 +16,9 @@ from xllm.models.vision import Prepared, Vision
 
 def idefics3(config: Any) -> Design:
     if config.model_type != "llama":
-        raise CheckpointError(f"Idefics3 on a text model of type {config.model_type!r} is not supported")
+        raise CheckpointError(
+            f"Idefics3 on a text model of type {config.model_type!r} is not supported"
+        )
     return llama(config)
 
 
@@ -25,19 +27,31 @@ class Idefics3Vision(Vision):
 
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
         from transformers import AutoProcessor
-        from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+        from transformers.models.idefics3.modeling_idefics3 import (
+            Idefics3Connector,
+            Idefics3VisionTransformer,
+        )
 
         super().__init__(config, folder, build)
         self._processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
         self._tower = self.tower(
-            build.within("model.vision_model"), lambda: Idefics3VisionTransformer._from_config(config.vision_config)
+            build.within("model.vision_model"),
+            lambda: Idefics3VisionTransformer._from_config(config.vision_config),
         )
-        self._connector = self.tower(build.within("model.connector"), lambda: Idefics3Connector(config))
+        self._connector = self.tower(
+            build.within("model.connector"), lambda: Idefics3Connector(config)
+        )
 
     def prepare(self, image: Image) -> Prepared:
-        batch = self._processor(text=self.placeholder, images=[image], add_special_tokens=False, return_tensors="pt")
-        return Prepared(self._processor.tokenizer.decode(batch["input_ids"][0]), batch["pixel_values"][0])
+        batch = self._processor(
+            text=self.placeholder, images=[image], add_special_tokens=False, return_tensors="pt"
+        )
+        return Prepared(
+            self._processor.tokenizer.decode(batch["input_ids"][0]), batch["pixel_values"][0]
+        )
 
     def encode(self, inputs: Tensor) -> Tensor:
-        tiles = (self._tower(pixel_values=self.place(tile[None])).last_hidden_state for tile in inputs)
+        tiles = (
+            self._tower(pixel_values=self.place(tile[None])).last_hidden_state for tile in inputs
+        )
         return torch.cat([self._connector(tile)[0] for tile in tiles])[:, None]

@@ -16,7 +16,11 @@ def mixtral(config: Any) -> Design:
     def mlp(design: Design, build: Builder, layer: int) -> nn.Module:
         spec = RouterSpec(experts=config.num_local_experts, chosen=config.num_experts_per_tok)
         return Mixture(
-            design, build.within("block_sparse_moe"), spec, config.intermediate_size, matrices=("w1", "w3", "w2")
+            design,
+            build.within("block_sparse_moe"),
+            spec,
+            config.intermediate_size,
+            matrices=("w1", "w3", "w2"),
         )
 
     return evolve(llama(config), mlp=mlp)

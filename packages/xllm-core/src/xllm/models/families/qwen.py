@@ -26,7 +26,9 @@ def qwen3_moe(config: Any) -> Design:
         if layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
             return dense_mlp(design, build, layer)
         spec = RouterSpec(
-            experts=config.num_experts, chosen=config.num_experts_per_tok, normalize=config.norm_topk_prob
+            experts=config.num_experts,
+            chosen=config.num_experts_per_tok,
+            normalize=config.norm_topk_prob,
         )
         return Mixture(design, build.within("mlp"), spec, config.moe_intermediate_size)
 

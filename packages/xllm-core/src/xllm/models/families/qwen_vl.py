@@ -28,13 +28,18 @@ class _QwenVision(Vision):
         return Prepared(self.placeholder * (rows * columns), batch, (rows, columns))
 
     def encode(self, inputs: Any) -> Tensor:
-        out = self._tower(self.place(inputs["pixel_values"]), grid_thw=inputs["image_grid_thw"].to(self.target.device))
+        out = self._tower(
+            self.place(inputs["pixel_values"]),
+            grid_thw=inputs["image_grid_thw"].to(self.target.device),
+        )
         return torch.stack([out.pooler_output, *getattr(out, "deepstack_features", ())], dim=1)
 
 
 class Qwen25Vision(_QwenVision):
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
-        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
+            Qwen2_5_VisionTransformerPretrainedModel,
+        )
 
         super().__init__(config, folder, build)
         self.load(Qwen2_5_VisionTransformerPretrainedModel, config, folder, build)
@@ -49,4 +54,6 @@ class Qwen3Vision(_QwenVision):
         self.load(Qwen3VLVisionModel, config, folder, build)
         sections = np.array(config.text_config.rope_parameters["mrope_section"])
         turn, axis = np.divmod(np.arange(config.text_config.head_dim // 2), 3)
-        self.rope_axes = np.where(turn < sections[axis], axis, 0)  # the axes take turns until each has its share
+        self.rope_axes = np.where(
+            turn < sections[axis], axis, 0
+        )  # the axes take turns until each has its share

@@ -48,18 +48,16 @@ class CountBody(Fields):
 
     def count(self, served: Served) -> Json:
         served.check_name(self.model)
-        return {
-            "input_tokens": len(
-                served.input_processor.tokenizer.encode(
-                    served.input_processor.render(*self.conversation())[0], "messages", False
-                )
-            )
-        }
+        return {"input_tokens": len(served.input_processor.tokenize_chat(*self.conversation()))}
 
     def conversation(self) -> tuple[list[Json], ChatOptions]:
         transcript = Transcript(text_of(self.system, "system"))
         for i, turn in enumerate(self.messages):
-            for block in [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content:
+            for block in (
+                [{"type": "text", "text": turn.content}]
+                if isinstance(turn.content, str)
+                else turn.content
+            ):
                 _add(transcript, turn.role, block, f"messages[{i}].content")
         variables = effort_variables(self.output_config.effort)
         if self.thinking:
@@ -70,7 +68,11 @@ class CountBody(Fields):
         named = {"function": {"name": choice.name}}
         return transcript.messages, ChatOptions(
             tools=[_tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools)],
-            tool_choice=named if choice.type == "tool" else "required" if choice.type == "any" else choice.type,
+            tool_choice=named
+            if choice.type == "tool"
+            else "required"
+            if choice.type == "any"
+            else choice.type,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             chat_template_kwargs=variables | self.chat_template_kwargs,
         )
@@ -80,15 +82,22 @@ class MessagesBody(SamplingBody, CountBody):
     max_tokens: int
     stop_sequences: list[str] = []
 
-    spellings: ClassVar[dict[str, str]] = {"stop": "stop_sequences", "json_schema": "output_config.format"}
+    spellings: ClassVar[dict[str, str]] = {
+        "stop": "stop_sequences",
+        "json_schema": "output_config.format",
+    }
 
     def reply(self, served: Served, request_id: str) -> "MessagesReply":
         form = self.output_config.format
         params = self.params(
-            max_tokens=self.max_tokens, stop=self.stop_sequences, json_schema=form and form.to_schema()
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            json_schema=form and form.to_schema(),
         )
         messages, options = self.conversation()
-        return MessagesReply(f"msg_{request_id}", served.name, served.input_processor.chat(messages, params, options))
+        return MessagesReply(
+            f"msg_{request_id}", served.name, served.input_processor.chat(messages, params, options)
+        )
 
 
 def _add(transcript: Transcript, role: str, block: Json, field: str) -> None:
@@ -97,7 +106,9 @@ def _add(transcript: Transcript, role: str, block: Json, field: str) -> None:
             transcript.call(block.get("id"), block.get("name"), block.get("input"))
         case "tool_result":
             text = text_of(block.get("content"), field)
-            transcript.result(block.get("tool_use_id"), f"Error: {text}" if block.get("is_error") else text)
+            transcript.result(
+                block.get("tool_use_id"), f"Error: {text}" if block.get("is_error") else text
+            )
         case "image" if isinstance(source := block.get("source"), dict):
             transcript.show(role, source.get("url") or f"data:;base64,{source.get('data')}")
         case "thinking":
@@ -117,14 +128,25 @@ def _tool(tool: Json, field: str) -> Json:
 
 class MessagesReply(BlocksReply):
     def begin(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self._message([], {"stop_reason": None, "stop_sequence": None})}
+        yield {
+            "type": "message_start",
+            "message": self._message([], {"stop_reason": None, "stop_sequence": None}),
+        }
 
     def open(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+        yield {
+            "type": "content_block_start",
+            "index": block.index,
+            "content_block": _content(block),
+        }
 
     def grow(self, block: Block, text: str, logprobs: list[Logprobs]) -> Json:
         kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+        return {
+            "type": "content_block_delta",
+            "index": block.index,
+            "delta": {"type": kind, key: text},
+        }
 
     def close(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
@@ -169,7 +191,12 @@ def _content(block: Block) -> Json:
         arguments = {}
         with suppress(ValueError):
             arguments = from_json(block.text, allow_partial=True, allow_inf_nan=False)
-        return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
+        return {
+            "type": "tool_use",
+            "id": block.call.id,
+            "name": block.call.name,
+            "input": arguments,
+        }
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}

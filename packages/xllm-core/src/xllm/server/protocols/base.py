@@ -25,10 +25,14 @@ class Served(NamedTuple):
     name: str
     strict: bool = False
     """Whether a request that names another model is refused, rather than answered by this one."""
+    tenant: str = ""
+    """Stands for the request's API key. Tenants share no cached page."""
 
     def check_name(self, name: str | None) -> None:
         if self.strict and name and name != self.name:
-            raise ApiError(404, f"model: this server has {self.name!r} only", "model", "model_not_found")
+            raise ApiError(
+                404, f"model: this server has {self.name!r} only", "model", "model_not_found"
+            )
 
 
 class Fields(BaseModel):
@@ -39,7 +43,11 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        return (
+            {key: value for key, value in data.items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
 
 
 class Reply(ABC):
@@ -105,7 +113,9 @@ class Body(Fields, ABC):
         try:
             return self.reply(served, request_id)
         except RequestError as error:
-            raise ApiError.refusing(RequestError(self.spelling(error.field), error.problem, error.code)) from None
+            raise ApiError.refusing(
+                RequestError(self.spelling(error.field), error.problem, error.code)
+            ) from None
 
     @abstractmethod
     def reply(self, served: Served, request_id: str) -> Reply: ...

@@ -88,7 +88,11 @@ class Transcript:
         self._current("assistant")["reasoning_content"] = text
 
     def call(self, call_id: object, name: object, arguments: object) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        call = {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
         self._current("assistant").setdefault("tool_calls", []).append(call)
 
     def result(self, call_id: object, text: str) -> None:

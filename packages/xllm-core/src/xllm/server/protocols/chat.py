@@ -11,7 +11,13 @@ from xllm.frontend.text.conversation import ChatOptions
 from xllm.outputs import CompletionOutput, Delta, ToolCall
 from xllm.server.errors import Json
 from xllm.server.protocols.base import MAX_MESSAGES, Fields, Served
-from xllm.server.protocols.openai import CacheHints, ChoicesBody, ChoicesReply, effort_variables, token_logprobs
+from xllm.server.protocols.openai import (
+    CacheHints,
+    ChoicesBody,
+    ChoicesReply,
+    effort_variables,
+    token_logprobs,
+)
 
 
 class Message(Fields):
@@ -26,8 +32,17 @@ class Message(Fields):
     audio: None = None
 
     def plain(self) -> Json:
-        calls = [{"type": "function", "function": self.function_call}] if self.function_call else self.tool_calls
-        return {**(self.model_extra or {}), "role": self.role, "content": self.content, "tool_calls": calls}
+        calls = (
+            [{"type": "function", "function": self.function_call}]
+            if self.function_call
+            else self.tool_calls
+        )
+        return {
+            **(self.model_extra or {}),
+            "role": self.role,
+            "content": self.content,
+            "tool_calls": calls,
+        }
 
 
 class Conversation(Fields):
@@ -47,16 +62,26 @@ class Conversation(Fields):
     add_special_tokens: bool = False
 
     def conversation(self) -> tuple[list[Json], ChatOptions]:
-        flags = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        flags = self.model_dump(
+            include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
+        )
         tools, choice = self.tools, self.tool_choice
         if self.functions:
             tools = [{"function": function} for function in self.functions]
-            choice = self.function_call if isinstance(self.function_call, str) else {"function": self.function_call}
+            choice = (
+                self.function_call
+                if isinstance(self.function_call, str)
+                else {"function": self.function_call}
+            )
         return [message.plain() for message in self.messages], ChatOptions(
             tools=tools,
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls and not self.functions,
-            chat_template_kwargs={**effort_variables(self.reasoning_effort), **flags, **self.chat_template_kwargs},
+            chat_template_kwargs={
+                **effort_variables(self.reasoning_effort),
+                **flags,
+                **self.chat_template_kwargs,
+            },
         )
 
 
@@ -77,10 +102,14 @@ class ChatBody(ChoicesBody, Conversation, CacheHints):
     def reply(self, served: Served, request_id: str) -> "ChatReply":
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        max_tokens = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
         params = self.choice_params(max_tokens, self.top_logprobs if self.logprobs else None)
         messages, options = self.conversation()
-        state = served.input_processor.chat(messages, params, options, add_special_tokens=self.add_special_tokens)
+        state = served.input_processor.chat(
+            messages, params, options, add_special_tokens=self.add_special_tokens
+        )
         return ChatReply(f"chatcmpl-{request_id}", served, state, self)
 
 
@@ -98,14 +127,20 @@ class ChatReply(ChoicesReply):
         if delta.index not in self._started:
             self._started.add(delta.index)
             opening = {"role": "assistant", "content": ""}
-            yield self.chunk({"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None})
+            yield self.chunk(
+                {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
+            )
         message = self._message(delta)
         if message or delta.finish_reason or self._body.logprobs:
             yield self.chunk(self._choice(delta, delta=message))
 
     def whole_choice(self, place: int, index: int) -> Json:
         output = self.states[0].output.outputs[index]
-        message = {"role": "assistant", "content": None if output.tool_calls else "", **self._message(output)}
+        message = {
+            "role": "assistant",
+            "content": None if output.tool_calls else "",
+            **self._message(output),
+        }
         for call in message.get("tool_calls", ()):
             del call["index"]
         return self._choice(output, message=message)
@@ -121,7 +156,11 @@ class ChatReply(ChoicesReply):
         return message
 
     def _choice(self, piece: Delta | CompletionOutput, **message: Any) -> Json:
-        logprobs = {"content": token_logprobs(self._tokenizer, piece.logprobs or ())} if self._body.logprobs else None
+        logprobs = (
+            {"content": token_logprobs(self._tokenizer, piece.logprobs or ())}
+            if self._body.logprobs
+            else None
+        )
         older = self._body.functions and piece.finish_reason == "tool_calls"
         reason = "function_call" if older else piece.finish_reason
         return {"index": piece.index, **message, "logprobs": logprobs, "finish_reason": reason}

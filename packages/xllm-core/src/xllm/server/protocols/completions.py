@@ -38,11 +38,17 @@ class CompletionBody(ChoicesBody):
     def reply(self, served: Served, request_id: str) -> "CompletionReply":
         prompts = listed(self.token_ids or self.prompt)
         max_tokens = 16 if self.max_tokens is None else self.max_tokens
-        params = self.choice_params(max_tokens, self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
+        params = self.choice_params(
+            max_tokens, self.logprobs, prompt_logprobs=self.logprobs if self.echo else None
+        )
         if len(prompts) * params.n > MAX_SEQUENCES:
-            raise RequestError("prompt", f"asks for {len(prompts) * params.n} choices; the limit is {MAX_SEQUENCES}")
+            raise RequestError(
+                "prompt",
+                f"asks for {len(prompts) * params.n} choices; the limit is {MAX_SEQUENCES}",
+            )
         states = [
-            served.input_processor.completion(p, params, add_special_tokens=self.add_special_tokens) for p in prompts
+            served.input_processor.completion(p, params, add_special_tokens=self.add_special_tokens)
+            for p in prompts
         ]
         return CompletionReply(f"cmpl-{request_id}", served, states, self)
 
@@ -50,7 +56,9 @@ class CompletionBody(ChoicesBody):
 class CompletionReply(ChoicesReply):
     objects = "text_completion", "text_completion"
 
-    def __init__(self, reply_id: str, served: Served, states: list[RequestState], body: CompletionBody) -> None:
+    def __init__(
+        self, reply_id: str, served: Served, states: list[RequestState], body: CompletionBody
+    ) -> None:
         super().__init__(reply_id, served.name, states, body)
         self._tokenizer, self._body = served.input_processor.tokenizer, body
         self._scorers: dict[tuple[int, int], _Scorer] = {}
@@ -83,7 +91,11 @@ class CompletionReply(ChoicesReply):
 
     def _prompt(self, place: int) -> str:
         output = self.states[place].output
-        return self._tokenizer.decode(output.prompt_token_ids) if output.prompt is None else output.prompt
+        return (
+            self._tokenizer.decode(output.prompt_token_ids)
+            if output.prompt is None
+            else output.prompt
+        )
 
     def _logprobs(self, place: int, piece: Delta | CompletionOutput, echo: bool) -> Json:
         tokenizer, output, key = self._tokenizer, self.states[place].output, (place, piece.index)
@@ -114,12 +126,19 @@ class _Scorer:
     text: Detokenizer
     offset: int
 
-    def row(self, token: int, entry: Logprobs | None) -> tuple[str, float | None, dict[str, float] | None, int]:
+    def row(
+        self, token: int, entry: Logprobs | None
+    ) -> tuple[str, float | None, dict[str, float] | None, int]:
         start = self.offset
         self.offset += len(self.text.push(token))
         if entry is None:
             return self._name(token), None, None, start
-        return self._name(token), entry[token].logprob, {self._name(t): e.logprob for t, e in entry.items()}, start
+        return (
+            self._name(token),
+            entry[token].logprob,
+            {self._name(t): e.logprob for t, e in entry.items()},
+            start,
+        )
 
     def _name(self, token: int) -> str:
         """Names are keys, so those of tokens that are not whole characters must differ too."""

@@ -76,10 +76,15 @@ class ChoicesBody(SamplingBody):
     def spelling(self, field: str) -> str:
         return "best_of" if field == "n" and self.best_of else super().spelling(field)
 
-    def choice_params(self, max_tokens: int | None, logprobs: int | None, **others: Any) -> SamplingParams:
+    def choice_params(
+        self, max_tokens: int | None, logprobs: int | None, **others: Any
+    ) -> SamplingParams:
         if self.best_of is not None and self.best_of != self.n:
             if not self.best_of > self.n > 0 or self.stream:
-                raise RequestError("best_of", "must be at least n, which must be positive, and equal it in a stream")
+                raise RequestError(
+                    "best_of",
+                    "must be at least n, which must be positive, and equal it in a stream",
+                )
             logprobs = logprobs or 0
         return self.params(
             n=self.best_of or self.n,
@@ -102,14 +107,18 @@ class ChoicesReply(Reply):
     objects: ClassVar[tuple[str, str]]
     """What the whole reply and a chunk are called."""
 
-    def __init__(self, reply_id: str, model: str, states: list[RequestState], body: ChoicesBody) -> None:
+    def __init__(
+        self, reply_id: str, model: str, states: list[RequestState], body: ChoicesBody
+    ) -> None:
         super().__init__(reply_id, model, states)
         self._n, self._options = body.n, body.stream_options
 
     def chunk(self, *choices: Json) -> Json:
         chunk = self._envelope(self.objects[1], list(choices))
         if self._options.include_usage:
-            chunk["usage"] = self._usage() if self._options.continuous_usage_stats or not choices else None
+            chunk["usage"] = (
+                self._usage() if self._options.continuous_usage_stats or not choices else None
+            )
         return chunk
 
     def closing(self) -> list[Json]:
@@ -123,7 +132,9 @@ class ChoicesReply(Reply):
 
     def whole(self) -> Json:
         kept = [(place, index) for place in range(len(self.states)) for index in self._best(place)]
-        choices = [{**self.whole_choice(*where), "index": number} for number, where in enumerate(kept)]
+        choices = [
+            {**self.whole_choice(*where), "index": number} for number, where in enumerate(kept)
+        ]
         return {**self._envelope(self.objects[0], choices), "usage": self._usage()}
 
     @abstractmethod
@@ -133,15 +144,25 @@ class ChoicesReply(Reply):
         """With `best_of`, the `n` choices with the highest logprob per token."""
         outputs = self.states[place].output.outputs
         if len(outputs) > self._n:
-            outputs = sorted(outputs, key=lambda o: -(o.cumulative_logprob or 0) / max(len(o.token_ids), 1))
+            outputs = sorted(
+                outputs, key=lambda o: -(o.cumulative_logprob or 0) / max(len(o.token_ids), 1)
+            )
         return [output.index for output in outputs[: self._n]]
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
 
     def _usage(self) -> Json:
         usage = self.usage
-        reasoning = sum(choice.num_reasoning_tokens for each in self.states for choice in each.output.outputs)
+        reasoning = sum(
+            choice.num_reasoning_tokens for each in self.states for choice in each.output.outputs
+        )
         return {
             "prompt_tokens": usage.num_prompt_tokens,
             "completion_tokens": usage.num_generated_tokens,
@@ -155,15 +176,24 @@ def token_logprobs(tokenizer: Tokenizer, entries: Iterable[Logprobs]) -> list[Js
     """In the form of chat completions and responses."""
 
     def describe(token: int, logprob: Logprob) -> Json:
-        return {"token": logprob.decoded_token, "logprob": logprob.logprob, "bytes": list(tokenizer.token_bytes(token))}
+        return {
+            "token": logprob.decoded_token,
+            "logprob": logprob.logprob,
+            "bytes": list(tokenizer.token_bytes(token)),
+        }
 
     def likeliest(entry: Logprobs) -> list[Json]:
         ranked = sorted((logprob.rank, token) for token, logprob in entry.items() if logprob.rank)
         return [describe(token, entry[token]) for _, token in ranked]
 
-    return [{**describe(*next(iter(entry.items()))), "top_logprobs": likeliest(entry)} for entry in entries]
+    return [
+        {**describe(*next(iter(entry.items()))), "top_logprobs": likeliest(entry)}
+        for entry in entries
+    ]
 
 
 def effort_variables(effort: str | None) -> Json:
     """What chat templates call a reasoning effort."""
-    return {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    return (
+        {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    )

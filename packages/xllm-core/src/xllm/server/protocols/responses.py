@@ -13,7 +13,13 @@ from xllm.outputs import Logprobs
 from xllm.server.errors import ApiError, Json, to_json
 from xllm.server.protocols.base import MAX_MESSAGES, Fields, SamplingBody, Served
 from xllm.server.protocols.blocks import Block, BlocksReply, Transcript
-from xllm.server.protocols.openai import CacheHints, ResponseFormat, StreamOptions, effort_variables, token_logprobs
+from xllm.server.protocols.openai import (
+    CacheHints,
+    ResponseFormat,
+    StreamOptions,
+    effort_variables,
+    token_logprobs,
+)
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "text")
 _LOGPROBS = "message.output_text.logprobs"
@@ -56,20 +62,27 @@ class ResponsesBody(SamplingBody, CacheHints):
 
     def reply(self, served: Served, request_id: str) -> "ResponsesReply":
         if self.previous_response_id:
-            raise RequestError("previous_response_id", "no response is stored; send the conversation in input")
+            raise RequestError(
+                "previous_response_id", "no response is stored; send the conversation in input"
+            )
         for name in _ECHOED:
             try:
                 to_json(getattr(self, name))
             except ValueError:
                 raise RequestError(name, "holds a number that is not finite") from None
         transcript = Transcript(self.instructions)
-        for i, item in enumerate([{"content": self.input}] if isinstance(self.input, str) else self.input):
+        for i, item in enumerate(
+            [{"content": self.input}] if isinstance(self.input, str) else self.input
+        ):
             _add(transcript, item, f"input[{i}]")
         options = ChatOptions(
             tools=list(map(_nested, self.tools)),
-            tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else _nested(self.tool_choice),
+            tool_choice=self.tool_choice
+            if isinstance(self.tool_choice, str)
+            else _nested(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
-            chat_template_kwargs=effort_variables(self.reasoning.effort) | self.chat_template_kwargs,
+            chat_template_kwargs=effort_variables(self.reasoning.effort)
+            | self.chat_template_kwargs,
         )
         params = self.params(
             max_tokens=self.max_output_tokens,
@@ -77,7 +90,10 @@ class ResponsesBody(SamplingBody, CacheHints):
             json_schema=self.text.format.to_schema(),
         )
         return ResponsesReply(
-            request_id, served, served.input_processor.chat(transcript.messages, params, options), self
+            request_id,
+            served,
+            served.input_processor.chat(transcript.messages, params, options),
+            self,
         )
 
 
@@ -85,7 +101,9 @@ def _add(transcript: Transcript, item: Json, field: str) -> None:
     match item.get("type") or "message":
         case "message" if item.get("role", "user") in ("user", "assistant", "system", "developer"):
             role, content = item.get("role", "user"), item.get("content")
-            for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+            for part in (
+                content if isinstance(content, list) else [{"type": "text", "text": content}]
+            ):
                 if isinstance(part, dict) and part.get("type") == "input_image":
                     transcript.show(role, part.get("image_url"))
                 else:
@@ -95,7 +113,9 @@ def _add(transcript: Transcript, item: Json, field: str) -> None:
         case "function_call":
             transcript.call(item.get("call_id"), item.get("name"), item.get("arguments"))
         case "function_call_output":
-            transcript.result(item.get("call_id"), text_of(item.get("output"), f"{field}.output", _TEXT_PARTS))
+            transcript.result(
+                item.get("call_id"), text_of(item.get("output"), f"{field}.output", _TEXT_PARTS)
+            )
         case "reasoning":
             transcript.reason(text_of(item.get("content"), f"{field}.content", _TEXT_PARTS))
         case kind:
@@ -104,14 +124,22 @@ def _add(transcript: Transcript, item: Json, field: str) -> None:
 
 def _nested(tool: Json) -> Json:
     """A tool or a choice of one, as chat completions have it. What is no function is refused there."""
-    function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    function = {
+        key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None
+    }
     return {"function": function} if tool.get("type") == "function" else {}
 
 
 class ResponsesReply(BlocksReply):
-    def __init__(self, request_id: str, served: Served, state: RequestState, body: ResponsesBody) -> None:
+    def __init__(
+        self, request_id: str, served: Served, state: RequestState, body: ResponsesBody
+    ) -> None:
         super().__init__(f"resp_{request_id}", served.name, state)
-        self._request_id, self._tokenizer, self._body = request_id, served.input_processor.tokenizer, body
+        self._request_id, self._tokenizer, self._body = (
+            request_id,
+            served.input_processor.tokenizer,
+            body,
+        )
         self._numbers = itertools.count()
 
     def frames(self, events: Iterable[Json]) -> str:
@@ -137,24 +165,36 @@ class ResponsesReply(BlocksReply):
         else:
             yield self._event(done, block, block.logprobs, text=block.text)
             yield self._event("content_part.done", block, part=self._part(block))
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": self._done(block)}
+        yield {
+            "type": "response.output_item.done",
+            "output_index": block.index,
+            "item": self._done(block),
+        }
 
     def closing(self) -> Iterator[Json]:
         yield {"type": f"response.{self._status}", "response": self.whole()}
 
     def failure(self, error: ApiError, path: str) -> Json:
         problem = {"code": "server_error", "message": error.message}
-        return {"type": "response.failed", "response": {**self._response("failed"), "error": problem}}
+        return {
+            "type": "response.failed",
+            "response": {**self._response("failed"), "error": problem},
+        }
 
     def whole(self) -> Json:
         usage = self.usage
         return {
             **self._response(self._status),
             "output": list(map(self._done, self.blocks)),
-            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if self._status == "incomplete"
+            else None,
             "usage": {
                 "input_tokens": usage.num_prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.num_cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": usage.num_cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": usage.num_generated_tokens,
                 "output_tokens_details": {"reasoning_tokens": self.choice.num_reasoning_tokens},
                 "total_tokens": usage.num_total_tokens,
@@ -183,12 +223,19 @@ class ResponsesReply(BlocksReply):
             **{name: getattr(self._body, name) for name in _ECHOED},
         }
 
-    def _event(self, kind: str, block: Block, logprobs: list[Logprobs] | None = None, **fields: Any) -> Json:
+    def _event(
+        self, kind: str, block: Block, logprobs: list[Logprobs] | None = None, **fields: Any
+    ) -> Json:
         if not block.call:
             fields["content_index"] = 0
         if logprobs is not None and block.kind == "text":
             fields["logprobs"] = token_logprobs(self._tokenizer, logprobs)
-        return {"type": f"response.{kind}", "item_id": self._item_id(block), "output_index": block.index, **fields}
+        return {
+            "type": f"response.{kind}",
+            "item_id": self._item_id(block),
+            "output_index": block.index,
+            **fields,
+        }
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._request_id}_{block.index}"
@@ -199,7 +246,13 @@ class ResponsesReply(BlocksReply):
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if call := block.call:
-            return {**item, "type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text}
+            return {
+                **item,
+                "type": "function_call",
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": block.text,
+            }
         content = [self._part(block)] if block.text else []
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
@@ -214,4 +267,11 @@ class ResponsesReply(BlocksReply):
 
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools")
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "tool_choice",
+    "tools",
+)

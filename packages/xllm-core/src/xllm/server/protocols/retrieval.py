@@ -19,7 +19,9 @@ from xllm.server.protocols.completions import Prompts, listed
 class WholeReply(Reply):
     """Has no events. `describe` gives the fields that are its own."""
 
-    def __init__(self, reply_id: str, model: str, states: list[RequestState], describe: Callable[[], Json]) -> None:
+    def __init__(
+        self, reply_id: str, model: str, states: list[RequestState], describe: Callable[[], Json]
+    ) -> None:
         super().__init__(reply_id, model, states)
         self._describe = describe
 
@@ -30,7 +32,10 @@ class WholeReply(Reply):
         return []
 
     def whole(self) -> Json:
-        usage = {"prompt_tokens": self.usage.num_prompt_tokens, "total_tokens": self.usage.num_prompt_tokens}
+        usage = {
+            "prompt_tokens": self.usage.num_prompt_tokens,
+            "total_tokens": self.usage.num_prompt_tokens,
+        }
         return {"id": self.id, "model": self.model, **self._describe(), "usage": usage}
 
 
@@ -45,13 +50,24 @@ class EmbeddingsBody(Body):
     def reply(self, served: Served, request_id: str) -> Reply:
         if len(prompts := listed(self.input)) > MAX_INPUTS:
             raise RequestError("input", f"has {len(prompts)} entries; the limit is {MAX_INPUTS}")
-        work = Embedding(served.input_processor, prompts, self.dimensions, priority=self.priority, offline=self.offline)
+        work = Embedding(
+            served.input_processor,
+            prompts,
+            self.dimensions,
+            priority=self.priority,
+            offline=self.offline,
+        )
 
         def describe() -> Json:
             vectors = work.vectors()
-            packed = (base64.b64encode(np.array(vector, "<f4").tobytes()).decode() for vector in vectors)
+            packed = (
+                base64.b64encode(np.array(vector, "<f4").tobytes()).decode() for vector in vectors
+            )
             each = enumerate(packed if self.encoding_format == "base64" else vectors)
-            return {"object": "list", "data": [{"object": "embedding", "index": i, "embedding": v} for i, v in each]}
+            return {
+                "object": "list",
+                "data": [{"object": "embedding", "index": i, "embedding": v} for i, v in each],
+            }
 
         return WholeReply(f"embd-{request_id}", served.name, work.states, describe)
 
@@ -73,12 +89,23 @@ class RerankBody(Body):
     def reply(self, served: Served, request_id: str) -> Reply:
         texts = [each if isinstance(each, str) else each.text for each in self.documents]
         work = Reranking(
-            served.input_processor, self.query, texts, self.instruction, priority=self.priority, offline=self.offline
+            served.input_processor,
+            self.query,
+            texts,
+            self.instruction,
+            priority=self.priority,
+            offline=self.offline,
         )
 
         def describe() -> Json:
             ranked = sorted(enumerate(work.scores()), key=lambda pair: -pair[1])[: self.top_n]
-            shown = [{"document": {"text": text}} if self.return_documents else {} for text in texts]
-            return {"results": [{"index": i, "relevance_score": score, **shown[i]} for i, score in ranked]}
+            shown = [
+                {"document": {"text": text}} if self.return_documents else {} for text in texts
+            ]
+            return {
+                "results": [
+                    {"index": i, "relevance_score": score, **shown[i]} for i, score in ranked
+                ]
+            }
 
         return WholeReply(f"rerank-{request_id}", served.name, work.states, describe)

@@ -21,17 +21,21 @@ class TokenizeBody(Conversation):
         if (self.prompt is None) == (not self.messages):
             raise RequestError("prompt", "give either prompt or messages")
         if self.prompt is None:
-            tokens = input_processor.tokenizer.encode(
-                input_processor.render(*self.conversation())[0], "messages", self.add_special_tokens
+            tokens = input_processor.tokenize_chat(
+                *self.conversation(), add_special_tokens=self.add_special_tokens
             )
         else:
             special = self.add_special_tokens or "add_special_tokens" not in self.model_fields_set
-            tokens = input_processor.tokenizer.encode(self.prompt, "prompt", special)
-        texts = list(map(input_processor.tokenizer.token_text, tokens)) if self.return_token_strs else None
+            tokens = input_processor.tokenize_prompt(self.prompt, add_special_tokens=special)
+        texts = (
+            list(map(input_processor.tokenizer.token_text, tokens))
+            if self.return_token_strs
+            else None
+        )
         return {
             "tokens": tokens,
             "count": len(tokens),
-            "max_model_len": input_processor.admission.context,
+            "max_model_len": input_processor.admission.max_length,
             "token_strs": texts,
         }
 
