@@ -1,5 +1,6 @@
 """The plugin API: with `xllm.backend.accelerator`, all that a backend may import. It does not import torch."""
 
+from xllm.backend.arithmetic import ceil_div
 from xllm.backend.attention import Attention, AttentionSpec, BatchLayout, RotaryAttend
 from xllm.backend.collectives import Collectives
 from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
@@ -76,6 +77,7 @@ __all__ = [
     "Stream",
     "SyncStatus",
     "Target",
+    "ceil_div",
     "hookimpl",
     "host_memory",
     "host_threads",
