@@ -101,6 +101,16 @@ def test_a_prefix_that_arrives_in_a_crowd_is_computed_once():
         assert sum(map(sum, rig.device.steps)) == 40 + 5
 
 
+def test_requests_share_cached_pages_only_if_their_salts_are_equal():
+    rig = Rig()
+    salts = [None, "", "None", "a", "b", "\ud800"]
+    for expected in (0, 8):
+        for salt in salts:
+            request = rig.add([1] * 9, cache_salt=salt)
+            rig.finish()
+            assert rig.events[request.id, 0][0].cached_tokens == expected
+
+
 def test_the_end_of_the_oldest_prefix_is_evicted_first():
     rig = Rig(pages=6)
     for prompt in ([1] * 13, [2] * 13, [1] * 13):

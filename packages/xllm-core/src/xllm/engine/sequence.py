@@ -17,6 +17,14 @@ class Guess(NamedTuple):
     token: int
 
 
+def _root_hash(salt: str | None) -> bytes:
+    """What a first page's hash is chained to.
+
+    It comes from another hash function than the pages', so no salt can pose as a run of pages.
+    """
+    return hashlib.blake2s(ascii(salt).encode()).digest()
+
+
 class Sequence:
     def __init__(self, request: Request, choice: int) -> None:
         self.request, self.choice = request, choice
@@ -98,11 +106,9 @@ class Sequence:
                 for image in self.request.images
                 if image.rows[0] < end and start <= image.rows[-1]
             )
-            hashes.append(
-                hashlib.sha256(
-                    (hashes[-1] if hashes else b"") + self.tokens[start:end].tobytes() + images
-                ).digest()
-            )
+            parent = hashes[-1] if hashes else _root_hash(self.request.params.cache_salt)
+            content = parent + self.tokens[start:end].tobytes() + images
+            hashes.append(hashlib.sha256(content).digest())
         return hashes[index]
 
     def positions(self, start: int, end: int) -> NDArray[np.int32]:
