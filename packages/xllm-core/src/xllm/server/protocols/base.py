@@ -15,6 +15,7 @@ from xllm.params import SamplingParams
 from xllm.server.errors import ApiError, Json, to_json
 
 MAX_MESSAGES = 10_000
+MAX_SALT_LENGTH = 1024
 REQUEST_ID = r"^[A-Za-z0-9_.:@/+=-]{1,128}$"
 
 RequestId = Annotated[str, Field(pattern=REQUEST_ID)]
@@ -27,6 +28,12 @@ class Served(NamedTuple):
     """Whether a request that names another model is refused, rather than answered by this one."""
     tenant: str = ""
     """Stands for the request's API key. Tenants share no cached page."""
+
+    def cache_salt(self, chosen: str | None) -> str | None:
+        """The tenant and the client's salt as one string, which no other pair gives."""
+        if not self.tenant and not chosen:
+            return None
+        return to_json([self.tenant, chosen or ""])
 
     def check_name(self, name: str | None) -> None:
         if self.strict and name and name != self.name:
@@ -100,6 +107,7 @@ class Body(Fields, ABC):
     x_request_id: RequestId | None = None
     priority: str = "DEFAULT"
     offline: bool = False
+    cache_salt: str | None = Field(None, max_length=MAX_SALT_LENGTH)
     # Accepted because they ask nothing of the output.
     user: str | None = None
     metadata: Json | None = None
@@ -110,8 +118,9 @@ class Body(Fields, ABC):
     def start(self, served: Served, request_id: str) -> Reply:
         """Validate and tokenize, which may be slow. Nothing runs yet."""
         served.check_name(self.model)
+        salted = self.model_copy(update={"cache_salt": served.cache_salt(self.cache_salt)})
         try:
-            return self.reply(served, request_id)
+            return salted.reply(served, request_id)
         except RequestError as error:
             raise ApiError.refusing(
                 RequestError(self.spelling(error.field), error.problem, error.code)
@@ -133,6 +142,7 @@ class SamplingBody(Body):
     min_p: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
+    thinking_token_budget: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: list[int] = []

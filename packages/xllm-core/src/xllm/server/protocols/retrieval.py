@@ -56,6 +56,7 @@ class EmbeddingsBody(Body):
             self.dimensions,
             priority=self.priority,
             offline=self.offline,
+            cache_salt=self.cache_salt,
         )
 
         def describe() -> Json:
@@ -95,6 +96,7 @@ class RerankBody(Body):
             self.instruction,
             priority=self.priority,
             offline=self.offline,
+            cache_salt=self.cache_salt,
         )
 
         def describe() -> Json:
