@@ -1,6 +1,7 @@
 """The errors that xllm raises on purpose. Each message is one line that names the cause."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 TOO_LONG = "context_length_exceeded"
@@ -35,18 +36,38 @@ class GenerationError(XllmError):
     """An admitted request could not be finished."""
 
     outputs: Sequence[Any] = ()
-    """From `generate` and `chat`: the output of every prompt. Those that failed are not `finished`."""
+    """From `generate` and `chat`: every prompt's output. Those that failed are not `finished`."""
 
 
 class RequestError(XllmError, ValueError):
-    """A request was refused before admission."""
+    """A request was refused before admission.
+
+    `problem` starts with our own words. What it cites of the request stands in quotes or after a
+    colon, since the server logs only what comes before.
+    """
 
     def __init__(self, field: str, problem: str, code: str | None = None) -> None:
         super().__init__(field, problem, code)
-        self.field, self.problem, self.code = field, problem, code
+        self.field = field
+        self.problem = problem
+        self.code = code
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+
+@contextmanager
+def renaming_fields(rename: Callable[[str], str]) -> Iterator[None]:
+    """Give the field of any `RequestError` inside the name that the caller knows it by."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(rename(error.field), error.problem, error.code) from None
+
+
+def list_item(field: str, item: str) -> AbstractContextManager[None]:
+    """Blame `item`, such as `prompt[3]`, for any `RequestError` inside that names `field`."""
+    return renaming_fields(lambda name: item if name == field else name)
 
 
 def describe(error: BaseException) -> str:
