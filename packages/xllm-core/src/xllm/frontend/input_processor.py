@@ -41,6 +41,11 @@ class InputProcessor:
         self._image_encoder = ImageEncoder(vision, config) if vision else None
         self.replies = ReplyPlanner(config, tokenizer, admission)
 
+    def close(self) -> None:
+        """Drop the caches and the vision tower."""
+        self._image_encoder = None
+        self.replies.grammars.close()
+
     def completion(
         self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True
     ) -> RequestState:
