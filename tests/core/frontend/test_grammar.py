@@ -55,7 +55,7 @@ def test_a_random_model_is_held_to_the_grammar(llm, params, pattern):
         {"regex": "("},
         {"regex": "\ud800"},
         {"json_schema": {"type": "string", "pattern": "("}},
-        {"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
+        {"json_schema": {"type": "string", "pattern": r"(a+)\1", "x-guidance": {"lenient": True}}},
         {"json_schema": "{"},
         {"json_schema": {"$ref": "other.json"}},
         {"grammar": "start: missing"},

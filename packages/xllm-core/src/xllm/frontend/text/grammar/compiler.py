@@ -1,0 +1,118 @@
+"""From a grammar's text to a matcher: try it in a sandbox, compile it once, and cache it."""
+
+import threading
+import weakref
+from collections.abc import Collection
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from cachetools import LRUCache, cachedmethod
+from llguidance import LLTokenizer
+
+from xllm.errors import RequestError
+from xllm.frontend.text.grammar.matcher import Lexer, Matcher, new_parser
+from xllm.frontend.text.grammar.sandbox import Sandbox
+from xllm.frontend.text.grammar.source import Grammar, check_length
+from xllm.frontend.text.grammar.trial import Verdict
+
+if TYPE_CHECKING:  # the sandbox imports this package, and must start without Transformers
+    from xllm.frontend.text.tokenizer import Tokenizer
+
+MAX_COMPILE_SECONDS = 4.0
+MAX_LIVE_BYTES = 512 * 2**20
+"""For all compiled grammars, cached or in use."""
+
+_QUICK_SECONDS = 0.2
+_CACHED_MATCHERS = 32
+_CACHED_VERDICTS = 64
+_RETIRE_SECONDS = 0.25
+"""A lexer grows with use. After this much, the next request gets a new one."""
+
+
+class GrammarCompiler:
+    """Compiles grammars for one tokenizer. Thread-safe, and may be slow."""
+
+    def __init__(
+        self, tokenizer: "Tokenizer", vocab_size: int, eos_tokens: Collection[int]
+    ) -> None:
+        self._eos_tokens = sorted(eos_tokens)
+        self._setup = partial(_setup, tokenizer, vocab_size, self._eos_tokens)
+
+        # Two queues, so that an ordinary grammar never waits for a costly one.
+        self._quick = Sandbox(self._setup, _QUICK_SECONDS)
+        self._patient = Sandbox(self._setup, MAX_COMPILE_SECONDS)
+        for sandbox in (self._quick, self._patient):
+            weakref.finalize(self, sandbox.close)
+
+        self._guard = threading.Condition()
+        self._verdicts: LRUCache[Grammar, Verdict] = LRUCache(_CACHED_VERDICTS)
+        self._matchers: LRUCache[Grammar, Matcher] = LRUCache(_CACHED_MATCHERS)
+        self._lexers: weakref.WeakSet[Lexer] = weakref.WeakSet()
+
+    def compile(self, grammar: Grammar) -> Matcher:
+        """The matcher in its first state. Requests share it, so it must be forked before use."""
+        if not self._eos_tokens:
+            problem = "needs an end-of-sequence token, and this model has none"
+            raise RequestError(grammar.field, problem)
+        check_length(grammar.field, len(grammar.lark))
+
+        with self._guard:
+            cached = self._matchers.get(grammar)
+            if cached and (cached.lexer.failed or cached.lexer.mask_seconds > _RETIRE_SECONDS):
+                del self._matchers[grammar]
+        return self._matcher(grammar)
+
+    def warm_up(self) -> None:
+        """Build llguidance's tokenizer now, since that holds the GIL for up to a second."""
+        _ = self._tokenizer
+
+    def close(self) -> None:
+        self._quick.close()
+        self._patient.close()
+        with self._guard:
+            self._matchers.clear()
+        self.__dict__.pop("_tokenizer", None)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        setup = self._setup()
+        return LLTokenizer(setup["tokenizer"], setup["vocab_size"], setup["eos_tokens"] or None)
+
+    @cachedmethod(
+        lambda self: self._matchers, lambda _, key: key, condition=lambda self: self._guard
+    )
+    def _matcher(self, grammar: Grammar) -> Matcher:
+        verdict = self._verdict(grammar)
+        if verdict.problem:
+            problem = " ".join(verdict.problem.split())
+            raise RequestError(grammar.field, f"does not compile: {problem}")
+
+        lexer = self._reserve(grammar.field, verdict.bytes)
+        parser = new_parser(self._tokenizer, verdict.lark or grammar.lark)
+        return Matcher(parser, grammar.field, lexer)
+
+    @cachedmethod(lambda self: self._verdicts, lambda _, key: key, lock=lambda self: self._guard)
+    def _verdict(self, grammar: Grammar) -> Verdict:
+        verdict = self._quick.try_grammar(grammar)
+        return self._patient.try_grammar(grammar) if verdict.timed_out else verdict
+
+    def _reserve(self, field: str, size: int) -> Lexer:
+        """Count a new grammar's memory until its last fork is gone. Cached ones make way for it."""
+        with self._guard:
+            while sum(lexer.bytes for lexer in self._lexers) + size > MAX_LIVE_BYTES:
+                if not self._matchers:
+                    limit = f"{MAX_LIVE_BYTES // 2**20} MiB"
+                    raise RequestError(field, f"the grammars in use fill {limit}; try again")
+                self._matchers.popitem()
+            lexer = Lexer(size)
+            self._lexers.add(lexer)
+            return lexer
+
+
+def _setup(tokenizer: "Tokenizer", vocab_size: int, eos_tokens: list[int]) -> dict[str, Any]:
+    """What llguidance must know of a model, as JSON."""
+    return {
+        "tokenizer": tokenizer.serialized(),
+        "vocab_size": max(vocab_size, tokenizer.size),
+        "eos_tokens": eos_tokens,
+    }
