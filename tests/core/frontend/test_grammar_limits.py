@@ -9,7 +9,7 @@ import pytest
 from support.checkpoints import EOS, VOCAB
 from xllm import RequestError, SamplingParams
 from xllm.errors import GenerationError
-from xllm.frontend.text.grammar import Grammar, GrammarCompiler, compiler, matcher, source
+from xllm.frontend.text.grammar import Grammar, GrammarCompiler, compiler, lexer, matcher, source
 
 DIGIT = Grammar("grammar", "start: /[0-9]/")
 EXPLODES_ON_USE = "x{70}" + "a?b?" * 300
@@ -141,12 +141,23 @@ def test_grammars_in_use_share_a_memory_limit(grammars, monkeypatch):
         return Grammar("choice", "start: " + " | ".join(f'"{name}{i}"' for i in range(3000)))
 
     in_use = grammars.compile(large("a")).fork()
-    monkeypatch.setattr(compiler, "MAX_LIVE_BYTES", in_use.lexer.bytes * 3 // 2)
+    monkeypatch.setattr(lexer, "MAX_TOTAL_BYTES", in_use.lexer.bytes * 3 // 2)
     with pytest.raises(RequestError, match="the grammars in use fill"):
         grammars.compile(large("b"))
 
     del in_use
     assert any(grammars.compile(large("b")).mask)
+
+
+def test_a_lexer_that_grows_past_the_shared_limit_is_stopped():
+    ledger = lexer.Ledger()
+    growth = lexer.MaskCost(seconds=0.1, bytes=200 * 2**20)
+    first, second, third, ordinary = (lexer.Lexer(ledger, 0) for _ in range(4))
+
+    assert first.charge(growth)
+    assert second.charge(growth)
+    assert not third.charge(growth)
+    assert ordinary.charge(lexer.MaskCost(seconds=0.1, bytes=2**20))
 
 
 def test_a_killed_sandbox_is_replaced_and_close_ends_it(grammars):

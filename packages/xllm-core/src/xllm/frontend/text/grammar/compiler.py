@@ -10,7 +10,8 @@ from cachetools import LRUCache, cachedmethod
 from llguidance import LLTokenizer
 
 from xllm.errors import RequestError
-from xllm.frontend.text.grammar.matcher import Lexer, Matcher, new_parser
+from xllm.frontend.text.grammar.lexer import MAX_TOTAL_BYTES, Ledger, Lexer
+from xllm.frontend.text.grammar.matcher import Matcher, new_parser
 from xllm.frontend.text.grammar.sandbox import Sandbox
 from xllm.frontend.text.grammar.source import Grammar, check_length
 from xllm.frontend.text.grammar.trial import Verdict
@@ -19,14 +20,10 @@ if TYPE_CHECKING:  # the sandbox imports this package, and must start without Tr
     from xllm.frontend.text.tokenizer import Tokenizer
 
 MAX_COMPILE_SECONDS = 4.0
-MAX_LIVE_BYTES = 512 * 2**20
-"""For all compiled grammars, cached or in use."""
 
 _QUICK_SECONDS = 0.2
 _CACHED_MATCHERS = 32
 _CACHED_VERDICTS = 64
-_RETIRE_SECONDS = 0.25
-"""A lexer grows with use. After this much, the next request gets a new one."""
 
 
 class GrammarCompiler:
@@ -47,7 +44,7 @@ class GrammarCompiler:
         self._guard = threading.Condition()
         self._verdicts: LRUCache[Grammar, Verdict] = LRUCache(_CACHED_VERDICTS)
         self._matchers: LRUCache[Grammar, Matcher] = LRUCache(_CACHED_MATCHERS)
-        self._lexers: weakref.WeakSet[Lexer] = weakref.WeakSet()
+        self._ledger = Ledger()
 
     def compile(self, grammar: Grammar) -> Matcher:
         """The matcher in its first state. Requests share it, so it must be forked before use."""
@@ -58,8 +55,9 @@ class GrammarCompiler:
 
         with self._guard:
             cached = self._matchers.get(grammar)
-            if cached and (cached.lexer.failed or cached.lexer.mask_seconds > _RETIRE_SECONDS):
+            if cached and not cached.lexer.reusable:
                 del self._matchers[grammar]
+            del cached  # or its memory would still count
         return self._matcher(grammar)
 
     def warm_up(self) -> None:
@@ -99,14 +97,12 @@ class GrammarCompiler:
     def _reserve(self, field: str, size: int) -> Lexer:
         """Count a new grammar's memory until its last fork is gone. Cached ones make way for it."""
         with self._guard:
-            while sum(lexer.bytes for lexer in self._lexers) + size > MAX_LIVE_BYTES:
+            while self._ledger.free_bytes < size:
                 if not self._matchers:
-                    limit = f"{MAX_LIVE_BYTES // 2**20} MiB"
+                    limit = f"{MAX_TOTAL_BYTES // 2**20} MiB"
                     raise RequestError(field, f"the grammars in use fill {limit}; try again")
                 self._matchers.popitem()
-            lexer = Lexer(size)
-            self._lexers.add(lexer)
-            return lexer
+            return Lexer(self._ledger, size)
 
 
 def _setup(tokenizer: "Tokenizer", vocab_size: int, eos_tokens: list[int]) -> dict[str, Any]:

@@ -3,17 +3,16 @@
 import copy
 import time
 
-from attrs import define
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from xllm.errors import GenerationError
+from xllm.frontend.text.grammar.lexer import Lexer, MaskCost, touched_bytes
 
 MAX_MASK_SECONDS = 0.4
 """CPU time for one token's mask, during which the engine serves nobody."""
 
 _PARSER_LIMITS = LLParserLimits(
     max_items_in_row=50_000,  # an object needs about four for each optional property
-    max_lexer_states=100_000,
     verbose_errors=False,  # or they would quote the output
 )
 
@@ -25,16 +24,6 @@ def new_parser(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
 
 def parser_error(parser: LLMatcher) -> str:
     return parser.get_error().replace("<non-verbose/>", "").strip()
-
-
-@define(eq=False)
-class Lexer:
-    """What is known of the lexer that all forks of a matcher share, and that grows as they use it."""
-
-    bytes: int
-    """Its size after the trial."""
-    mask_seconds: float = 0.0
-    failed: bool = False
 
 
 class Matcher:
@@ -53,15 +42,20 @@ class Matcher:
 
     def advance(self, token: int) -> None:
         started = time.thread_time()
+        touched = touched_bytes()
         self._parser.consume_token(token)
         self.mask = self._parser.compute_bitmask()
-        seconds = time.thread_time() - started
-        self.lexer.mask_seconds += seconds
+        cost = MaskCost(time.thread_time() - started, touched_bytes() - touched)
 
-        if self._parser.is_error():
+        if problem := self._problem(cost):
             self.lexer.failed = True
-            reason = " ".join(parser_error(self._parser).split())
-            raise GenerationError(f"the grammar cannot go on: {reason}", self._field)
-        if seconds > MAX_MASK_SECONDS:
-            reason = f"one token took more than the limit of {MAX_MASK_SECONDS} s"
-            raise GenerationError(f"the grammar is too ambiguous: {reason}", self._field)
+            raise GenerationError(f"the grammar cannot go on: {problem}", self._field)
+
+    def _problem(self, cost: MaskCost) -> str | None:
+        if self._parser.is_error():
+            return " ".join(parser_error(self._parser).split())
+        if cost.seconds > MAX_MASK_SECONDS:
+            return f"it is too ambiguous: a token took more than {MAX_MASK_SECONDS} s"
+        if not self.lexer.charge(cost):
+            return "it has outgrown the memory that the grammars in use may take"
+        return None

@@ -71,7 +71,7 @@ def _be_child(
     try:
         _limit_resources(seconds)
         verdict = _try(tokenizer, text, may_be_gbnf)
-        with open(pipe, "w") as answer:  # noqa: PTH123
+        with open(pipe, "w") as answer:
             json.dump(verdict, answer)
         status = 0
     finally:
