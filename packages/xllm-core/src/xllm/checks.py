@@ -11,31 +11,34 @@ from attrs import frozen
 
 @frozen
 class Check:
+    """A test of a value, and the words for what passes it."""
+
     wanted: str
     accepts: Callable[[Any], bool]
 
     def problem(self, value: object) -> str | None:
-        return None if self.accepts(value) else f"must be {self.wanted}, not {reprlib.repr(value)}"
+        if self.accepts(value):
+            return None
+        return f"must be {self.wanted}, not {reprlib.repr(value)}"
 
     def or_none(self) -> "Check":
         return Check(self.wanted, lambda value: value is None or self.accepts(value))
 
 
 def integer(low: float, high: float = math.inf) -> Check:
-    wanted = (
-        f"an integer from {low} to {high}" if high < math.inf else f"an integer of at least {low}"
+    bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+    return Check(
+        f"an integer {bounds}", lambda value: _is(value, Integral) and low <= value <= high
     )
-    return Check(wanted, lambda value: _is(value, Integral) and low <= value <= high)
 
 
 def number(low: float, high: float, *, above: bool = False) -> Check:
-    wanted = (
-        f"a number above {low} and at most {high}" if above else f"a number from {low} to {high}"
-    )
-    return Check(
-        wanted,
-        lambda value: _is(value, Real) and low <= value <= high and not (above and value == low),
-    )
+    """`above` leaves `low` itself out."""
+    if above:
+        wanted = f"a number above {low} and at most {high}"
+        return Check(wanted, lambda value: _is(value, Real) and low < value <= high)
+    wanted = f"a number from {low} to {high}"
+    return Check(wanted, lambda value: _is(value, Real) and low <= value <= high)
 
 
 def one_of(*choices: str) -> Check:

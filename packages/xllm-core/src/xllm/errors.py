@@ -38,6 +38,11 @@ class GenerationError(XllmError):
     outputs: Sequence[Any] = ()
     """From `generate` and `chat`: every prompt's output. Those that failed are not `finished`."""
 
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        """The part of the request that is at fault, if any."""
+
 
 class RequestError(XllmError, ValueError):
     """A request was refused before admission.

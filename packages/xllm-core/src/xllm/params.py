@@ -1,5 +1,6 @@
 """How a request chooses its tokens and when it stops."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
+MAX_LOGIT_BIASES = 65_536
+MAX_CHOICE_STRINGS = 100_000
 
 PRIORITIES = {"HIGH": 0, "NORMAL": 1, "DEFAULT": 1, "LOW": 2}
 GRAMMARS = ("json_schema", "regex", "choice", "grammar")
@@ -23,8 +26,12 @@ NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetiti
 
 
 def _parameter(default: object, check: Check, **options: Any) -> Any:
+    """A field whose value must pass the check, or be `None` if that is its default."""
+    if default is None:
+        check = check.or_none()
+
     def validate(params: object, attribute: "Attribute[Any]", value: object) -> None:
-        if problem := (check.or_none() if default is None else check).problem(value):
+        if problem := check.problem(value):
             raise RequestError(attribute.name, problem)
 
     return field(default=default, validator=validate, **options)
@@ -33,44 +40,68 @@ def _parameter(default: object, check: Check, **options: Any) -> Any:
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     if value is None:
         return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (value,)
+    return tuple(value)
 
 
 def _copied(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else value
 
 
-_TOKEN, _BIAS = integer(0), number(-100, 100)
+def _copied_schema(value: Any) -> Any:
+    try:
+        return copy.deepcopy(_copied(value))
+    except RecursionError:
+        raise RequestError("json_schema", "is nested too deeply") from None
+
+
+def _copied_list(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _is_stop_string(value: object) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= MAX_STOP_LENGTH
+
+
+def _is_logit_bias(value: object) -> bool:
+    if not isinstance(value, dict) or len(value) > MAX_LOGIT_BIASES:
+        return False
+    return all(map(_TOKEN.accepts, value)) and all(map(_BIAS.accepts, value.values()))
+
+
+def _is_choice(value: object) -> bool:
+    if not isinstance(value, tuple) or not 0 < len(value) <= MAX_CHOICE_STRINGS:
+        return False
+    return all(map(TEXT.accepts, value))
+
+
+_TOKEN = integer(0)
+_BIAS = number(-100, 100)
 _STOP = Check(
     f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
-    lambda stop: (
-        len(stop) <= MAX_STOP_STRINGS
-        and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stop)
-    ),
+    lambda stop: len(stop) <= MAX_STOP_STRINGS and all(map(_is_stop_string, stop)),
 )
 _STOP_TOKENS = Check(
     f"at most {MAX_STOP_TOKENS} token ids",
     lambda ids: len(ids) <= MAX_STOP_TOKENS and all(map(_TOKEN.accepts, ids)),
 )
 _LOGIT_BIAS = Check(
-    "a mapping from token ids to numbers from -100 to 100",
-    lambda bias: (
-        isinstance(bias, dict)
-        and all(_TOKEN.accepts(t) and _BIAS.accepts(b) for t, b in bias.items())
-    ),
+    f"a mapping from at most {MAX_LOGIT_BIASES} token ids to numbers from -100 to 100",
+    _is_logit_bias,
 )
 _SCHEMA = Check(
     "a JSON schema, as a mapping or as text", lambda schema: isinstance(schema, Mapping | str)
 )
-_CHOICE = Check(
-    "a list of one or more strings",
-    lambda texts: isinstance(texts, list | tuple) and bool(texts) and all(map(TEXT.accepts, texts)),
-)
+_CHOICE = Check(f"a list of 1 to {MAX_CHOICE_STRINGS} strings", _is_choice)
 
 
 @frozen(kw_only=True)
 class SamplingParams:
-    """Of the first five, those left at `None` take the checkpoint's default."""
+    """How a request samples and when it stops.
+
+    Of the first five, those left at `None` take the checkpoint's default.
+    """
 
     temperature: float | None = _parameter(None, number(0, 100))
     """0 is greedy."""
@@ -87,6 +118,8 @@ class SamplingParams:
     n: int = _parameter(1, integer(1, MAX_CHOICES))
     max_tokens: int | None = _parameter(None, integer(0))
     """`None` goes on to the end of the context. 0 only scores the prompt."""
+    clamp_max_tokens: bool = _parameter(False, FLAG)
+    """Stop where the context is full, rather than refuse a `max_tokens` that goes beyond it."""
     min_tokens: int = _parameter(0, integer(0))
     stop: Iterable[str] = _parameter((), _STOP, converter=_as_tuple)
     stop_token_ids: Collection[int] = _parameter((), _STOP_TOKENS, converter=_as_tuple)
@@ -96,9 +129,11 @@ class SamplingParams:
     prompt_logprobs: int | None = _parameter(None, integer(0, MAX_LOGPROBS))
     skip_special_tokens: bool = _parameter(True, FLAG)
     include_stop_str_in_output: bool = _parameter(False, FLAG)
-    json_schema: Mapping[str, Any] | str | None = _parameter(None, _SCHEMA)
+    json_schema: Mapping[str, Any] | str | None = _parameter(
+        None, _SCHEMA, converter=_copied_schema
+    )
     regex: str | None = _parameter(None, TEXT)
-    choice: Sequence[str] | None = _parameter(None, _CHOICE)
+    choice: Sequence[str] | None = _parameter(None, _CHOICE, converter=_copied_list)
     grammar: str | None = _parameter(None, TEXT)
     """In Lark or GBNF."""
     priority: str = _parameter("DEFAULT", one_of(*PRIORITIES))
@@ -110,9 +145,12 @@ class SamplingParams:
     """The most tokens of reasoning, after which the model must answer."""
 
     def __attrs_post_init__(self) -> None:
-        if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:
+        given = [name for name in GRAMMARS if getattr(self, name) is not None]
+        if len(given) > 1:
             raise RequestError(given[1], f"cannot be combined with {given[0]}")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         unset = [name for name in NEUTRAL if getattr(self, name) is None]
+        if not unset:
+            return self
         return evolve(self, **{name: defaults.get(name, NEUTRAL[name]) for name in unset})

@@ -14,6 +14,8 @@ from xllm.params import SamplingParams
 
 @frozen(kw_only=True)
 class Admission:
+    """Checks a prompt and its parameters against the model, and makes them a request."""
+
     vocab_size: int
     context: int
     """The most tokens in a sequence, prompt and output together."""
@@ -34,17 +36,8 @@ class Admission:
             raise RequestError(prompt_field, "is empty")
         max_tokens = self._max_tokens(len(prompt), params, prompt_field)
         self.check_tokens(prompt_field, prompt)
-        self.check_tokens("stop_token_ids", list(params.stop_token_ids))
-        self.check_tokens("logit_bias", params.logit_bias or ())
-        if params.min_tokens > max_tokens:
-            raise RequestError(
-                "min_tokens", f"is {params.min_tokens}, but at most {max_tokens} can be generated"
-            )
-        for field in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, field) or 0) > self.vocab_size:
-                raise RequestError(
-                    field, f"is more than the {self.vocab_size} tokens of the vocabulary"
-                )
+        self._check_params(params, max_tokens)
+
         eos_tokens = () if params.ignore_eos else self.eos_tokens
         return Request(
             id=uuid.uuid4().hex,
@@ -58,23 +51,34 @@ class Admission:
     def check_tokens(self, field: str, tokens: Collection[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    field, f"token id {token} is outside the vocabulary of {self.vocab_size}"
-                )
+                problem = f"token id {token} is outside the vocabulary of {self.vocab_size}"
+                raise RequestError(field, problem)
+
+    def _check_params(self, params: SamplingParams, max_tokens: int) -> None:
+        self.check_tokens("stop_token_ids", params.stop_token_ids)
+        self.check_tokens("logit_bias", params.logit_bias or ())
+        if params.min_tokens > max_tokens:
+            problem = f"is {params.min_tokens}, but at most {max_tokens} can be generated"
+            raise RequestError("min_tokens", problem)
+        for field in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, field) or 0) > self.vocab_size:
+                problem = f"is more than the {self.vocab_size} tokens of the vocabulary"
+                raise RequestError(field, problem)
 
     def _max_tokens(self, length: int, params: SamplingParams, prompt_field: str) -> int:
-        limit = self.max_length
-        bound = f"the {'context' if limit == self.context else 'KV cache'} holds {limit} tokens"
-        if length + (params.max_tokens != 0) > limit:
-            raise RequestError(
-                prompt_field, f"has {length} tokens, which leaves no room: {bound}", TOO_LONG
-            )
+        """How many tokens the request may generate after a prompt of this length."""
+        holder = "context" if self.max_length == self.context else "KV cache"
+        bound = f"the {holder} holds {self.max_length} tokens"
+
+        room = self.max_length - length
+        needed = 0 if params.max_tokens == 0 else 1
+        if room < needed:
+            problem = f"has {length} tokens, which leaves no room: {bound}"
+            raise RequestError(prompt_field, problem, TOO_LONG)
+
         if params.max_tokens is None:
-            return limit - length
-        if length + params.max_tokens > limit:
-            raise RequestError(
-                "max_tokens",
-                f"is {params.max_tokens} and the prompt has {length} tokens, but {bound}",
-                TOO_LONG,
-            )
-        return int(params.max_tokens)
+            return room
+        if params.max_tokens > room and not params.clamp_max_tokens:
+            problem = f"is {params.max_tokens} and the prompt has {length} tokens, but {bound}"
+            raise RequestError("max_tokens", problem, TOO_LONG)
+        return min(int(params.max_tokens), room)
