@@ -1,10 +1,13 @@
 """Small random checkpoints, and Transformers in fp32 as their judge."""
 
+import json
+from contextlib import contextmanager
 from functools import cache
 from pydoc_data.topics import topics
 
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from xllm import SamplingParams
@@ -58,18 +61,16 @@ def make_tokenizer(template=CHAT_TEMPLATE):
 
 
 def randomize(model):
-    """Large enough that attention, every norm and every bias change the result."""
+    """Weights large enough that attention, every norm and every bias change the result."""
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in [
-        *model.named_parameters(),
-        *(each for each in model.named_buffers() if "bias" in each[0]),
-    ]:
+    bias_buffers = [(name, buffer) for name, buffer in model.named_buffers() if "bias" in name]
+    for name, parameter in [*model.named_parameters(), *bias_buffers]:
         values = torch.randn(parameter.shape, generator=generator)
-        parameter.data = (
-            values * parameter.shape[-1] ** -0.5
-            if parameter.ndim > 1
-            else values * 0.2 + ("norm" in name)
-        )
+        if parameter.ndim > 1:
+            parameter.data = values * parameter.shape[-1] ** -0.5
+        else:
+            mean = 1 if "norm" in name else 0
+            parameter.data = values * 0.2 + mean
     return model
 
 
@@ -98,8 +99,10 @@ def judge(model):
 
 
 def judged_logits(model, tokens):
+    """`model` is a checkpoint, or a model that is loaded already."""
+    loaded = model if isinstance(model, torch.nn.Module) else judge(str(model))
     with torch.no_grad():
-        return judge(str(model))(torch.tensor([tokens])).logits[0]
+        return loaded(torch.tensor([tokens])).logits[0]
 
 
 def chosen(tokens, entries):
@@ -112,13 +115,32 @@ def logprob_errors(llm, model, prompt, new_tokens=12):
         max_tokens=new_tokens, temperature=1, seed=0, logprobs=0, prompt_logprobs=0, ignore_eos=True
     )
     [output] = llm.generate(prompt, params)
-    prompt, [choice] = output.prompt_token_ids, output.outputs
-    tokens = prompt + choice.token_ids
-    expected = (
-        judged_logits(model, tokens)[:-1]
-        .log_softmax(-1)
-        .gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
-    )
+    [choice] = output.outputs
+    tokens = output.prompt_token_ids + choice.token_ids
+
+    judged = judged_logits(model, tokens)[:-1].log_softmax(-1)
+    expected = judged.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
     got = torch.tensor(chosen(tokens[1:], output.prompt_logprobs[1:] + choice.logprobs))
+
     errors = (got - expected).abs()
-    return float(errors[: len(prompt) - 1].mean()), float(errors[len(prompt) - 1 :].mean())
+    in_prompt = len(output.prompt_token_ids) - 1
+    return float(errors[:in_prompt].mean()), float(errors[in_prompt:].mean())
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text())
+    kept = {key: value for key, value in content.items() if key not in drop}
+    path.write_text(json.dumps(kept | changes))
+
+
+@contextmanager
+def editing_tensors(folder, name="model.safetensors"):
+    """Yields a file's tensors by name, and stores them again."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / name).items()}
+    yield tensors
+    save_file(tensors, folder / name, metadata={"format": "pt"})
+
+
+def randn_like(tensor):
+    generator = torch.Generator().manual_seed(1)
+    return torch.randn(tensor.shape, generator=generator) * tensor.std()

@@ -1,15 +1,31 @@
-import json
+"""Checkpoints as people have them."""
+
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from support.checkpoints import PROSE, REAL, logprob_errors, write_checkpoint
+from support.checkpoints import (
+    PROSE,
+    REAL,
+    edit_json,
+    editing_tensors,
+    judge,
+    logprob_errors,
+    randn_like,
+    write_checkpoint,
+)
+from support.families import FAMILIES
+from support.ranks import as_threads
 from xllm import LLM, SamplingParams
+from xllm.checkpoint.weights import StoredWeights
 from xllm.errors import CheckpointError
+from xllm.models.checkpoint import Checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -26,35 +42,117 @@ def copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "my model")
 
 
-def edit(path, drop=(), **changes):
-    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
-    path.write_text(json.dumps(content | changes))
+def worst_error(llm, model):
+    return max(logprob_errors(llm, model, PROSE[:100], new_tokens=3))
 
 
 def test_a_path_may_have_a_tilde_spaces_and_a_trailing_slash(copy, llm, monkeypatch):
     monkeypatch.setenv("HOME", str(copy.parent))
     loaded = load("~/my model/")
-    assert (answer(loaded), loaded.name) == (answer(llm), "my model")
+    assert answer(loaded) == answer(llm)
+    assert loaded.name == "my model"
 
 
 def test_shards(tmp_path, llm):
     folder = write_checkpoint(tmp_path, shard="100KB")
     assert answer(load(folder)) == answer(llm)
-    (shard := max(folder.glob("model-*"))).unlink()
+
+    shard = max(folder.glob("model-*"))
+    shard.unlink()
     with pytest.raises(CheckpointError, match=f"lacks {shard.name}"):
         load(folder)
 
 
-def test_a_tied_head_may_be_stored_or_not(tmp_path):
-    folder = write_checkpoint(tmp_path, tie_word_embeddings=True)
-    expected, tensors = answer(load(folder)), load_file(folder / "model.safetensors")
-    assert "lm_head.weight" not in tensors
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    save_file(
-        {**tensors, "lm_head.weight": tensors["model.embed_tokens.weight"].clone()},
-        folder / "model.safetensors",
-    )
-    assert answer(load(folder)) == expected
+@pytest.mark.parametrize("stored", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_a_tied_table_is_held_once_under_whichever_names_it_is_stored(tmp_path, stored):
+    write_checkpoint(tmp_path, tie_word_embeddings=True)
+    with editing_tensors(tmp_path) as tensors:
+        table = tensors.pop(EMBEDDING)
+        tensors.update({name: table.clone() for name in stored})
+
+    loaded = load(tmp_path)
+    assert worst_error(loaded, tmp_path) < 1e-4
+    weights = StoredWeights(Checkpoint(str(tmp_path)), torch.float32)
+    assert weights.tied
+    assert weights.stored == judge(str(tmp_path)).num_parameters()
+
+
+def test_a_stored_head_that_differs_is_used_although_the_config_ties_it(tmp_path):
+    write_checkpoint(tmp_path, tie_word_embeddings=True)
+    with editing_tensors(tmp_path) as tensors:
+        tensors[HEAD] = randn_like(tensors[EMBEDDING])
+
+    assert worst_error(load(tmp_path), tmp_path) < 1e-4
+    assert worst_error(load(tmp_path, quantization="int8"), tmp_path) < 0.05
+    drafting = {"speculative_algorithm": "quantized", "enable_adaptive_speculation": False}
+    with as_threads(tmp_path, 2, device="reference", **drafting) as sharded:
+        assert worst_error(sharded, tmp_path) < 1e-4
+        answer(sharded)
+        assert sharded.stats().device.accepted_tokens["quantized"] >= 5
+
+
+def test_a_head_that_differs_in_its_last_value_is_not_tied(tmp_path):
+    write_checkpoint(tmp_path, tie_word_embeddings=True, vocab_size=3000)
+    with editing_tensors(tmp_path) as tensors:
+        tensors[HEAD] = tensors[EMBEDDING].clone()
+        tensors[HEAD][-1, -1] += 1
+    assert not StoredWeights(Checkpoint(str(tmp_path)), torch.float32).tied
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.removeprefix("model."),
+        lambda name: f"model.{name}",
+        lambda name: name.replace("model.layers.1.", "layers.1."),
+    ],
+)
+def test_names_may_lack_the_models_prefix_or_have_it_twice(copy, rename):
+    with editing_tensors(copy) as tensors:
+        for name in list(tensors):
+            tensors[rename(name)] = tensors.pop(name)
+    assert worst_error(load(copy), copy) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "deepseek_v3"])
+def test_experts_may_be_stacked_as_transformers_holds_them(tmp_path, family):
+    write_checkpoint(tmp_path, family, **FAMILIES[family])
+    stacked = {name: each.clone() for name, each in judge(str(tmp_path)).state_dict().items()}
+    assert any(name.endswith("experts.gate_up_proj") for name in stacked)
+    save_file(stacked, tmp_path / "model.safetensors")
+    assert worst_error(load(tmp_path), tmp_path) < 1e-4
+
+
+def test_a_bias_that_no_layer_stores_is_zero_but_a_gap_is_a_fault(tmp_path):
+    write_checkpoint(tmp_path, attention_bias=True)
+    without("model.layers.0.self_attn.o_proj.bias")(tmp_path)
+    with pytest.raises(CheckpointError, match=r"lacks the tensor .*0.self_attn.o_proj.bias"):
+        load(tmp_path)
+
+    without("model.layers.1.self_attn.o_proj.bias")(tmp_path)
+    assert worst_error(load(tmp_path), tmp_path) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "leftover"),
+    [("mistral", {"attention_bias": True, "mlp_bias": True}), ("llama", {"sliding_window": 5})],
+)
+def test_settings_that_the_family_does_not_have_are_ignored(tmp_path, model_type, leftover):
+    write_checkpoint(tmp_path, **leftover)
+    edit_json(tmp_path / "config.json", model_type=model_type)
+    assert worst_error(load(tmp_path), tmp_path) < 1e-4
+
+
+def test_the_config_may_name_the_file_of_weights(copy, llm):
+    (copy / "model.safetensors").rename(copy / "other.safetensors")
+    edit_json(copy / "config.json", transformers_weights="other.safetensors")
+    assert answer(load(copy)) == answer(llm)
+
+
+def test_the_settings_that_ranks_compare_include_the_quantization(copy):
+    quantization = {"quant_method": "gptq", "bits": 4}
+    edit_json(copy / "config.json", quantization_config=quantization)
+    assert Checkpoint(str(copy)).settings["quantization_config"] == quantization
 
 
 def test_older_spellings_of_the_config(tmp_path, install):
@@ -67,13 +165,15 @@ def test_older_spellings_of_the_config(tmp_path, install):
         "rope_scaling": {"type": "linear", "factor": 4.0},
         "torch_dtype": "bfloat16",
     }
-    edit(folder / "config.json", drop=("rope_parameters", "dtype"), **older)
+    edit_json(folder / "config.json", drop=("rope_parameters", "dtype"), **older)
     assert answer(load(folder)) == expected
     assert LLM(folder, device="plain").backend.target.dtype == torch.bfloat16
 
 
 def test_the_template_may_be_in_the_tokenizer_config(copy, llm):
-    edit(copy / "tokenizer_config.json", chat_template=(copy / "chat_template.jinja").read_text())
+    edit_json(
+        copy / "tokenizer_config.json", chat_template=(copy / "chat_template.jinja").read_text()
+    )
     (copy / "chat_template.jinja").unlink()
     assert answer(load(copy)) == answer(llm)
 
@@ -88,26 +188,29 @@ def test_a_file_saved_by_a_windows_editor(copy, llm, name):
 
 
 def test_the_checkpoints_sampling_defaults_apply_unless_the_request_has_its_own(copy, llm):
-    edit(copy / "generation_config.json", do_sample=True, top_k=1)
+    edit_json(copy / "generation_config.json", do_sample=True, top_k=1)
     loaded = load(copy)
     assert answer(loaded, SamplingParams(max_tokens=8)) == answer(llm)
     assert answer(loaded, SamplingParams(max_tokens=8, top_k=0, seed=0)) != answer(llm)
 
 
-def drop_tensor(folder):
-    tensors = {
-        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
-    }
-    del tensors["model.layers.1.mlp.up_proj.weight"]
-    save_file(tensors, folder / "model.safetensors")
+def without(name):
+    def drop(folder):
+        with editing_tensors(folder) as tensors:
+            del tensors[name]
+
+    return drop
 
 
 def config(**changes):
-    return lambda folder: edit(folder / "config.json", **changes)
+    return lambda folder: edit_json(folder / "config.json", **changes)
 
 
 FAULTS = {
-    "lacks the tensor model.layers.1.mlp.up_proj.weight": drop_tensor,
+    "lacks the tensor model.layers.1.mlp.up_proj.weight": without(
+        "model.layers.1.mlp.up_proj.weight"
+    ),
+    "lm_head.weight, and config.json does not set tie_word_embeddings": without(HEAD),
     "Git LFS pointer": lambda f: (f / "model.safetensors").write_text(
         "version https://git-lfs.github.com/spec/v1\n"
     ),
@@ -150,7 +253,8 @@ def test_dummy_weights_need_only_a_config(tiny, tmp_path):
     first, second = (
         load(tmp_path, load_format="dummy").generate("Hi", GREEDY)[0] for _ in range(2)
     )
-    assert (first.prompt_token_ids, first.outputs) == (list(b"Hi"), second.outputs)
+    assert first.prompt_token_ids == list(b"Hi")
+    assert first.outputs == second.outputs
 
 
 @pytest.mark.real

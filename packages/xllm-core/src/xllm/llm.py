@@ -49,7 +49,10 @@ class LLM:
         checkpoint = Checkpoint(config.model, config.backend)
         self.name, self.kind = checkpoint.location.name, checkpoint.kind
         self.tokenizer = load_tokenizer(
-            checkpoint.folder, checkpoint.config, optional=config.load_format == "dummy"
+            checkpoint.folder,
+            checkpoint.config,
+            base=checkpoint.base.folder,
+            optional=config.load_format == "dummy",
         )
         device, self._loop, admission = start(
             config, checkpoint, plugin, index, self.tokenizer.eos_tokens

@@ -26,38 +26,39 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Location:
-    """Of a hub model, only the small files are fetched at first. Without a network the cache serves."""
+    """A model's folder. Of a hub model only the small files are fetched at first.
 
-    def __init__(self, model: str) -> None:
-        self._model, path = model, Path(model).expanduser()
+    Without a network, the hub's cache serves.
+    """
+
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        path = Path(model).expanduser()
         if path.is_file():
             raise CheckpointError(
                 f"{model} is a file; give the folder with config.json and the safetensors weights"
             )
-        self._local = bool(model) and path.is_dir()
-        self.folder = path if self._local else self._download(_METADATA, None, progress=False)
-        self.name = path.resolve().name if self._local else model.rstrip("/")
+        self.local = bool(model) and path.is_dir()
+        self.name = path.resolve().name if self.local else model.rstrip("/")
         """Without the path to a folder."""
+        self.folder = path if self.local else self._download(_METADATA, revision, progress=False)
 
     def fetch(self, names: list[str]) -> None:
         """Download those of these files that are not in the folder yet, from the same commit."""
         missing = [glob.escape(name) for name in names if not (self.folder / name).exists()]
-        if missing and not self._local:
+        if missing and not self.local:
             self._download(missing, self.folder.name, progress=sys.stderr.isatty())
 
-    def _download(self, files: list[str], commit: str | None, *, progress: bool) -> Path:
-        """Patterns match in subfolders too, so those are left out unless a name is in one."""
+    def _download(self, files: list[str], revision: str | None, *, progress: bool) -> Path:
+        # Patterns match in subfolders too, so those are left out unless a name is in one.
         nested = None if any("/" in name for name in files) else ["*/*"]
-        model = self._model.rstrip("/")
+        model = self.name
         try:
-            return Path(
-                snapshot_download(
-                    model,
-                    revision=commit,
-                    allow_patterns=files,
-                    ignore_patterns=nested,
-                    tqdm_class=None if progress else _NoBar,
-                )
+            folder = snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=files,
+                ignore_patterns=nested,
+                tqdm_class=None if progress else _NoBar,
             )
         except HFValidationError:
             raise CheckpointError(
@@ -75,8 +76,12 @@ class Location:
             raise CheckpointError(
                 f"{model} is not a folder, and could not be downloaded: {describe(error)}"
             ) from error
+        return Path(folder)
 
 
 class _NoBar(tqdm):
+    """A progress bar that shows nothing."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+        options["disable"] = True
+        super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]

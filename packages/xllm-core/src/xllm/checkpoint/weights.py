@@ -1,26 +1,29 @@
-"""A checkpoint's tensors, read one at a time from safetensors files."""
+"""The weights that a model is built from: a checkpoint's, or random ones."""
 
 import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from xllm.checkpoint.hub import Location, read_json
-from xllm.checkpoint.quantize import Matrix, by_rows, columns, joined, widened
-from xllm.checkpoint.quantized_formats import Scheme
+from xllm.backend import Quantized, ceil_div
+from xllm.checkpoint.config import CheckpointConfig
+from xllm.checkpoint.names import EMBEDDING, HEAD, StackedExpert, tensor_key
+from xllm.checkpoint.quantize import Matrix, arranged, columns, joined, widened
+from xllm.checkpoint.tensor_files import Entry, hash_of
 from xllm.errors import CheckpointError, describe
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_LFS_POINTER = b"version https://git-lfs"
+_MATRIX_SUFFIXES = ("weight", "qweight", "weight_packed")
+_ROWS_COMPARED_AT_ONCE = 1024
 
 
 class Part(NamedTuple):
+    """A tensor, or the slice of it that one rank holds."""
+
     name: str
     shape: tuple[int, ...]
     """Of the whole tensor."""
@@ -29,47 +32,57 @@ class Part(NamedTuple):
 
 
 class Weights(ABC):
+    """Gives tensors by name, in the dtype of the device, and counts what it has given."""
+
     stored = 0
-    """How many parameters there are, if that is known before they are read. Quantized ones count for less."""
+    """How many parameters there are, if known beforehand. Quantized ones count for less."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self._staging = dtype, dict[int, Tensor]()
+        self._dtype = dtype
+        self._staging: dict[int, Tensor] = {}
         self.itemsize = dtype.itemsize
-        self.loaded = self.bytes_saved = 0
+        self.loaded = 0
+        self.bytes_saved = 0
         self.on_read: Callable[[int], None] = lambda loaded: None
 
+    @property
+    @abstractmethod
+    def tied(self) -> bool:
+        """Whether the embedding serves as the output head too."""
+
     def read(self, parts: list[Part], dtype: torch.dtype | None = None) -> Matrix:
-        """Their rows one below the other. The result is valid until the next read of that many dimensions."""
+        """Their rows one below the other, valid until the next read of that many dimensions."""
         matrices = [_cut(self._tensor(name, *shape), kept) for name, shape, kept in parts]
-        self.loaded += (count := sum(math.prod(matrix.shape) for matrix in matrices))
+        self.loaded += sum(math.prod(matrix.shape) for matrix in matrices)
         self.on_read(self.loaded)
-        if whole := joined(matrices):
-            return whole
-        tensors, rank = list(map(widened, matrices)), len(parts[0].shape)
-        axis = max(rank - 2, 0)
+        if quantized := joined(matrices):
+            return quantized
+
+        tensors = [widened(matrix) for matrix in matrices]
+        first = tensors[0]
+        row_axis = max(first.ndim - 2, 0)
         if dtype:
-            return torch.cat(tensors, axis).to(dtype)
-        if len(tensors) == 1 and tensors[0].dtype == self._dtype and tensors[0].is_contiguous():
-            return tensors[0]
-        # One buffer serves again and again: fresh ones would leave holes in the heap, which stay resident.
-        if len(self._staging.get(rank, ())) < count:
-            self._staging[rank] = torch.empty(count, dtype=self._dtype)
-        staging = self._staging[rank][:count].view(
-            *tensors[0].shape[:axis], -1, *tensors[0].shape[axis + 1 :]
-        )
-        for target, tensor in zip(
-            staging.split_with_sizes([x.shape[axis] for x in tensors], axis), tensors, strict=True
-        ):
-            if (
-                tensor.dtype == self._dtype
-            ):  # not by torch, whose threads would go on spinning while a backend packs
+            return torch.cat(tensors, row_axis).to(dtype)
+        if len(tensors) == 1 and first.dtype == self._dtype and first.is_contiguous():
+            return first
+        return self._stage(tensors, row_axis)
+
+    def _stage(self, tensors: list[Tensor], axis: int) -> Tensor:
+        """Joins them in a reused buffer: fresh ones would leave resident holes in the heap."""
+        shape = tensors[0].shape
+        count = sum(tensor.numel() for tensor in tensors)
+        if len(self._staging.get(len(shape), ())) < count:
+            self._staging[len(shape)] = torch.empty(count, dtype=self._dtype)
+        staging = self._staging[len(shape)][:count].view(*shape[:axis], -1, *shape[axis + 1 :])
+
+        targets = staging.split_with_sizes([tensor.shape[axis] for tensor in tensors], axis)
+        for target, tensor in zip(targets, tensors, strict=True):
+            if tensor.dtype == self._dtype:
+                # Not by torch, whose threads would go on spinning while a backend packs.
                 target.view(torch.uint8).numpy()[:] = tensor.view(torch.uint8).numpy()
             else:
                 target.copy_(tensor)
         return staging
-
-    def __contains__(self, name: str) -> bool:
-        return False
 
     @abstractmethod
     def _tensor(self, name: str, *shape: int) -> Matrix: ...
@@ -78,7 +91,10 @@ class Weights(ABC):
 def _cut(matrix: Matrix, kept: tuple[slice, ...]) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix[kept]
-    return columns(by_rows(matrix, lambda x: x[kept[:-1]]), kept[-1]) if kept else matrix
+    if not kept:
+        return matrix
+    rows = arranged(matrix, lambda tensor: tensor[kept[:-1]])
+    return columns(rows, kept[-1])
 
 
 class DummyWeights(Weights):
@@ -86,105 +102,177 @@ class DummyWeights(Weights):
 
     _POOL = 1_000_003  # a prime, so that no two rows of a matrix are alike
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, *, tied: bool = False) -> None:
         super().__init__(dtype)
+        self._tied = tied
         self._pool = torch.randn(self._POOL, generator=torch.Generator().manual_seed(0))
 
+    @property
+    def tied(self) -> bool:
+        return self._tied
+
     def _tensor(self, name: str, *shape: int) -> Tensor:
-        count, start = math.prod(shape), zlib.crc32(name.encode()) % self._POOL
+        count = math.prod(shape)
+        start = zlib.crc32(name.encode()) % self._POOL
         values = self._pool.roll(start)[:count]
-        values = values * shape[-1] ** -0.5 if len(shape) > 1 else values * 0.1 + ("norm" in name)
-        return values.bfloat16().repeat(-(-count // self._POOL))[:count].view(shape)
+        if len(shape) > 1:
+            values = values * shape[-1] ** -0.5
+        else:
+            mean = 1 if "norm" in name else 0
+            values = values * 0.1 + mean
+        return values.bfloat16().repeat(ceil_div(count, self._POOL))[:count].view(shape)
 
 
 class StoredWeights(Weights):
-    def __init__(
-        self, location: Location, dtype: torch.dtype, scheme: Scheme | None = None
-    ) -> None:
-        super().__init__(dtype)
-        self._name, self._scheme = location.name, scheme
-        self._tensors: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for path in _files(location):
-            with _open(path) as file:
-                names = file.keys()
-                self._tensors |= {
-                    name: (path, tuple(file.get_slice(name).get_shape())) for name in names
-                }
-        self.stored = sum(math.prod(shape) for _, shape in self._tensors.values())
+    """A checkpoint's tensors as Transformers would load them, with its adapter merged in."""
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+    def __init__(self, checkpoint: CheckpointConfig, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self._name = checkpoint.base.name
+        self._scheme = checkpoint.scheme
+        self._adapter = checkpoint.adapter
+        self._files = checkpoint.tensor_files
+        self._base_vocab_size = checkpoint.base_vocab_size
+
+        self._shared_table = self._find_shared_table() if checkpoint.tied else None
+        self.stored = self._files.parameters
+        if self._shared_table == EMBEDDING and HEAD in self._files.entries:
+            self.stored -= math.prod(self._files.entries[HEAD].shape)
+
+        for key in self._adapter.changed_keys if self._adapter else ():
+            if not self._has(self._source(key)):
+                raise CheckpointError(
+                    f"the adapter {checkpoint.location.name} changes {key}, "
+                    f"which its base model {self._name} does not have"
+                )
+
+    @cached_property
+    def tied(self) -> bool:
+        adapter = self._adapter
+        if not self._shared_table or not adapter:
+            return bool(self._shared_table)
+        if adapter.updates(EMBEDDING) or adapter.updates(HEAD):
+            return False
+
+        embedding = self._replacement(EMBEDDING)
+        head = self._replacement(HEAD)
+        return _equal(embedding, head) if embedding and head else embedding is head
 
     def digest(self) -> str:
-        """Of the start of every tensor, which tells apart checkpoints of one shape without reading them."""
-        starts = dict[str, list[int]]()
-        for path in {path for path, _ in self._tensors.values()}:
-            with _open(path) as file:
-                names = file.keys()
-                starts |= {
-                    name: file.get_tensor(name).flatten()[:64].view(torch.uint8).tolist()
-                    for name in names
-                }
-        return f"{zlib.crc32(repr(sorted(starts.items())).encode()):08x}"
+        """A hash that tells checkpoints of one shape apart without reading all their weights."""
+        adapter = self._adapter.digest() if self._adapter else None
+        return hash_of(self._files.digest(sampled=True), adapter)
+
+    def _find_shared_table(self) -> str | None:
+        """The stored table that is both embedding and head. Two that differ stay apart."""
+        if not self._has(HEAD):
+            return EMBEDDING
+        if not self._has(EMBEDDING):
+            return HEAD
+        embedding = self._files.entries.get(EMBEDDING)
+        head = self._files.entries.get(HEAD)
+        return EMBEDDING if embedding and head and _equal(embedding, head) else None
+
+    def _source(self, key: str) -> str:
+        """The key under which the base model stores this tensor."""
+        return self._shared_table if self._shared_table and key in (EMBEDDING, HEAD) else key
+
+    def _has(self, key: str) -> bool:
+        """Whether the base model stores this tensor: as it is, quantized, or within a stack."""
+        keys = [key]
+        if key.endswith(".weight"):
+            keys += [key.removesuffix("weight") + suffix for suffix in _MATRIX_SUFFIXES]
+        if expert := StackedExpert.of(key):
+            keys.append(expert.stack)
+        return any(each in self._files.entries for each in keys)
+
+    def _replacement(self, key: str) -> Entry | None:
+        if not self._adapter:
+            return None
+        return self._adapter.replacement(key, tied=bool(self._shared_table))
 
     def _tensor(self, name: str, *shape: int) -> Matrix:
-        if self._scheme and len(shape) == 2 and (module := name.removesuffix(".weight")) != name:
-            try:
-                if matrix := self._scheme.read(
-                    lambda last: self._fetch(f"{module}.{last}"), *shape
-                ):
-                    return matrix
-            except (ValueError, RuntimeError) as error:
-                raise CheckpointError(
-                    f"cannot read {module} of {self._name}: {describe(error)}"
-                ) from error
-        if (tensor := self._fetch(name)) is None:
-            raise CheckpointError(f"{self._name} lacks the tensor {name}")
-        path, stored_shape = self._tensors[name]
-        if stored_shape != shape:
-            raise CheckpointError(
-                f"{name} in {path} has shape {stored_shape}, but config.json implies {shape}"
-            )
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise CheckpointError(
-                f"{name} in {path} is {tensor.dtype}, which no quantization_config accounts for"
-            )
-        return tensor
+        key = tensor_key(name)
+        matrix: Matrix
+        if replacement := self._replacement(key):
+            matrix = _checked(replacement, replacement.read(), shape)
+        elif key in (EMBEDDING, HEAD):
+            table = self._base_tensor(name, self._source(key), (self._base_vocab_size, *shape[1:]))
+            matrix = _resized(table, shape[0])
+        else:
+            matrix = self._base_tensor(name, key, shape)
 
-    def _fetch(self, name: str) -> Tensor | None:
-        """The file is mapped anew for each tensor: only what is used is read, and leaves memory with the tensor."""
-        if name not in self._tensors:
+        if self._adapter and self._adapter.updates(key):
+            return self._adapter.merge(key, widened(matrix))
+        return matrix
+
+    def _base_tensor(self, name: str, key: str, shape: tuple[int, ...]) -> Matrix:
+        if not self._has(key):
+            if key.endswith(".bias") and not self._has_in_any_layer(key):
+                return torch.zeros(shape)
+            hint = ", and config.json does not set tie_word_embeddings" if key == HEAD else ""
+            raise CheckpointError(f"{self._name} lacks the tensor {name}{hint}")
+
+        expert = StackedExpert.of(key)
+        if expert and (stack := self._files.entries.get(expert.stack)):
+            if len(stack.shape) != 3 or expert.expert >= stack.shape[0]:
+                raise CheckpointError(f"{stack.name} in {stack.path} lacks expert {expert.expert}")
+            return _checked(stack, expert.pick(stack.read()), shape)
+
+        if quantized := self._quantized(name, key, shape):
+            return quantized
+        if key not in self._files.entries:
+            raise CheckpointError(f"{name} of {self._name} is packed, with no quantization_config")
+        entry = self._files.entries[key]
+        return _checked(entry, entry.read(), shape)
+
+    def _has_in_any_layer(self, key: str) -> bool:
+        """Conversions to Llama leave out a bias that is zero throughout, such as `o_proj`'s."""
+        ending = ".".join(key.split(".")[-2:])
+        return any(stored.endswith(ending) for stored in self._files.entries)
+
+    def _quantized(self, name: str, key: str, shape: tuple[int, ...]) -> Quantized | None:
+        if not self._scheme or len(shape) != 2 or not key.endswith(".weight"):
             return None
-        with _open(self._tensors[name][0]) as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        module = key.removesuffix("weight")
+        try:
+            return self._scheme.read(lambda suffix: self._files.read(module + suffix), *shape)
+        except (ValueError, RuntimeError) as error:
+            raise CheckpointError(
+                f"cannot read {name.removesuffix('.weight')} of {self._name}: {describe(error)}"
+            ) from error
 
 
-def _files(location: Location) -> list[Path]:
-    folder, names = location.folder, [_SINGLE]
-    if (folder / _INDEX).exists() and not (folder / _SINGLE).exists():
-        names = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
-    location.fetch(names)
-    for name in names:
-        if not (folder / name).exists():
-            hint = (
-                "; xllm reads weights in safetensors form only"
-                if name == _SINGLE
-                else f", which {_INDEX} lists"
-            )
-            raise CheckpointError(f"{location.name} lacks {name}{hint}")
-    return [folder / name for name in names]
+def _checked(entry: Entry, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`tensor` is the entry's, or a part of it."""
+    where = f"{entry.name} in {entry.path}"
+    if tensor.shape != shape:
+        raise CheckpointError(
+            f"{where} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+        )
+    if not tensor.is_floating_point() or tensor.itemsize < 2:
+        raise CheckpointError(
+            f"{where} is {tensor.dtype}, which no quantization_config accounts for"
+        )
+    return tensor
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {describe(error)}") from error
-    except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(
-                    f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
-                ) from None
-        raise CheckpointError(f"{path} is damaged or incomplete: {describe(error)}") from error
+def _equal(first: Entry, second: Entry) -> bool:
+    """Whether two tables hold the same values, whatever their dtypes."""
+    if first.shape != second.shape:
+        return False
+    one = first.read()
+    other = second.read()
+    starts = range(0, len(one), _ROWS_COMPARED_AT_ONCE)
+    blocks = (slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in starts)
+    return all(one[rows].float().equal(other[rows].float()) for rows in blocks)
+
+
+def _resized(table: Matrix, vocab_size: int) -> Matrix:
+    """The table for an adapter's vocabulary. New tokens get the mean row, as in Transformers."""
+    added = vocab_size - table.shape[0]
+    if added <= 0:
+        return arranged(table, lambda tensor: tensor[:vocab_size])
+    rows = widened(table)
+    mean = rows.mean(0, dtype=torch.float32).to(rows.dtype)
+    return torch.cat([rows, mean.expand(added, -1)])

@@ -50,11 +50,6 @@ class Builder:
     def within(self, name: str) -> "Builder":
         return evolve(self, prefix=f"{self.prefix}{name}.")
 
-    def within_first(self, member: str, *prefixes: str) -> "Builder":
-        """The first of these places that has a tensor `member`, for what checkpoints keep in different places."""
-        found = (prefix for prefix in prefixes if self.prefix + prefix + member in self.weights)
-        return evolve(self, prefix=self.prefix + next(found, prefixes[0]))
-
     def unquantized(self) -> "Builder":
         return evolve(self, quantization=None)
 

@@ -15,8 +15,6 @@ from xllm.models.design import Design
 from xllm.models.layers import Context, norm
 from xllm.models.rope import rope_kinds, rope_table
 
-_PLACES = ("model.", "", "model.language_model.", "model.text_model.", "language_model.model.")
-
 
 def scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
@@ -93,7 +91,7 @@ class Decoder(nn.Module):
         self, design: Design, build: Builder, attention: Attention, context: int, *, own_head: bool
     ) -> None:
         super().__init__()
-        config, model = design.config, build.within_first("embed_tokens.weight", *_PLACES)
+        config, model = design.config, build.within("model")
         vocab, width, self.kinds = (
             config.vocab_size,
             config.hidden_size,
@@ -112,8 +110,7 @@ class Decoder(nn.Module):
             Block(design, model.within(f"layers.{i}"), i) for i in range(len(self.kinds))
         )
         self.norm = norm(design, model, "norm")
-        outer = build.within_first("lm_head.weight", "", "language_model.")
-        self.head = outer.head("lm_head", vocab, width) if own_head else self.embedding
+        self.head = build.head("lm_head", vocab, width) if own_head else self.embedding
 
     def forward(self, step: StepInputs) -> StepOutputs:
         x, residual, caches = (

@@ -33,6 +33,10 @@ class Vision(ABC):
         self.target = build.backend.target
 
     @abstractmethod
+    def count_tokens(self, width: int, height: int) -> int:
+        """How many image tokens `prepare` gives an image of this size. Needs no pixels."""
+
+    @abstractmethod
     def prepare(self, image: Image) -> Prepared: ...
 
     @abstractmethod

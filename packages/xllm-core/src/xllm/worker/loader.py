@@ -159,8 +159,8 @@ class Loader:
 
     def _weights(self, checkpoint: Checkpoint) -> Weights:
         if self.config.load_format == "dummy":
-            return DummyWeights(self.backend.target.dtype)
-        weights = StoredWeights(checkpoint.location, self.backend.target.dtype, checkpoint.scheme)
+            return DummyWeights(self.backend.target.dtype, tied=checkpoint.tied)
+        weights = StoredWeights(checkpoint, self.backend.target.dtype)
         if self.ranks:
             self.ranks.agree({"the digest of the weights": weights.digest()})
         return weights
@@ -177,7 +177,7 @@ class Loader:
         (whole, design), backend, ranks = self._designs(checkpoint), self.backend, self.ranks
         build, own_head = (
             Builder(backend, weights, kind),
-            not (checkpoint.tied or checkpoint.pooling),
+            not (weights.tied or checkpoint.pooling),
         )
         if ranks:
             collectives = backend.collectives(ranks.group)
@@ -217,8 +217,9 @@ class Loader:
     def _vision(self, checkpoint: Checkpoint, weights: Weights) -> Vision | None:
         if checkpoint.kind != "vlm" or not (vision := checkpoint.architecture.vision):
             return None
+        folder = checkpoint.folder_with("*processor_config.json")
         try:
-            return vision(checkpoint.config, checkpoint.folder, Builder(self.backend, weights))
+            return vision(checkpoint.config, folder, Builder(self.backend, weights))
         except (OSError, ValueError, KeyError) as error:
             raise CheckpointError(
                 f"cannot load the vision part of {checkpoint.name}: {describe(error)}"

@@ -42,6 +42,11 @@ class Idefics3Vision(Vision):
             build.within("model.connector"), lambda: Idefics3Connector(config)
         )
 
+    def count_tokens(self, width: int, height: int) -> int:
+        images = self._processor.image_processor
+        tiles, _, _ = images.get_number_of_image_patches(height, width, {})
+        return int(max(tiles, 1) * self._processor.image_seq_len)
+
     def prepare(self, image: Image) -> Prepared:
         batch = self._processor(
             text=self.placeholder, images=[image], add_special_tokens=False, return_tensors="pt"

@@ -6,9 +6,15 @@ from xllm.models.design import Design
 from xllm.models.layers import SelfAttention, dense_mlp
 
 
+def _own_setting(config: Any, name: str) -> Any:
+    """`None` for another family's setting that config.json has kept, which Transformers ignores."""
+    return getattr(config, name, None) if hasattr(type(config)(), name) else None
+
+
 def llama(config: Any) -> Design:
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    bias, window = getattr(config, "attention_bias", False), getattr(config, "sliding_window", None)
+    bias = _own_setting(config, "attention_bias") or False
+    window = _own_setting(config, "sliding_window")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return Design(
         config=config,
@@ -21,6 +27,6 @@ def llama(config: Any) -> Design:
         windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
         qkv_bias=bias,
         out_bias=bias,
-        mlp_bias=getattr(config, "mlp_bias", False),
+        mlp_bias=_own_setting(config, "mlp_bias") or False,
         activation=getattr(config, "hidden_act", "silu"),
     )

@@ -19,8 +19,12 @@ class _QwenVision(Vision):
         from transformers import AutoImageProcessor
 
         self._processor: Any = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        build = build.within_first("patch_embed.proj.weight", "visual.", "model.visual.")
+        build = build.within("visual")
         self._tower = self.tower(build, lambda: tower._from_config(config.vision_config))
+
+    def count_tokens(self, width: int, height: int) -> int:
+        patches = self._processor.get_number_of_image_patches(height, width, {})
+        return int(patches // self._processor.merge_size**2)
 
     def prepare(self, image: Image) -> Prepared:
         batch = self._processor(images=[image], return_tensors="pt")

@@ -1,0 +1,57 @@
+"""One key for all the names under which Transformers and PEFT store the same tensor."""
+
+import re
+from typing import NamedTuple
+
+from torch import Tensor
+
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
+_RENAMED = {
+    "vision_tower.vision_model.": "vision_tower.",
+    ".block_sparse_moe.": ".mlp.",
+    ".mlp.router.layer.": ".mlp.router.",
+    ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",
+    ".mlp.output_linear.weight": ".mlp.experts.down_proj",
+    ".w1.": ".gate_proj.",
+    ".w3.": ".up_proj.",
+    ".w2.": ".down_proj.",
+}
+_EXPERT_MATRIX = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+def tensor_key(name: str) -> str:
+    """The name without the modules that wrap a model, and in Transformers 5's spelling."""
+    key = _WRAPPERS.sub("", name)
+    for old, new in _RENAMED.items():
+        key = key.replace(old, new)
+    return key
+
+
+class StackedExpert(NamedTuple):
+    """Where one expert's matrix lies in a tensor that stacks those of all experts."""
+
+    stack: str
+    """The key of that tensor."""
+    expert: int
+    projection: str
+    """`gate`, `up` or `down`. The first two share a stack, with the gate's rows first."""
+
+    @classmethod
+    def of(cls, key: str) -> "StackedExpert | None":
+        """`None` if the key is not that of an expert's matrix."""
+        match = _EXPERT_MATRIX.fullmatch(key)
+        if not match:
+            return None
+        experts, expert, projection = match.groups()
+        stack = "down_proj" if projection == "down" else "gate_up_proj"
+        return cls(f"{experts}.{stack}", int(expert), projection)
+
+    def pick(self, stack: Tensor) -> Tensor:
+        matrix = stack[self.expert]
+        if self.projection == "down":
+            return matrix
+        gate, up = matrix.chunk(2)
+        return gate if self.projection == "gate" else up

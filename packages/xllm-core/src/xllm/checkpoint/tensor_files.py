@@ -1,0 +1,124 @@
+"""The safetensors files of a model or an adapter."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from xllm.checkpoint.hub import Location, read_json
+from xllm.errors import CheckpointError, describe
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
+_SAMPLED_BYTES = 256
+_HASHING_THREADS = 4
+
+
+class Entry(NamedTuple):
+    """Where a tensor is stored."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+
+    def read(self) -> Tensor:
+        """Maps the file anew, so only what is used is read, and leaves memory with the tensor."""
+        with _open(self.path) as file:
+            tensor: Tensor = file.get_tensor(self.name)
+        return tensor
+
+
+class TensorFiles:
+    """The tensors of some files, each under the key that `key` makes of its name."""
+
+    def __init__(self, paths: Iterable[Path], key: Callable[[str], str] = str) -> None:
+        self._paths = list(paths)
+        self.entries: dict[str, Entry] = {}
+        for path in self._paths:
+            with _open(path) as file:
+                names = file.keys()
+                for name in names:
+                    shape = tuple(file.get_slice(name).get_shape())
+                    self.entries[key(name)] = Entry(path, name, shape)
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self.entries.values())
+
+    def read(self, key: str) -> Tensor | None:
+        entry = self.entries.get(key)
+        return entry.read() if entry else None
+
+    def digest(self, *, sampled: bool = False) -> str:
+        """A hash of the tensors, however they are sharded. `sampled` reads only their two ends."""
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            by_file = pool.map(lambda path: _hash_tensors(path, sampled), self._paths)
+            hashes = sorted(each for hashes in by_file for each in hashes)
+        return hash_of(*hashes)
+
+
+def hash_of(*values: object) -> str:
+    """A short hash of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether the folder holds a model's weights, even in a form that xllm refuses."""
+    return any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin"))
+
+
+def weight_files(location: Location, declared: str | None = None) -> list[Path]:
+    """A model's files, downloaded if need be. config.json may declare the one to start from."""
+    folder = location.folder
+    sharded = (folder / _INDEX).exists() and not (folder / _SINGLE).exists()
+    first = declared or (_INDEX if sharded else _SINGLE)
+
+    if first.endswith(".index.json"):
+        names = sorted(set(read_json(folder / first).get("weight_map", {}).values()))
+        hint = f", which {first} lists"
+    else:
+        names = [first]
+        hint = "; xllm reads weights in safetensors form only"
+
+    location.fetch(names)
+    for name in names:
+        if not (folder / name).exists():
+            raise CheckpointError(f"{location.name} lacks {name}{hint}")
+    return [folder / name for name in names]
+
+
+def _hash_tensors(path: Path, sampled: bool) -> list[str]:
+    hashes = []
+    with _open(path) as file:
+        names = file.keys()
+        for name in names:
+            content = file.get_tensor(name).flatten().view(torch.uint8).numpy()
+            pieces = [content[:_SAMPLED_BYTES], content[-_SAMPLED_BYTES:]] if sampled else [content]
+            hasher = hashlib.sha256(name.encode())
+            for piece in pieces:
+                hasher.update(piece)
+            hashes.append(hasher.hexdigest())
+    return hashes
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {describe(error)}") from error
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+        if start == _LFS_POINTER:
+            raise CheckpointError(
+                f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
+            ) from None
+        raise CheckpointError(f"{path} is damaged or incomplete: {describe(error)}") from error
