@@ -10,25 +10,34 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from attrs import evolve
+from PIL import ExifTags, Image, ImageOps
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
-from support.checkpoints import chosen
+from support.checkpoints import chosen, make_tokenizer
 from support.servers import in_thread
 from support.vision import VISION_FAMILIES, write_vision_checkpoint
 from xllm import LLM, RequestError, SamplingParams
 from xllm.errors import BackendError, CheckpointError
+from xllm.frontend import images as image_files
+from xllm.frontend.images import ImageFile, ImageSource
+from xllm.frontend.text.chat_renderer import ChatRenderer
+from xllm.frontend.text.tokenizer import Tokenizer
+from xllm.frontend.text.tool_formats import HERMES
 from xllm.models.families.idefics import Idefics3Vision
 
 PARAMS = SamplingParams(seed=0, max_tokens=8, logprobs=0, ignore_eos=True)
 
 
 def picture(seed, size=(90, 60)):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8))
+    width, height = size
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
 
 
 def encoded(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
+    file = io.BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -36,23 +45,23 @@ def data_url(data):
     return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
+def image_part(image):
+    if isinstance(image, str):
+        return {"type": "image_url", "image_url": {"url": image}}
+    return {"type": "image", "image": image}
+
+
 def ask(*images, text="What is the value of this expression?"):
-    parts = [
-        {"type": "image_url", "image_url": {"url": i}}
-        if isinstance(i, str)
-        else {"type": "image", "image": i}
-        for i in images
+    content = [
+        {"type": "text", "text": "Look at the following: " * 3},
+        *map(image_part, images),
+        {"type": "text", "text": text},
     ]
-    return [
-        {
-            "role": "user",
-            "content": [
-                {"type": "text", "text": "Look at the following: " * 3},
-                *parts,
-                {"type": "text", "text": text},
-            ],
-        }
-    ]
+    return [{"role": "user", "content": content}]
+
+
+def answers(llm, chats):
+    return [output.outputs for output in llm.chat(chats, PARAMS)]
 
 
 @pytest.fixture(scope="session")
@@ -68,40 +77,56 @@ def load(checkpoints):
     return partial(LLM, checkpoints["idefics3"], device="cpu", max_cache_size=2**23)
 
 
+@pytest.fixture
+def tower_runs(monkeypatch):
+    """The thread of each run of the vision tower."""
+    runs = []
+    encode = Idefics3Vision.encode
+
+    def counted(*arguments):
+        runs.append(threading.get_ident())
+        return encode(*arguments)
+
+    monkeypatch.setattr(Idefics3Vision, "encode", counted)
+    return runs
+
+
 def judged(folder, family, tokens, images):
-    model, ids = (
-        AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32),
-        torch.tensor([tokens]),
-    )
+    """Transformers' logprob of each token after the first."""
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.tensor([tokens])
     if family == "idefics3":
-        inputs = AutoProcessor.from_pretrained(folder).image_processor(
-            [images], return_tensors="pt"
-        )
+        processor = AutoProcessor.from_pretrained(folder).image_processor
+        inputs = processor([images], return_tensors="pt")
     else:
         inputs = AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
         inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+
     with torch.no_grad():
-        return model(ids, **inputs).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+        logprobs = model(ids, **inputs).logits[0, :-1].log_softmax(-1)
+    return logprobs.gather(1, ids[0, 1:, None])[:, 0].tolist()
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_two_images_in_chunks_match_transformers(checkpoints, family, device):
-    llm, images = (
-        LLM(checkpoints[family], device=device, max_tokens_per_batch=7),
-        [picture(1), picture(2, (50, 130))],
+    llm = LLM(checkpoints[family], device=device, max_tokens_per_batch=7)
+    images = [picture(1), picture(2, (50, 130))]
+    image_token = llm.tokenizer.token_id(VISION_FAMILIES[family])
+    params = SamplingParams(
+        seed=0, max_tokens=8, logprobs=0, prompt_logprobs=0, logit_bias={image_token: -100}
     )
-    bias = {llm.input_processor.tokenizer.token_id(VISION_FAMILIES[family]): -100}
-    [output] = llm.chat(
-        ask(*images),
-        SamplingParams(seed=0, max_tokens=8, logprobs=0, prompt_logprobs=0, logit_bias=bias),
-    )
+
+    [output] = llm.chat(ask(*images), params)
+
     tokens = output.prompt_token_ids + output.outputs[0].token_ids
     got = chosen(tokens[1:], output.prompt_logprobs[1:] + output.outputs[0].logprobs)
     assert llm.kind == "vlm"
-    assert got == pytest.approx(
-        judged(checkpoints[family], family, tokens, images).tolist(), abs=1e-3
-    )
+    assert got == pytest.approx(judged(checkpoints[family], family, tokens, images), abs=1e-3)
+
+    count_tokens = llm.input_processor._images.count_tokens
+    counted = sum(count_tokens(ImageFile("image", image)) for image in images)
+    assert counted == output.prompt_token_ids.count(image_token)
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -112,88 +137,181 @@ def test_same_request_same_answer(checkpoints, family):
         ask(picture(2), picture(1)),
         [{"role": "user", "content": "Hi"}],
     ]
-    alone = LLM(
-        checkpoints[family],
-        device="cpu",
-        enable_graph=False,
-        enable_prefix_cache=False,
-        max_seqs_per_batch=1,
-    )
-    crowd = LLM(
-        checkpoints[family], device="cpu", max_tokens_per_batch=13, enable_schedule_overlap=True
-    )
-    assert [o.outputs for o in crowd.chat(chats, PARAMS)] == [
-        o.outputs for o in alone.chat(chats, PARAMS)
-    ]
-    assert min(crowd.stats().device.graph_replays, crowd.stats().device.eager_steps["images"]) > 0
+    load = partial(LLM, checkpoints[family], device="cpu")
+    alone = load(enable_graph=False, enable_prefix_cache=False, max_seqs_per_batch=1)
+    crowd = load(max_tokens_per_batch=13, enable_schedule_overlap=True)
+
+    assert answers(crowd, chats) == answers(alone, chats)
+    assert crowd.stats().device.graph_replays > 0
+    assert crowd.stats().device.eager_steps["images"] > 0
 
 
-def test_the_same_image_is_encoded_once_and_another_shares_no_page_from_there_on(load, monkeypatch):
-    calls, encode, llm = [], Idefics3Vision.encode, load()
-    monkeypatch.setattr(
-        Idefics3Vision, "encode", lambda *arguments: calls.append(1) or encode(*arguments)
-    )
+def test_the_same_image_is_encoded_once_and_another_shares_no_page_from_there_on(load, tower_runs):
+    llm = load()
     first, again, other = (
         llm.chat(ask(data_url(encoded(picture(seed)))), PARAMS)[0] for seed in (1, 1, 2)
     )
+
     start = first.prompt_token_ids.index(llm.tokenizer.token_id("<image>"))
-    assert (len(calls), other.prompt_token_ids) == (2, first.prompt_token_ids)
+    assert len(tower_runs) == 2
+    assert other.prompt_token_ids == first.prompt_token_ids
     assert 0 < other.num_cached_tokens <= start < again.num_cached_tokens
     assert again.outputs == first.outputs != other.outputs
 
 
+def test_each_cache_salt_has_its_own_features(load, tower_runs):
+    llm = load()
+    for salt in ("a", "b", "a"):
+        llm.chat(ask(picture(1)), evolve(PARAMS, cache_salt=salt))
+    assert len(tower_runs) == 2
+
+
+def test_concurrent_requests_take_turns_with_their_pixels(load, tower_runs):
+    llm = load()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(answers, llm), [ask(picture(seed)) for seed in range(4)]))
+    assert len(tower_runs) == 4
+    assert len(set(tower_runs)) == 1
+
+
+def test_torchs_thread_count_is_left_alone(load):
+    original = torch.get_num_threads()
+    torch.set_num_threads(5)
+    try:
+        answers(load(), ask(picture(1)))
+        assert torch.get_num_threads() == 5
+        with ThreadPoolExecutor(1) as new_thread:
+            assert new_thread.submit(torch.get_num_threads).result() == 5
+    finally:
+        torch.set_num_threads(original)
+
+
 def test_other_requests_go_on_while_an_image_is_encoded(load, monkeypatch):
-    started, release, encode, llm = (
-        threading.Event(),
-        threading.Event(),
-        Idefics3Vision.encode,
-        load(),
-    )
-    monkeypatch.setattr(
-        Idefics3Vision, "encode", lambda *a: [started.set(), release.wait(30), encode(*a)][-1]
-    )
+    started = threading.Event()
+    release = threading.Event()
+    encode = Idefics3Vision.encode
+
+    def held(*arguments):
+        started.set()
+        release.wait(30)
+        return encode(*arguments)
+
+    llm = load()
+    monkeypatch.setattr(Idefics3Vision, "encode", held)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(llm.chat, ask(picture(1)), PARAMS)
         assert started.wait(30)
-        assert (llm.generate("a", PARAMS)[0].finished, slow.done()) == (True, False)
+        assert llm.generate("a", PARAMS)[0].finished
+        assert not slow.done()
         release.set()
 
 
-def test_images_are_seen_as_a_viewer_shows_them(load):
-    llm, exif = load(), Image.Exif()
-    exif[0x0112] = 6  # turn clockwise
+def test_images_are_seen_as_a_viewer_shows_them():
     gray = np.random.default_rng(0).integers(0, 256, (40, 40), np.uint16)
+    clear_palette = encoded(Image.new("P", (40, 40)), transparency=0)
+    white = Image.new("RGB", (40, 40), "white")
     pairs = [
-        (picture(1), encoded(picture(1).transpose(Image.Transpose.ROTATE_90), exif=exif)),
-        (Image.new("RGB", (40, 40), "white"), encoded(Image.new("RGBA", (40, 40)))),
+        (white, encoded(Image.new("RGBA", (40, 40)))),
+        (white, clear_palette),
         (Image.fromarray(gray.astype(np.uint8)), encoded(Image.fromarray(gray * 256))),
     ]
     for shown, saved in pairs:
-        assert (
-            llm.chat(ask(data_url(saved)), PARAMS)[0].outputs
-            == llm.chat(ask(shown), PARAMS)[0].outputs
-        )
+        assert ImageFile("image", saved).pixels() == shown.convert("RGB")
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_images_are_turned_as_the_camera_says(kind):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        saved = encoded(picture(1, (90, 150)), kind, exif=exif)
+        shown = ImageOps.exif_transpose(Image.open(io.BytesIO(saved)))
+
+        assert ImageFile("image", saved).size() == shown.size
+        assert ImageFile("image", saved).pixels().tobytes() == shown.tobytes()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_huge_image_is_shrunk_as_it_is_decoded(kind, monkeypatch):
+    monkeypatch.setattr(image_files, "KEPT_PIXELS", 20_000)
+    image = Image.linear_gradient("L").resize((201, 301)).convert("RGB")
+    file = ImageFile("image", encoded(image, kind))
+
+    assert file.size() == (101, 151)
+    np.testing.assert_allclose(np.array(file.pixels(), int), image.reduce(2), atol=3)
+
+
+def test_images_that_cannot_fit_are_refused_without_being_decoded(load):
+    only_a_header = data_url(encoded(picture(1))[:200])
+    with pytest.raises(RequestError, match="of them for images, but the context holds 100 "):
+        load(max_model_len=100).chat(ask(*[only_a_header] * 8), PARAMS)
+
+
+def test_a_typed_placeholder_is_text(load):
+    llm = load()
+    [plain] = llm.chat(ask(picture(1)), PARAMS)
+    split = ask(picture(1), text="<image><ima")
+    split[0]["content"].append({"type": "text", "text": "ge>"})
+    [typed] = llm.chat(split, PARAMS)
+
+    image_token = llm.tokenizer.token_id("<image>")
+    assert typed.prompt_token_ids.count(image_token) == plain.prompt_token_ids.count(image_token)
+
+
+def tool_loop(*results):
+    """Parallel calls, with their results in the reverse order."""
+    calls = [{"id": str(i), "function": {"name": "look"}} for i in range(len(results))]
+    answered = [
+        {"role": "tool", "tool_call_id": str(i), "content": [image_part(image)]}
+        for i, image in enumerate(results)
+    ]
+    question = {"role": "user", "content": "Look"}
+    return [question, {"role": "assistant", "tool_calls": calls}, *reversed(answered)]
+
+
+def test_the_model_sees_an_image_in_a_tools_result(load):
+    first, second = load().chat([tool_loop(picture(1)), tool_loop(picture(2))], PARAMS)
+    assert first.prompt_token_ids == second.prompt_token_ids
+    assert first.outputs != second.outputs
+
+
+def test_a_template_that_knows_only_users_images_shows_a_tools_too():
+    source = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}"
+        "{{ '(<think>)' if part.type == 'image' and m.role == 'user' }}{% endfor %}"
+        "{% for c in (m.tool_calls or [])[:1] %}{{ c.function | tojson }}{% endfor %}"
+        "|{% endfor %}"
+    )
+    renderer = ChatRenderer(Tokenizer(make_tokenizer(source)), HERMES, "<think>")
+
+    prompt = renderer.render(tool_loop("first", "second"))
+
+    assert prompt.escaped.count("|(<think>)|") == 2
+    assert prompt.images == [
+        ImageSource("messages[3].content[0]", "first"),
+        ImageSource("messages[2].content[0]", "second"),
+    ]
 
 
 def test_bad_images_are_refused(load, tmp_path):
-    llm, png = load(limit_image_per_prompt=2), encoded(picture(1))
-    (tmp_path / "a.png").write_bytes(png)
+    llm = load(limit_image_per_prompt=2)
+    png = encoded(picture(1))
+    path = tmp_path / "a.png"
+    path.write_bytes(png)
     cases = {
-        "data: URL, or come from": [ask(f"file://{tmp_path}/a.png"), ask(str(tmp_path / "a.png"))],
-        "damaged": [
-            ask(data_url(b"text")),
-            ask(data_url(png[:200])),
-            ask(data_url(encoded(picture(1), "TIFF"))),
-        ],
-        "base64": [ask("data:image/png,abc"), ask("data:image/png;base64,a")],
-        "64000000 pixels": [ask(data_url(encoded(Image.new("1", (9000, 9000)))))],
-        "limit_image_per_prompt": [ask(*[picture(1)] * 3)],
-        "<image> in its text": [ask(picture(1), text="<image>")],
+        "data: URL, or come from": [f"file://{path}", str(path)],
+        "damaged": map(data_url, [b"text", png[:200], encoded(picture(1), "TIFF")]),
+        "base64": ["data:image/png,abc", "data:image/png;base64,a"],
+        "64000000 pixels": [data_url(encoded(Image.new("1", (9000, 9000))))],
+        "65536 a side": [data_url(encoded(Image.new("1", (70_000, 1))))],
     }
-    for message, chats in cases.items():
-        for chat in chats:
+    for message, urls in cases.items():
+        for url in urls:
             with pytest.raises(RequestError, match=message):
-                llm.chat(chat, PARAMS)
+                llm.chat(ask(url), PARAMS)
+
+    with pytest.raises(RequestError, match="limit_image_per_prompt"):
+        llm.chat(ask(*[picture(1)] * 3), PARAMS)
     with pytest.raises(RequestError, match="'image' is not supported"):
         load(backend="llm").chat(ask(picture(1)), PARAMS)
 
@@ -209,60 +327,48 @@ def test_only_allowed_hosts_are_fetched_from_and_never_through_a_redirect(load):
             self.end_headers()
             self.wfile.write(encoded(picture(1)))
 
+    llm = load(allowed_image_hosts="127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as host:
         threading.Thread(target=host.serve_forever, daemon=True).start()
-        url, llm = f"http://127.0.0.1:{host.server_port}", load(allowed_image_hosts="127.0.0.1")
+        url = f"http://127.0.0.1:{host.server_port}"
         with pytest.raises(RequestError, match="allowed_image_hosts"):
             load().chat(ask(f"{url}/a.png"), PARAMS)
         with pytest.raises(RequestError, match="302"):
             llm.chat(ask(f"{url}/moved"), PARAMS)
-        assert (
-            llm.chat(ask(f"{url}/a.png"), PARAMS)[0].outputs
-            == llm.chat(ask(picture(1)), PARAMS)[0].outputs
-        )
+        assert answers(llm, ask(f"{url}/a.png")) == answers(llm, ask(picture(1)))
         host.shutdown()
     assert paths == ["/moved", "/a.png"]
 
 
 def test_every_protocol_and_the_benchmark_take_images(load, xllm):
-    url, body = data_url(encoded(picture(1))), {"seed": 0, "ignore_eos": True}
-    blocks = {
-        "chat": {"type": "image_url", "image_url": {"url": url, "detail": "auto"}},
-        "responses": {"type": "input_image", "image_url": url},
-        "messages": {
-            "type": "image",
-            "source": {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]},
-        },
-    }
-    turn = {
-        name: [{"role": "user", "content": [block, {"type": "text", "text": "Hi"}]}]
-        for name, block in blocks.items()
-    }
+    url = data_url(encoded(picture(1)))
+    source = {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]}
+
+    def turn(block):
+        return [{"role": "user", "content": [block, {"type": "text", "text": "Hi"}]}]
+
+    for_chat = turn({"type": "image_url", "image_url": {"url": url, "detail": "auto"}})
+    for_responses = turn({"type": "input_image", "image_url": url})
+    for_messages = turn({"type": "image", "source": source})
+
     with in_thread(load()) as client:
-        chat = client.post(
-            "/v1/chat/completions", json=body | {"messages": turn["chat"], "max_tokens": 9}
-        ).json()
-        response = client.post(
-            "/v1/responses", json=body | {"input": turn["responses"], "max_output_tokens": 9}
-        ).json()
-        message = client.post(
-            "/v1/messages", json=body | {"messages": turn["messages"], "max_tokens": 9}
-        ).json()
-        count = client.post(
-            "/v1/messages/count_tokens", json={"messages": turn["messages"]}
-        ).json()["input_tokens"]
-        status, out, _ = xllm(
-            "bench",
-            "--url",
-            client.base_url,
-            "--images=2",
-            "--clients=2",
-            "--prompt-words=3",
-            "--output-tokens=3",
-        )
+
+        def post(path, **body):
+            return client.post(path, json={"seed": 0, "ignore_eos": True, **body}).json()
+
+        chat = post("/v1/chat/completions", messages=for_chat, max_tokens=9)
+        response = post("/v1/responses", input=for_responses, max_output_tokens=9)
+        message = post("/v1/messages", messages=for_messages, max_tokens=9)
+        count = client.post("/v1/messages/count_tokens", json={"messages": for_messages}).json()
+        workload = ["--images=2", "--clients=2", "--prompt-words=3", "--output-tokens=3"]
+        status, out, _ = xllm("bench", "--url", client.base_url, *workload)
+
     text = chat["choices"][0]["message"]["content"]
-    assert text == response["output"][0]["content"][0]["text"] == message["content"][0]["text"]
-    assert (count, status, "peak device memory" in out) == (chat["usage"]["prompt_tokens"], 0, True)
+    assert response["output"][0]["content"][0]["text"] == text
+    assert message["content"][0]["text"] == text
+    assert count["input_tokens"] == chat["usage"]["prompt_tokens"]
+    assert status == 0
+    assert "peak device memory" in out
 
 
 def test_a_backend_that_cannot_run_images_says_so_at_load(checkpoints, install):
@@ -272,20 +378,18 @@ def test_a_backend_that_cannot_run_images_says_so_at_load(checkpoints, install):
 
 
 def test_qwen25s_flat_config_as_it_is_published(checkpoints, tmp_path):
-    folder = shutil.copytree(checkpoints["qwen2_5_vl"], tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
+    nested = checkpoints["qwen2_5_vl"]
+    flat = shutil.copytree(nested, tmp_path / "model")
+    config = json.loads((flat / "config.json").read_text())
     text = config.pop("text_config")
     rope = text.pop("rope_parameters")
     older = {
         "rope_theta": rope["rope_theta"],
         "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
     }
-    (folder / "config.json").write_text(json.dumps(text | config | older))
-    first, second = (
-        LLM(each).chat(ask(picture(1)), PARAMS)[0].outputs
-        for each in (folder, checkpoints["qwen2_5_vl"])
-    )
-    assert first == second
-    (folder / "preprocessor_config.json").unlink()
+    (flat / "config.json").write_text(json.dumps(text | config | older))
+    assert answers(LLM(flat), ask(picture(1))) == answers(LLM(nested), ask(picture(1)))
+
+    (flat / "preprocessor_config.json").unlink()
     with pytest.raises(CheckpointError, match="preprocessor_config"):
-        LLM(folder)
+        LLM(flat)

@@ -1,22 +1,24 @@
 """From a prompt or a conversation to a validated request that is ready to run."""
 
 import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from attrs import evolve
 
 from xllm.config import EngineConfig
 from xllm.engine.admission import Admission
 from xllm.engine.messages import Request
-from xllm.errors import TOO_LONG, RequestError
-from xllm.frontend.image_encoder import ImageEncoder, PromptImage
-from xllm.frontend.images import Source
+from xllm.errors import TOO_LONG, RequestError, list_item
+from xllm.frontend.image_encoder import ImageEncoder
+from xllm.frontend.images import ImageFile
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.reply_planner import ReplyPlanner
-from xllm.frontend.text.conversation import ChatOptions, render
+from xllm.frontend.text.chat_renderer import ChatPrompt, ChatRenderer
+from xllm.frontend.text.conversation import ChatOptions
+from xllm.frontend.text.escaping import unmark
 from xllm.frontend.text.reply import Markup
-from xllm.frontend.text.tokenizer import Message, Tokenizer
+from xllm.frontend.text.tokenizer import MAX_TOKENS, Message, Tokenizer, TokenLimit
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.vision import Vision
 from xllm.params import SamplingParams
@@ -24,9 +26,16 @@ from xllm.params import SamplingParams
 Prompt = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a mapping with one of them under `prompt` or `prompt_token_ids`."""
 
+MAX_REQUEST_TOKENS = 2**22
+"""In all the prompts of one request to the server."""
+
+_COUNTED_TOKENS = 2**17  # a prompt that is too long is told its exact length up to at least here
+
+_Item = TypeVar("_Item")
+
 
 class InputProcessor:
-    """Its work may be slow, and is safe on any thread."""
+    """Turns a prompt or a conversation into a validated request. Thread-safe, and may be slow."""
 
     def __init__(
         self,
@@ -36,10 +45,22 @@ class InputProcessor:
         admission: Admission,
         vision: Vision | None,
     ) -> None:
-        self.tokenizer, self.admission = tokenizer, admission
-        self.pooling, self.width = checkpoint.pooling, checkpoint.text_config.hidden_size
-        self._image_encoder = ImageEncoder(vision, config) if vision else None
+        self.tokenizer = tokenizer
+        self.admission = admission
+        self.pooling = checkpoint.pooling
+        self.width = checkpoint.text_config.hidden_size
         self.replies = ReplyPlanner(config, tokenizer, admission)
+
+        placeholder = vision.placeholder if vision else None
+        self.renderer = ChatRenderer(tokenizer, self.replies.tool_format, placeholder)
+        self._image_encoder = ImageEncoder(vision, config) if vision else None
+
+        context = admission.max_length
+        self._context_limit = TokenLimit(
+            max(2 * context, _COUNTED_TOKENS), f"the context holds {context} tokens"
+        )
+        most = max(context, MAX_TOKENS)
+        self._counting_limit = TokenLimit(most, f"the limit is {most}")
 
     def close(self) -> None:
         """Drop the caches and the vision tower."""
@@ -60,21 +81,6 @@ class InputProcessor:
         request = evolve(self.admission.admit(tokens, params), pooling=self.pooling.mode)
         return RequestState(request, self.tokenizer, text, Markup())
 
-    def _read(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
-        given: Any = prompt
-        if isinstance(prompt, Mapping):
-            if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
-                raise RequestError("prompt", f"{min(unknown)} is not supported")
-            given = prompt.get("prompt_token_ids", prompt.get("prompt"))
-        if isinstance(given, str):
-            tokens = self._encode(given, "prompt", add_special_tokens and bool(given))
-        else:
-            try:
-                given, tokens = None, list(map(operator.index, given))
-            except TypeError:
-                raise RequestError("prompt", "must be a string or a list of token ids") from None
-        return given, tokens
-
     def chat(
         self,
         messages: Sequence[Message],
@@ -84,53 +90,108 @@ class InputProcessor:
         add_special_tokens: bool = False,
     ) -> RequestState:
         functions = options.functions()
-        prompt, seen = self._render(messages, options, functions)
-        tokens = self._encode(prompt, "messages", add_special_tokens)
-        request = self._admit("messages", tokens, params)
+        rendered = self.renderer.render(messages, functions, options.chat_template_kwargs)
+        if rendered.images:
+            prompt, request = self._admit_with_images(rendered, params, add_special_tokens)
+        else:
+            prompt = rendered.escaped
+            tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
+            request = self._admit("messages", tokens, params)
+
         markup, constraint = self.replies.for_chat(prompt, params, options, functions)
         request = evolve(request, constraint=constraint)
-        if self._image_encoder and seen:
-            request = self._image_encoder.attach(request, seen)
-        return RequestState(request, self.tokenizer, prompt, markup)
+        return RequestState(request, self.tokenizer, unmark(prompt), markup)
+
+    def encode_escaped(self, prompt: str, field: str, add_special_tokens: bool) -> list[int]:
+        """The token ids of a templated prompt. One that is far too long is refused early."""
+        return self.tokenizer.encode_escaped(prompt, field, add_special_tokens, self._context_limit)
 
     def tokenize_prompt(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
         """The token ids of a completion's prompt, which need not fit the context."""
-        return self.tokenizer.encode(prompt, "prompt", add_special_tokens)
+        return self.tokenizer.encode(prompt, "prompt", add_special_tokens, self._counting_limit)
 
     def tokenize_chat(
         self, messages: Sequence[Message], options: ChatOptions, *, add_special_tokens: bool = False
     ) -> list[int]:
         """The token ids of a conversation's prompt, which need not fit the context."""
-        prompt, _ = self._render(messages, options, options.functions())
-        return self.tokenizer.encode(prompt, "messages", add_special_tokens)
-
-    def _render(
-        self, messages: Sequence[Message], options: ChatOptions, functions: list[Mapping[str, Any]]
-    ) -> tuple[str, list[PromptImage]]:
-        """A conversation's prompt, and its images, which are not encoded yet."""
-        sources: list[tuple[str, Source]] = []
-        shaping = functions, self.replies.tool_format, options.chat_template_kwargs
-        prompt = render(
-            self.tokenizer, messages, *shaping, sources if self._image_encoder else None
-        )
-        return (
-            self._image_encoder.look(prompt, sources)
-            if self._image_encoder and sources
-            else (prompt, [])
+        rendered = self.renderer.render(messages, options.functions(), options.chat_template_kwargs)
+        prompt = rendered.escaped
+        if rendered.images:
+            files = self._images.read(rendered.images)
+            prompt = self._images.expand(prompt, list(map(self._images.text, files)))
+        return self.tokenizer.encode_escaped(
+            prompt, "messages", add_special_tokens, self._counting_limit
         )
 
-    def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
-        """Text that cannot possibly fit is refused without being tokenized."""
-        limit = self.admission.context
-        if len(text) > limit and len(text) > limit * self.tokenizer.longest_token:
-            raise RequestError(
-                field, f"has {len(text)} characters, but the context holds {limit} tokens", TOO_LONG
-            )
-        return self.tokenizer.encode(text, field, add_special_tokens)
+    def _read(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
+        """A prompt's text, if it has any, and its token ids."""
+        given: Any = prompt
+        if isinstance(prompt, Mapping):
+            if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
+                raise RequestError("prompt", f"{min(unknown)} is not supported")
+            given = prompt.get("prompt_token_ids", prompt.get("prompt"))
+
+        if isinstance(given, str):
+            special = add_special_tokens and bool(given)  # an empty prompt must stay empty
+            return given, self.tokenizer.encode(given, "prompt", special, self._context_limit)
+        try:
+            return None, list(map(operator.index, given))
+        except TypeError:
+            raise RequestError("prompt", "must be a string or a list of token ids") from None
 
     def _admit(self, field: str, tokens: list[int], params: SamplingParams) -> Request:
         if self.pooling:
-            raise RequestError(
-                "model", "is an embedding model; to generate with it, load it with --backend llm"
-            )
+            problem = "is an embedding model; to generate with it, load it with --backend llm"
+            raise RequestError("model", problem)
         return self.admission.admit(tokens, params, field)
+
+    def _admit_with_images(
+        self, rendered: ChatPrompt, params: SamplingParams, add_special_tokens: bool
+    ) -> tuple[str, Request]:
+        """The prompt with its placeholders expanded, and its request."""
+        encoder = self._images
+        files = encoder.read(rendered.images)
+        self._check_room(rendered.escaped, files)
+
+        images = [encoder.encode(file, params.cache_salt) for file in files]
+        prompt = encoder.expand(rendered.escaped, [image.text for image in images])
+        tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
+        return prompt, encoder.attach(self._admit("messages", tokens, params), images)
+
+    def _check_room(self, prompt: str, files: list[ImageFile]) -> None:
+        """Refuse images that cannot fit before any is decoded."""
+        text = self._images.expand(prompt, [""] * len(files))
+        text_tokens = len(self.encode_escaped(text, "messages", add_special_tokens=False))
+        image_tokens = sum(map(self._images.count_tokens, files))
+        total = text_tokens + image_tokens
+        if total > self.admission.max_length:
+            length = f"at least {total} tokens, {image_tokens} of them for images"
+            problem = f"has {length}, but {self._context_limit.reason}"
+            raise RequestError("messages", problem, TOO_LONG)
+
+    @property
+    def _images(self) -> ImageEncoder:
+        if self._image_encoder is None:
+            raise RequestError("model", "has been closed")
+        return self._image_encoder
+
+
+def process_list(
+    field: str,
+    items: Sequence[_Item],
+    process: Callable[[_Item], RequestState],
+    *,
+    token_limit: int | None = None,
+) -> list[RequestState]:
+    """A request for each item. An error in one of several is named like `prompt[3]`."""
+    states = []
+    total_tokens = 0
+    for i, item in enumerate(items):
+        with list_item("prompt", field if len(items) == 1 else f"{field}[{i}]"):
+            state = process(item)
+        states.append(state)
+
+        total_tokens += len(state.request.prompt)
+        if token_limit is not None and total_tokens > token_limit:
+            raise RequestError(field, f"has more than the limit of {token_limit} tokens in all")
+    return states

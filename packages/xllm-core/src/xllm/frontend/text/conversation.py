@@ -1,4 +1,4 @@
-"""Messages and tools in OpenAI's form, made into what a model's chat template can take."""
+"""Reads messages and tools in OpenAI's form: checked, escaped, and each content one string."""
 
 import json
 import re
@@ -9,18 +9,25 @@ from typing import Any
 from attrs import Factory, frozen
 
 from xllm.errors import RequestError
-from xllm.frontend.images import Source
-from xllm.frontend.text.tokenizer import Message, Tokenizer
-from xllm.frontend.text.tool_formats import HERMES, ToolFormat
+from xllm.frontend.images import ImageSource, Source
+from xllm.frontend.text.chat_template import image_mark
+from xllm.frontend.text.escaping import TemplateInput
+from xllm.frontend.text.history import to_json
+from xllm.frontend.text.tokenizer import Message
 
 MAX_TOOLS = 512
-_IMAGE = "\udfff"  # no valid text holds it
+IMAGE_LEFT_OUT = "(An image was left out here, because this model reads only text.)"
+
+_ROLES = {"developer": "system", "function": "tool"}
+_MAX_PARSED_ARGUMENTS = 2**20  # characters; parsing more would hold the GIL for too long
 
 
 @frozen(kw_only=True)
 class ChatOptions:
+    """What shapes a chat's prompt besides its messages."""
+
     tools: Sequence[Mapping[str, Any]] | None = None
-    """Each is `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`."""
+    """Each is `{"type": "function", "function": {"name", "description", "parameters"}}`."""
     tool_choice: str | Mapping[str, Any] = "auto"
     """`auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`."""
     parallel_tool_calls: bool = True
@@ -35,173 +42,140 @@ class ChatOptions:
         return self.parallel_tool_calls and isinstance(self.tool_choice, str)
 
     def functions(self) -> list[Mapping[str, Any]]:
-        """Those that the model may call."""
-        tools, choice = self.tools or (), self.tool_choice
+        """The functions that the model may call."""
+        tools = self.tools or ()
         if len(tools) > MAX_TOOLS:
             raise RequestError("tools", f"has {len(tools)} entries; the limit is {MAX_TOOLS}")
-        functions = [_function(tool, f"tools[{i}]") for i, tool in enumerate(tools)]
+        functions = [_callable_function(tool, f"tools[{i}]") for i, tool in enumerate(tools)]
+
+        choice = self.tool_choice
         if isinstance(choice, Mapping):
-            name = _function(choice, "tool_choice")["name"]
+            name = _callable_function(choice, "tool_choice")["name"]
             functions = [function for function in functions if function["name"] == name]
         elif choice not in ("auto", "none", "required"):
             raise RequestError("tool_choice", "must be auto, none, required or a named function")
+
         if self.forced and not functions:
             raise RequestError("tool_choice", "asks for a tool that is not in tools")
         return [] if choice == "none" else functions
-
-
-def render(
-    tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    functions: list[Mapping[str, Any]],
-    form: ToolFormat | None,
-    variables: Mapping[str, Any] | None,
-    images: list[tuple[str, Source]] | None = None,
-) -> str:
-    """The prompt. `form` is the model's own; what its template cannot say about tools is said in plain messages.
-
-    For a model that takes images, `images` is a list, to which each is added with its field.
-    """
-    if not messages:
-        raise RequestError("messages", "is empty")
-    plain = [_plain(message, f"messages[{i}]", form, images) for i, message in enumerate(messages)]
-    if form is None or "tool_calls" not in tokenizer.chat_template:
-        plain = _spell_out_calls(plain, form or HERMES)
-    tools = [{"type": "function", "function": function} for function in functions]
-    if tools and (form is None or not re.search(r"\btools\b", tokenizer.chat_template)):
-        plain, tools = _describe_tools(plain, functions, form or HERMES), []
-    if images is not None:
-        plain = [{**message, "content": _parts(message["content"])} for message in plain]
-    return tokenizer.render_chat(plain, tools or None, variables or {})
 
 
 def _function(holder: object, field: str) -> Mapping[str, Any]:
     function = holder.get("function") if isinstance(holder, Mapping) else None
     if not isinstance(function, Mapping):
         raise RequestError(field, "must be of type function")
-    if not isinstance(function.get("name"), str) or not re.fullmatch(
-        r"[\w.-]{1,128}", function["name"], re.ASCII
-    ):
-        raise RequestError(
-            f"{field}.function.name",
-            "must be 1 to 128 letters, digits, dots, dashes or underscores",
-        )
+    return function
+
+
+def _callable_function(holder: object, field: str) -> Mapping[str, Any]:
+    function = _function(holder, field)
+    name = function.get("name")
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{1,128}", name, re.ASCII):
+        problem = "must be 1 to 128 letters, digits, dots, dashes or underscores"
+        raise RequestError(f"{field}.function.name", problem)
     return function
 
 
 def text_of(content: object, field: str, kinds: Sequence[str] = ("text",)) -> str:
-    """Content that is a string, nothing, or a list of text parts of these types."""
+    """The text of content that is a string, nothing, or a list of text parts of these types."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
         raise RequestError(field, "must be a string or a list of parts")
+
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind not in kinds or not isinstance(part.get("text"), str):
-            raise RequestError(
-                field, f"a part of type {kind!r} is not supported here, or lacks its text"
-            )
+            problem = f"a part of type {kind!r} is not supported here, or lacks its text"
+            raise RequestError(field, problem)
     return "\n".join(part["text"] for part in content)
 
 
-def _content(content: object, field: str, images: list[tuple[str, Source]] | None) -> str:
-    """As one string, with a mark for each image."""
-    if images is None or not isinstance(content, list) or not any(map(_is_image, content)):
-        return _unmarked(text_of(content, field), field)
-    text = ""
-    for i, part in enumerate(content):
-        if not _is_image(part):
-            text += _unmarked(text_of([part], field), field)
-            continue
-        source = part.get(part["type"]) or part.get("url")
-        source = source.get("url") if isinstance(source, Mapping) else source
-        if not isinstance(source, Source):
-            raise RequestError(f"{field}[{i}]", "must hold the URL of an image")
-        images.append((f"{field}[{i}]", source))
-        text += _IMAGE
-    return text
+@frozen(kw_only=True)
+class MessageReader:
+    """Reads the messages of one request, and gathers their images."""
+
+    escape: TemplateInput
+    reasoning_markers: frozenset[str]
+    """The control tokens that an assistant's content may hold."""
+    text_arguments: bool
+    takes_images: bool
+    images: list[ImageSource] = Factory(list)
+
+    def read(self, message: object, field: str) -> Message:
+        """A copy with no nulls, and no role that only OpenAI has."""
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError(field, "must be a mapping with a role and a content")
+        role = _ROLES.get(message["role"], message["role"])
+        calls = message.get("tool_calls") or ()
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{field}.tool_calls", "must be a list")
+
+        plain = {
+            key: self.escape.data(value, field)
+            for key, value in {**message, "role": role}.items()
+            if value is not None and key not in ("content", "tool_calls")
+        }
+        plain["content"] = self._content(message.get("content"), role, f"{field}.content")
+        if calls:
+            plain["tool_calls"] = [
+                self._call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)
+            ]
+        return plain
+
+    def _content(self, content: object, role: str, field: str) -> str:
+        allowed = self.reasoning_markers if role == "assistant" else frozenset()
+        if isinstance(content, list) and any(map(_is_image, content)):
+            if self.takes_images:
+                return self._with_images(content, field, allowed)
+            if role == "tool":  # a refusal would end an agent's session, whose history keeps it
+                note = {"type": "text", "text": IMAGE_LEFT_OUT}
+                content = [note if _is_image(part) else part for part in content]
+        return self.escape.text(text_of(content, field), field, allowed)
+
+    def _with_images(self, parts: list[Any], field: str, allowed: frozenset[str]) -> str:
+        pieces = []
+        texts: list[str] = []  # since the last image; a token may be split over them
+        for i, part in enumerate(parts):
+            if _is_image(part):
+                pieces.append(self.escape.text("".join(texts), field, allowed))
+                texts.clear()
+                pieces.append(image_mark(len(self.images)))
+                self.images.append(_image_source(part, f"{field}[{i}]"))
+            else:
+                texts.append(text_of([part], field))
+        pieces.append(self.escape.text("".join(texts), field, allowed))
+        return "".join(pieces)
+
+    def _call(self, call: Any, field: str) -> Mapping[str, Any]:
+        """A past call. It was a model that wrote its name and arguments, so any will do."""
+        function = _function(call, field)
+        name = str(function.get("name") or "")
+        without_arguments = {**call, "function": {**function, "name": name, "arguments": None}}
+
+        plain: dict[str, Any] = self.escape.data(without_arguments, field)
+        plain.setdefault("type", "function")
+        plain["function"]["arguments"] = self._arguments(function.get("arguments") or "{}", field)
+        return plain
+
+    def _arguments(self, arguments: object, field: str) -> object:
+        if not isinstance(arguments, str):
+            data = self.escape.data(arguments, field)
+            return to_json(data) if self.text_arguments else data
+        if not self.text_arguments and len(arguments) <= _MAX_PARSED_ARGUMENTS:
+            with suppress(ValueError, RecursionError):  # what is cut short or unusable stays text
+                return self.escape.data(json.loads(arguments), field)
+        return self.escape.text(arguments, field)
 
 
 def _is_image(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image_url", "image")
 
 
-def _unmarked(text: str, field: str) -> str:
-    if _IMAGE in text:
-        raise RequestError(field, "is not valid Unicode: it has a lone surrogate")
-    return text
-
-
-def _parts(content: str) -> list[dict[str, str]]:
-    pieces = re.split(f"({_IMAGE})", content)
-    parts = [
-        {"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece}
-        for piece in pieces
-        if piece
-    ]
-    return parts or [{"type": "text", "text": ""}]
-
-
-def _plain(
-    message: Message, field: str, form: ToolFormat | None, images: list[tuple[str, Source]] | None
-) -> dict[str, Any]:
-    """Its content one string, no nulls, and no role that only OpenAI has."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(field, "must be a mapping with a role and a content")
-    plain = {
-        key: value for key, value in message.items() if value is not None and key != "tool_calls"
-    }
-    plain["role"] = {"developer": "system", "function": "tool"}.get(
-        message["role"], message["role"]
-    )
-    plain["content"] = _content(message.get("content"), f"{field}.content", images)
-    for i, call in enumerate(message.get("tool_calls") or ()):
-        function = _function(call, f"{field}.tool_calls[{i}]")
-        arguments = function.get("arguments") or "{}"
-        if isinstance(arguments, str) and not (form and form.text_arguments):
-            with suppress(ValueError, RecursionError):  # a call that was cut short stays text
-                arguments = json.loads(arguments)
-        plain.setdefault("tool_calls", []).append(
-            {**call, "function": {**function, "arguments": arguments}}
-        )
-    return plain
-
-
-def _spell_out_calls(messages: list[dict[str, Any]], form: ToolFormat) -> list[dict[str, Any]]:
-    spelled: list[dict[str, Any]] = []
-    for i, message in enumerate(messages):
-        lines = [message["content"]] if message["content"] else []
-        for call in message.pop("tool_calls", ()):
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            lines.append(
-                form.call.format(
-                    name=name,
-                    arguments=arguments if isinstance(arguments, str) else _json(arguments),
-                )
-            )
-        if message["role"] != "tool":
-            spelled.append({**message, "content": "\n".join(lines)})
-            continue
-        response = f"<tool_response>\n{message['content']}\n</tool_response>"
-        if i and messages[i - 1]["role"] == "tool":  # many templates insist that turns alternate
-            spelled[-1]["content"] += f"\n{response}"
-        else:
-            spelled.append({"role": "user", "content": response})
-    return spelled
-
-
-def _describe_tools(
-    messages: list[dict[str, Any]], functions: list[Mapping[str, Any]], form: ToolFormat
-) -> list[dict[str, Any]]:
-    listing, example = (
-        "\n".join(map(_json, functions)),
-        form.call.format(name="NAME", arguments="{...}"),
-    )
-    text = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
-    if messages[0]["role"] == "system":
-        return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _image_source(part: Mapping[str, Any], field: str) -> ImageSource:
+    source = part.get(part["type"]) or part.get("url")
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    if not isinstance(source, Source):
+        raise RequestError(field, "must hold the URL of an image")
+    return ImageSource(field, source)

@@ -1,60 +1,107 @@
-"""A checkpoint's tokenizer and chat template."""
+"""A checkpoint's tokenizer."""
 
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, cast
 
+import tokenizers
+from attrs import frozen
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from xllm.errors import RequestError, describe
+from xllm.errors import TOO_LONG, RequestError
+from xllm.frontend.text.escaping import check_unicode, is_control_token, token_pattern, unmark
+from xllm.frontend.text.piecewise import PiecewiseEncoder
 
 Message = Mapping[str, Any]
 
-_RESERVED = {"chat_template", "conversation", "messages", "tokenize", "tools"}
+MAX_TOKENS = 2**20
+"""In a text that need not fit the context."""
+
+_BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+
+
+@frozen
+class TokenLimit:
+    """The count at which tokenizing gives up, and the reason that the error then states."""
+
+    tokens: int = MAX_TOKENS
+    reason: str = f"the limit is {MAX_TOKENS}"
+
+
+_DEFAULT_LIMIT = TokenLimit()
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Turns text into token ids and back. Thread-safe."""
 
     def __init__(self, pretrained: Any) -> None:
-        self._templates, self._codec = pretrained, pretrained.backend_tokenizer
+        self._codec = pretrained.backend_tokenizer
         self._codec.no_truncation()
         self._codec.no_padding()
-        self.eos_tokens = frozenset({self._templates.eos_token_id} - {None})
-        template = self._templates.chat_template or ""
-        self.chat_template: str = (
-            "".join(template.values()) if isinstance(template, dict) else template
-        )
-        self._added = self._codec.get_added_tokens_decoder()
-        self.special_tokens = frozenset(i for i, token in self._added.items() if token.special)
-        self.size: int = self._codec.get_vocab_size()
+        self._encoder = PiecewiseEncoder()
         self._byte_level = "ByteLevel" in repr(self._codec.decoder)
+        self.size: int = self._codec.get_vocab_size()
 
-    def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                field, f"is not valid Unicode: a lone surrogate at character {error.start}"
-            ) from None
-        [encoding] = self._codec.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )  # frees the GIL
-        return list(encoding.ids)
+        templates = pretrained.chat_template or {}
+        self.chat_templates: Mapping[str, str] = (
+            templates if isinstance(templates, dict) else {"default": templates}
+        )
+        self.chat_template = "".join(self.chat_templates.values())
+        """The source of all of them, to search in."""
+        self.named_tokens: Mapping[str, Any] = dict(pretrained.special_tokens_map)
+        """`bos_token` and the like, which templates use."""
+
+        self._added = self._codec.get_added_tokens_decoder()
+        self.eos_tokens = frozenset({pretrained.eos_token_id} - {None})
+        self.special_tokens = frozenset(i for i, token in self._added.items() if token.special)
+        self.control_tokens: Mapping[str, int] = {
+            token.content: i
+            for i, token in self._added.items()
+            if is_control_token(token.content, special=token.special, template=self.chat_template)
+        }
+        """The tokens that only a template may write, by their text."""
+        self._control_ids = frozenset(self.control_tokens.values())
+
+    def encode(
+        self, text: str, field: str, add_special_tokens: bool, limit: TokenLimit = _DEFAULT_LIMIT
+    ) -> list[int]:
+        """The ids of raw text, in which every control token counts."""
+        check_unicode(text, field)
+        tokens = _gather(self._encoder.pieces(self._codec, text, field), field, limit)
+        return self._framed(tokens) if add_special_tokens else tokens
+
+    def encode_escaped(
+        self, prompt: str, field: str, add_special_tokens: bool, limit: TokenLimit = _DEFAULT_LIMIT
+    ) -> list[int]:
+        """The ids of a prompt with escaped text in it, where marked control tokens are text."""
+        text = unmark(prompt)
+        written = self._count_control_tokens(prompt)
+        if self._count_control_tokens(text) == written:
+            tokens = self.encode(text, field, False, limit)
+            # A normalizer can make a control token out of other characters.
+            if sum(map(self._control_ids.__contains__, tokens)) <= written:
+                return self._framed(tokens) if add_special_tokens else tokens
+
+        check_unicode(text, field)
+        aliased = self._aliased_codec
+        text = aliased.rewrite(self._control_pattern, prompt)
+        pieces = self._encoder.pieces(aliased.codec, text, field)
+        tokens = _gather(map(aliased.original_ids, pieces), field, limit)
+        return self._framed(tokens) if add_special_tokens else tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._codec.decode(tokens, skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which need not be whole characters."""
-        piece = self._codec.id_to_token(token) or ""
+        piece: str = self._codec.id_to_token(token) or ""
         if token in self._added:
-            return str(piece).encode()
+            return piece.encode()
         if self._byte_level:
-            return b"".join(
-                self._byte_of.get(character) or character.encode() for character in piece
-            )
+            return b"".join(_BYTE_OF.get(character) or character.encode() for character in piece)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
@@ -69,36 +116,78 @@ class Tokenizer:
     def serialized(self) -> str:
         return str(self._codec.to_str())
 
-    def render_chat(
-        self, messages: Sequence[Message], tools: Any, variables: Mapping[str, Any]
-    ) -> str:
-        """The template runs in Jinja's sandbox. It writes its own special tokens, so encode this without adding any."""
-        if not self.chat_template:
-            raise RequestError(
-                "messages", "this model has no chat template; give it a plain prompt"
-            )
-        if reserved := _RESERVED & variables.keys():
-            raise RequestError("chat_template_kwargs", f"may not set {min(reserved)}")
-        variables = {
-            "add_generation_prompt": not variables.get("continue_final_message"),
-            **variables,
+    def _count_control_tokens(self, text: str) -> int:
+        return sum(1 for _ in self._control_pattern.finditer(text))
+
+    def _framed(self, tokens: list[int]) -> list[int]:
+        before, after = self._frame
+        return before + tokens + after
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after any text."""
+        sample = self._codec.encode("a", add_special_tokens=True)
+        length = len(self._codec.encode("a", add_special_tokens=False))
+        start = len(list(takewhile(bool, sample.special_tokens_mask)))
+        return sample.ids[:start], sample.ids[start + length :]
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        return token_pattern(self.control_tokens)
+
+    @cached_property
+    def _aliased_codec(self) -> "_AliasedCodec":
+        return _AliasedCodec(self._codec, self.control_tokens)
+
+
+class _AliasedCodec:
+    """A tokenizer's twin that knows the control tokens only by aliases, which no user can type.
+
+    Their usual spelling is then ordinary text. Since a prompt is still tokenized as a whole,
+    spaces and merges around that text come out as they do anywhere else.
+    """
+
+    def __init__(self, original: Any, control_tokens: Mapping[str, int]) -> None:
+        self.codec = tokenizers.Tokenizer(original.model)  # shares the vocabulary's memory
+        self.codec.normalizer = original.normalizer
+        self.codec.pre_tokenizer = original.pre_tokenizer
+        secret = secrets.token_hex(8)
+        self._aliases = {text: f"<{secret}_{i}>" for text, i in control_tokens.items()}
+
+        added = original.get_added_tokens_decoder()
+        twins = {i: self._twin(token) for i, token in added.items()}
+        self.codec.add_tokens(list(twins.values()))
+
+        # Some vocabularies can merge ordinary text into a control token. That is spelled out.
+        model = original.model
+        self._originals = {
+            i: [piece.id for character in text for piece in model.tokenize(character)]
+            for text, i in control_tokens.items()
+            if model.token_to_id(text) == i and text != getattr(model, "unk_token", None)
         }
-        try:
-            return str(
-                self._templates.apply_chat_template(
-                    messages, tools=tools, tokenize=False, **variables
-                )
-            )
-        except Exception as error:
-            raise RequestError(
-                "messages", f"the chat template refused them: {describe(error)}"
-            ) from error
+        self._originals |= {self.codec.token_to_id(twin.content): [i] for i, twin in twins.items()}
 
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters."""
-        return max(map(len, self._codec.get_vocab()))
+    def rewrite(self, control_pattern: re.Pattern[str], prompt: str) -> str:
+        """An escaped prompt without its marks, and with an alias for each real control token."""
+        return unmark(control_pattern.sub(lambda match: self._aliases[match[0]], prompt))
 
-    @cached_property
-    def _byte_of(self) -> dict[str, bytes]:
-        return {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+    def original_ids(self, tokens: list[int]) -> list[int]:
+        return [original for token in tokens for original in self._originals.get(token, (token,))]
+
+    def _twin(self, token: Any) -> Any:
+        alias = self._aliases.get(token.content)
+        if alias is None:
+            return token
+        return tokenizers.AddedToken(
+            alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+        )
+
+
+def _gather(pieces: Iterable[list[int]], field: str, limit: TokenLimit) -> list[int]:
+    tokens: list[int] = []
+    for piece in pieces:
+        tokens += piece
+        if len(tokens) > limit.tokens:
+            problem = f"has at least {len(tokens)} tokens, but {limit.reason}"
+            raise RequestError(field, problem, TOO_LONG)
+    return tokens
