@@ -10,11 +10,10 @@ import time
 from contextlib import contextmanager
 
 import httpx
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from xllm.server.app import create_app
-from xllm.server.handler import Service
+from xllm.server.process import Server
+from xllm.server.service import Service
 from xllm.server.settings import ServerConfig
 
 
@@ -28,10 +27,8 @@ def until(condition, seconds=30):
 
 @contextmanager
 def in_thread(llm, **settings):
-    app = create_app(Service(llm, ServerConfig(**settings)))
-    server = uvicorn.Server(
-        uvicorn.Config(app, lifespan="off", ws="none", log_config=None, timeout_graceful_shutdown=2)
-    )
+    """Yields a client."""
+    server = Server(Service(llm, ServerConfig(**{"drain_timeout": 0, **settings})))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -101,3 +98,32 @@ def metrics(client, **options):
         for family in families
         for s in family.samples
     }
+
+
+def connect(client, data=b"", receive_buffer=None):
+    """A plain connection to the client's server, on which `data` has been sent."""
+    connection = socket.socket()
+    connection.settimeout(30)
+    if receive_buffer:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+    connection.connect(("127.0.0.1", client.base_url.port))
+    connection.sendall(data)
+    return connection
+
+
+def post_head(path, length):
+    """The head of a POST request, with the API key `k`."""
+    lines = [
+        f"POST {path} HTTP/1.1",
+        "Host: x",
+        "Authorization: Bearer k",
+        "Content-Type: application/json",
+        f"Content-Length: {length}",
+    ]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def send_post(client, path, body, receive_buffer=None):
+    """Send a request, and leave the reply unread. Returns the connection."""
+    data = json.dumps(body).encode()
+    return connect(client, post_head(path, len(data)) + data, receive_buffer)

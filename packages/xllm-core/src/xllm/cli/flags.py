@@ -45,21 +45,28 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_settings(parser: Parser, settings: type, title: str) -> None:
+    """Add a flag for each field of an attrs class that has a help text."""
     group = parser.add_argument_group(title)
     for field in attrs.fields(settings):
         if "help" not in field.metadata:
             continue
-        flag, kind = (
-            f"--{field.name.replace('_', '-')}",
-            (*typing.get_args(field.type), field.type)[0],
-        )
-        doc = field.metadata["help"] + (
-            "" if field.default in (None, "") else f" (default: {str(field.default).lower()})"
-        )
+
+        flag = f"--{field.name.replace('_', '-')}"
+        type_arguments = typing.get_args(field.type)  # of `X | None` or `tuple[X, ...]`
+        kind = type_arguments[0] if type_arguments else field.type
+        repeats = typing.get_origin(field.type) is tuple
         if kind is bool:
             parser.switches.add(flag)
+
+        doc = field.metadata["help"]
+        if field.default not in (None, "", ()):
+            doc += f" (default: {str(field.default).lower()})"
         group.add_argument(
-            flag, type=_boolean if kind is bool else kind, metavar=kind.__name__.upper(), help=doc
+            flag,
+            action="append" if repeats else "store",
+            type=_boolean if kind is bool else kind,
+            metavar=kind.__name__.upper(),
+            help=doc,
         )
 
 

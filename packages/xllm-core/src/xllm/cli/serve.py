@@ -3,11 +3,15 @@
 import argparse
 import os
 import socket
+import threading
 
 from xllm.cli.flags import Parser, add_model, add_settings, given, load_model
 from xllm.console import log
 from xllm.errors import ConfigError
 from xllm.server.settings import ServerConfig
+
+_EXIT_SECONDS = 3
+"""How long the engine and the request threads get to stop once the server has."""
 
 
 def add_arguments(parser: Parser) -> None:
@@ -16,21 +20,45 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = ServerConfig(
-        **{"api_key": os.environ.get("XLLM_API_KEY"), **given(arguments, ServerConfig)}
-    )
+    config = server_config(arguments)
     with _bind(config.host, config.port) as listener:
         llm = load_model(arguments)
         from xllm.server.process import serve
 
-        if failure := serve(llm, config, listener):
-            log.error("exiting", reason=failure)
-            os._exit(1)  # a hung device would hold up a normal exit for ever
+        failure = serve(llm, config, listener)
+
+    if failure:
+        log.error("exiting", reason=failure)
+        os._exit(1)  # a hung device would hold up a normal exit for ever
+
+    watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    watchdog.daemon = True
+    watchdog.start()
+    llm.close()
     return 0
 
 
+def server_config(arguments: argparse.Namespace) -> ServerConfig:
+    settings = given(arguments, ServerConfig)
+    settings.setdefault("api_key", _keys_from_environment())
+    return ServerConfig(**settings)
+
+
+def _keys_from_environment() -> list[str]:
+    """A variable that is set but empty gives an empty key, which is refused: not an open server."""
+    keys = []
+    if "XLLM_API_KEY" in os.environ:
+        keys.append(os.environ["XLLM_API_KEY"])
+    if "XLLM_API_KEYS" in os.environ:
+        keys += os.environ["XLLM_API_KEYS"].replace(",", " ").split() or [""]
+    return keys
+
+
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once. Connections are refused until it is ready."""
+    """A socket that holds the port, but refuses connections until the server listens on it.
+
+    It is made before the model loads, so that a port in use is reported at once.
+    """
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)

@@ -1,1 +1,1 @@
-"""HTTP. Each protocol is one module with a request body and a reply; `exchange` runs any of them."""
+"""The HTTP server. Each API is a module of `protocols`, and `handler` runs any of them."""

@@ -1,26 +1,28 @@
 """The routes."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from xllm.errors import RequestError
-from xllm.server.errors import ApiError, json_response
-from xllm.server.handler import RequestHandler, Service
-from xllm.server.middleware import GuardMiddleware
+from xllm.server.errors import ApiError, Json, json_response
+from xllm.server.handler import GenerationHandler, TokenizerHandler
+from xllm.server.middleware import ApiKeyMiddleware
 from xllm.server.protocols.anthropic import CountBody, MessagesBody
-from xllm.server.protocols.base import Body
+from xllm.server.protocols.base import Body, Served
 from xllm.server.protocols.chat import ChatBody
 from xllm.server.protocols.completions import CompletionBody
 from xllm.server.protocols.responses import ResponsesBody
 from xllm.server.protocols.retrieval import EmbeddingsBody, RerankBody
 from xllm.server.protocols.tokens import DetokenizeBody, TokenizeBody
+from xllm.server.refusals import log_refusal
+from xllm.server.service import Service
 
 PROTOCOLS: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
@@ -30,27 +32,55 @@ PROTOCOLS: dict[str, type[Body]] = {
     "/v1/embeddings": EmbeddingsBody,
     "/v1/rerank": RerankBody,
 }
+_TOKENIZER_ROUTES: dict[str, tuple[Any, Callable[[Any, Served], Json]]] = {
+    "/v1/messages/count_tokens": (CountBody, CountBody.count),
+    "/tokenize": (TokenizeBody, TokenizeBody.tokenize),
+    "/detokenize": (DetokenizeBody, DetokenizeBody.detokenize),
+}
 
 
 def create_app(service: Service) -> ASGIApp:
-    app, served = FastAPI(title="xllm", docs_url=None, redoc_url=None), service.served
-    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "xllm"}
-    card["max_model_len"] = served.input_processor.admission.max_length
-
+    app = FastAPI(title="xllm", docs_url=None, redoc_url=None)
     for path, kind in PROTOCOLS.items():
-        app.post(path, name=kind.__name__)(_endpoint(service, kind))
+        _add_post_route(app, path, kind, partial(GenerationHandler, service, kind))
+    for path, (kind, method) in _TOKENIZER_ROUTES.items():
+        _add_post_route(app, path, kind, partial(TokenizerHandler, service, kind, method=method))
+    _add_get_routes(app, service)
 
-    @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: CountBody) -> Response:
-        return json_response(body.count(served))
+    app.add_exception_handler(ApiError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
+    return ApiKeyMiddleware(app, service.config.api_key)
 
-    @app.post("/tokenize")
-    def tokenize(body: TokenizeBody) -> Response:
-        return json_response(body.tokenize(served))
 
-    @app.post("/detokenize")
-    def detokenize(body: DetokenizeBody) -> Response:
-        return json_response(body.detokenize(served))
+def _add_post_route(
+    app: FastAPI, path: str, kind: Any, handler: Callable[[Request], Response]
+) -> None:
+    """FastAPI would parse the body on the event loop, so it only routes and writes the schema."""
+
+    def signature(body: kind) -> Response:
+        raise AssertionError("read for /openapi.json, and never called")
+
+    async def handle(request: Request) -> Response:
+        return handler(request)
+
+    class UnparsedRoute(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            return handle
+
+    app.router.add_api_route(
+        path, signature, methods=["POST"], name=kind.__name__, route_class_override=UnparsedRoute
+    )
+
+
+def _add_get_routes(app: FastAPI, service: Service) -> None:
+    served = service.served
+    card = {
+        "id": served.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "xllm",
+        "max_model_len": served.input_processor.admission.max_length,
+    }
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -63,37 +93,23 @@ def create_app(service: Service) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
-        failed = service.llm.failure(service.config.step_timeout)
-        return json_response({"status": "failed" if failed else "ok"}, 503 if failed else 200)
+        if service.llm.failure(service.config.step_timeout):
+            return json_response({"status": "failed"}, 503)
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        path = request.scope["path"]
-        if path in PROTOCOLS and request.method == "POST":
-            service.metrics.requests.labels("invalid").inc()
-        return _as_api_error(error).response(path, getattr(error, "headers", None))
 
-    for failure in (ApiError, RequestError, RequestValidationError, HTTPException):
-        app.add_exception_handler(failure, refuse)
-    return GuardMiddleware(app, service.config.api_key)
-
-
-def _endpoint(service: Service, kind: Any) -> Callable[..., Awaitable[Response]]:
-    async def generate(body: kind) -> Response:
-        return RequestHandler(service, body)
-
-    return generate
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, RequestValidationError):
-        return ApiError.invalid(error.errors())
+async def _refuse(request: Request, error: Exception) -> Response:
+    """For an unknown path, method or model."""
+    headers = None
     if isinstance(error, HTTPException):
-        return ApiError(error.status_code, error.detail)
-    if isinstance(error, RequestError):
-        return ApiError.refusing(error)
+        headers = error.headers
+        error = ApiError(error.status_code, error.detail)
     assert isinstance(error, ApiError)
-    return error
+
+    path = request.scope["path"]
+    log_refusal(path, error)
+    return error.response(path, headers)

@@ -1,166 +1,336 @@
-"""One generation request from arrival to its log line, in any protocol, streamed or whole."""
+"""One POST request from arrival to its log line, in any protocol, streamed or whole."""
 
 import asyncio
 import re
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
 from contextlib import aclosing
+from typing import Any, Generic, TypeVar
 
-from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from xllm.console import log
-from xllm.errors import GenerationError
-from xllm.llm import LLM
-from xllm.server.errors import ApiError, json_response
-from xllm.server.metrics import Metrics
+from xllm.errors import GenerationError, RequestError
+from xllm.server import bodies
+from xllm.server.bodies import Model
+from xllm.server.errors import ApiError, Json, to_json
+from xllm.server.json_chunks import json_chunks
 from xllm.server.protocols.base import REQUEST_ID, Body, Reply, Served
-from xllm.server.settings import ServerConfig
+from xllm.server.refusals import error_facts, outcome_of
+from xllm.server.service import Service
+from xllm.server.writer import ResponseWriter
 
-STALL_SECONDS = 60.0
-"""A client that takes no data for this long counts as gone."""
+KEEP_ALIVE_SECONDS = 10.0
+"""The longest that a stream stays silent."""
+
+_SMALL_REPLY_VALUES = 2_000
+"""A reply up to this size is built on the event loop, which is quicker than a thread."""
+_HUGE_REPLY_VALUES = 200_000
+"""Replies above this size are built one at a time."""
+_VALUES_PER_CHOICE = 10
+_DELTAS_PER_TURN = 64
+"""How many deltas that are ready a request handles before it lets others run."""
+
+Result = TypeVar("Result")
 
 
-class Service:
-    """What the requests to one server share."""
+class RequestHandler(Response, ABC, Generic[Model]):
+    """Reads a request's body, admits it, runs `_answer`, and logs how it ended."""
 
-    def __init__(self, llm: LLM, config: ServerConfig) -> None:
-        self.llm, self.config, self.metrics = llm, config, Metrics(llm)
-        self.served = Served(
-            llm.input_processor, config.model_id or llm.name, strict=bool(config.model_id)
-        )
-        self.active = 0
-        # Threads start on demand. With one for each request, a slow grammar holds up no other.
-        self.threads = ThreadPoolExecutor(config.max_concurrent_requests or 1024, "xllm-intake")
-
-
-class RequestHandler(Response):
-    def __init__(self, service: Service, body: Body) -> None:
+    def __init__(self, service: Service, kind: type[Model], request: Request) -> None:
         super().__init__()
-        self._service, self._request, self._arrived = service, body, time.perf_counter()
-        self._reply: Reply | None = None
-        self._first_token: float | None = None
-        self._sending_since: float | None = None
+        self._service = service
+        self._kind = kind
+        self._request = request
+        self._path: str = request.scope["path"]
+        self._served = service.served._replace(tenant=request.scope["tenant"])
+        self._arrived = time.perf_counter()
+
+        offered_id = request.headers.get("x-request-id", "")
+        self._id = offered_id if re.fullmatch(REQUEST_ID, offered_id) else uuid.uuid4().hex
+        self._reservation = bodies.Reservation(service.body_memory)
+        self._admitted = False
+        self._thread_work: Future[Any] | None = None
+        self._hang_up: asyncio.Future[Any] | None = None
         self._outcome = "aborted"
+        self._error_facts: dict[str, object] = {}
+        self._interruption: ApiError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
-        offered = (
-            self._request.request_id
-            or self._request.x_request_id
-            or Headers(scope=scope).get("x-request-id", "")
-        )
-        self._id = offered if re.fullmatch(REQUEST_ID, offered) else uuid.uuid4().hex
-        self._tags = {"x-request-id": self._id, "request-id": self._id}
-        service = self._service
-        if service.active >= service.config.max_concurrent_requests > 0:
-            await self._fail(
-                ApiError(429, f"the server is at its limit of {service.active} concurrent requests")
-            )
-            self._account()
-            return
-        service.active += 1
-        work, gone = asyncio.create_task(self._answer()), asyncio.ensure_future(receive())
+        self._writer = ResponseWriter(send)
+        self._work = asyncio.create_task(self._run())
+        self._service.interrupts.add(self._interrupt)
         try:
-            while not (work.done() or gone.done() or self._stalled()):
-                await asyncio.wait(
-                    [work, gone], timeout=STALL_SECONDS / 4, return_when=asyncio.FIRST_COMPLETED
-                )
+            while not self._work.done():
+                await asyncio.wait([self._work], timeout=KEEP_ALIVE_SECONDS / 2)
+                await self._keep_alive()
+            if not self._work.cancelled():
+                self._work.result()
+            elif self._interruption:
+                await self._fail(self._interruption)
         finally:
-            gone.cancel()
-            work.cancel()
-            service.active -= 1
-            self._account()
-        if work.done():
-            work.result()
+            self._finish()
 
-    async def _answer(self) -> None:
-        service, loop = self._service, asyncio.get_running_loop()
+    @abstractmethod
+    async def _answer(self, body: Model) -> None:
+        """Send the reply to a valid body."""
+
+    async def _keep_alive(self) -> None:
+        """Called now and then until the request ends."""
+
+    async def _run(self) -> None:
         try:
-            if failure := service.llm.failure():
-                raise ApiError(503, failure)
-            self._reply = await loop.run_in_executor(
-                service.threads, self._request.start, service.served, self._id
-            )
-            await self._generate(self._reply)
+            await self._answer(await self._receive_body())
+            assert self._hang_up
+            if not self._hang_up.done():  # a write to a client that is gone raises nothing
+                self._outcome = "ok"
+        except ClientDisconnect:
+            pass
         except ApiError as error:
             await self._fail(error)
+        except RequestError as error:
+            await self._fail(ApiError.refusing(error))
         except GenerationError as error:
-            await self._fail(ApiError(503 if service.llm.failure() else 500, str(error)))
+            engine_failed = self._service.llm.failure()
+            await self._fail(
+                ApiError(503, str(error)) if engine_failed else ApiError.failing(error)
+            )
         except Exception:
             log.exception("request failed", id=self._id)
             await self._fail(ApiError(500, f"internal error in request {self._id}"))
 
-    async def _generate(self, reply: Reply) -> None:
-        stream, metrics = self._request.stream, self._service.metrics
-        if stream:
-            headers = {
-                "content-type": "text/event-stream",
-                "cache-control": "no-cache",
-                "x-accel-buffering": "no",
-            }
-            raw = Headers(headers | self._tags).raw
-            await self._send({"type": "http.response.start", "status": 200, "headers": raw})
-        latest: dict[tuple[int, int], float] = {}
-        async with aclosing(self._service.llm.batch(reply.states).__aiter__()) as deltas:
-            async for place, delta in deltas:
-                now = time.perf_counter()
-                if self._first_token is None:
-                    self._first_token = now - self._arrived
-                    metrics.first_token.observe(self._first_token)
-                if previous := latest.get((place, delta.index)):
-                    metrics.between_tokens.observe(now - previous)
-                latest[place, delta.index] = now
-                if (events := list(reply.events(place, delta))) and stream:
-                    await self._write(reply.frames(events))
-        if stream:
-            await self._write(reply.last_frames(), more=False)
-        else:
-            await json_response(reply.whole(), headers=self._tags)(
-                self._scope, self._receive, self._send
-            )
-        self._outcome = "ok"
+    async def _receive_body(self) -> Model:
+        """A request counts as concurrent once its body is here, so slow senders keep nobody out."""
+        service = self._service
+        service.check_capacity()
+        document = await bodies.read_body(self._request, self._reservation)
+        service.check_capacity()
+        service.active_requests += 1
+        self._admitted = True
+
+        self._hang_up = asyncio.ensure_future(self._request.receive())
+        work = self._work
+        self._hang_up.add_done_callback(lambda _: work.cancel())
+
+        if len(document) <= bodies.SMALL_BODY_BYTES:
+            return bodies.parse_small_body(self._kind, document)
+        parsed_size = await self._run_in(service.body_parser, bodies.check_structure, document)
+        self._reservation.resize(parsed_size)
+        return await self._run_in(service.body_parser, bodies.parse_body, self._kind, document)
+
+    async def _run_in(self, executor: Executor, job: Callable[..., Result], *args: Any) -> Result:
+        work = executor.submit(job, *args)
+        self._thread_work = work
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            if work.done() or work.cancel():
+                self._thread_work = None
+            del work  # an error's traceback would keep it, and so the body, in a cycle
+
+    def _interrupt(self, error: ApiError) -> None:
+        self._interruption = error
+        self._work.cancel()
 
     async def _fail(self, error: ApiError) -> None:
-        path = self._scope["path"]
-        self._outcome = (
-            "failed" if error.status >= 500 else "rejected" if error.status == 429 else "invalid"
-        )
-        if self._reply and self._request.stream:
-            await self._write(self._reply.frames([self._reply.failure(error, path)]), more=False)
+        self._outcome = outcome_of(error)
+        self._error_facts = error_facts(error)
+        await self._send_error(error)
+
+    async def _send_error(self, error: ApiError) -> None:
+        if not self._writer.started:
+            await self._writer.send_response(error.response(self._path, self._id_headers()))
+
+    def _id_headers(self) -> dict[str, str]:
+        return {"x-request-id": self._id, "request-id": self._id}
+
+    def _finish(self) -> None:
+        self._service.interrupts.discard(self._interrupt)
+        if self._hang_up:
+            self._hang_up.cancel()
+        self._work.cancel()
+        del self._work  # a cancelled task keeps its frames, and so the body, in a cycle with this
+
+        if self._thread_work:  # a thread cannot be stopped, so the request counts until it ends
+            loop = asyncio.get_running_loop()
+            self._thread_work.add_done_callback(lambda _: self._release_from_thread(loop))
         else:
-            await error.response(path, self._tags)(self._scope, self._receive, self._send)
+            self._release()
 
-    async def _write(self, text: str, *, more: bool = True) -> None:
-        self._sending_since = time.perf_counter()
-        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-        self._sending_since = None
-
-    def _stalled(self) -> bool:
-        return (
-            self._sending_since is not None
-            and time.perf_counter() - self._sending_since > STALL_SECONDS
+        seconds = time.perf_counter() - self._arrived
+        facts = self._account(seconds)
+        log.info(
+            "request",
+            id=self._id,
+            route=self._path,
+            outcome=self._outcome,
+            **self._error_facts,
+            **facts,
+            seconds=round(seconds, 3),
         )
 
-    def _account(self) -> None:
-        metrics, seconds = self._service.metrics, time.perf_counter() - self._arrived
+    def _release_from_thread(self, loop: asyncio.AbstractEventLoop) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(self._release)
+
+    def _release(self) -> None:
+        self._thread_work = None
+        self._reservation.resize(0)
+        if self._admitted:
+            self._service.active_requests -= 1
+
+    def _account(self, seconds: float) -> dict[str, object]:
+        """Update the metrics. Returns more fields for the log line."""
+        return {}
+
+
+class TokenizerHandler(RequestHandler[Model]):
+    """Answers a request that needs the tokenizer but not the engine."""
+
+    def __init__(
+        self,
+        service: Service,
+        kind: type[Model],
+        request: Request,
+        method: Callable[[Model, Served], Json],
+    ) -> None:
+        super().__init__(service, kind, request)
+        self._method = method
+
+    async def _answer(self, body: Model) -> None:
+        chunks = await self._run_in(
+            self._service.threads, lambda: json_chunks(self._method(body, self._served))
+        )
+        await self._writer.send_json(chunks, self._id_headers())
+
+
+class GenerationHandler(RequestHandler[Body]):
+    """Answers a request that runs on the engine."""
+
+    def __init__(self, service: Service, kind: type[Body], request: Request) -> None:
+        super().__init__(service, kind, request)
+        self._reply: Reply | None = None
+        self._first_token_seconds: float | None = None
+        self._last_token_times: dict[tuple[int, int], float] = {}
+        """By the index of the prompt and of the choice."""
+
+    async def _answer(self, body: Body) -> None:
+        service = self._service
+        self._id = body.request_id or body.x_request_id or self._id
+        if failure := service.llm.failure():
+            raise ApiError(503, failure)
+
+        reply = await self._run_in(service.threads, body.start, self._served, self._id)
+        self._reply = reply
+        if body.stream:
+            await self._writer.start_stream(self._id_headers())
+        await self._generate(reply)
+        await self._send_ending(reply)
+
+    async def _generate(self, reply: Reply) -> None:
+        handled = 0
+        async with aclosing(aiter(self._service.llm.batch(reply.states))) as deltas:
+            async for prompt_index, delta in deltas:
+                self._time_token(prompt_index, delta.index)
+                events = reply.events(prompt_index, delta)
+                if not self._writer.streaming:
+                    list(events)
+                elif delta.finish_reason and delta.logprobs:  # which the events may all repeat
+                    frames = await self._run_in(self._service.threads, reply.frames, events)
+                    await self._writer.send_events(frames)
+                else:
+                    await self._stream(reply, events)
+
+                handled += 1
+                if handled % _DELTAS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+
+    async def _stream(self, reply: Reply, events: Iterable[Json]) -> None:
+        """A delta is mostly one event, but one that echoes a prompt can be thousands."""
+        for index, event in enumerate(events):
+            if index:
+                await asyncio.sleep(0)
+            await self._writer.send_events(reply.frames([event]))
+
+    def _time_token(self, prompt_index: int, choice_index: int) -> None:
+        metrics = self._service.metrics
+        now = time.perf_counter()
+        if self._first_token_seconds is None:
+            self._first_token_seconds = now - self._arrived
+            metrics.first_token.observe(self._first_token_seconds)
+
+        previous = self._last_token_times.get((prompt_index, choice_index))
+        self._last_token_times[prompt_index, choice_index] = now
+        if previous is not None:
+            metrics.between_tokens.observe(now - previous)
+
+    async def _send_ending(self, reply: Reply) -> None:
+        """The last events of a stream, or else the whole reply."""
+        size = _estimate_values(reply)
+        is_small = size <= _SMALL_REPLY_VALUES
+        service = self._service
+        executor = service.reply_builder if size > _HUGE_REPLY_VALUES else service.threads
+
+        if self._writer.streaming:
+            if is_small:
+                frames = reply.last_frames()
+            else:
+                frames = await self._run_in(service.threads, reply.last_frames)
+            await self._writer.end_stream(frames)
+        else:
+            if is_small:
+                chunks = [to_json(reply.whole()).encode()]
+            else:
+                chunks = await self._run_in(executor, lambda: json_chunks(reply.whole()))
+            await self._writer.send_json(chunks, self._id_headers())
+
+    async def _keep_alive(self) -> None:
+        if self._work.done() or not self._reply:
+            return
+        if self._writer.silent_seconds >= KEEP_ALIVE_SECONDS / 2:
+            ping = 'event: ping\ndata: {"type":"ping"}\n\n'
+            await self._writer.send_events(
+                ping if self._path == "/v1/messages" else ": keep-alive\n\n"
+            )
+
+    async def _send_error(self, error: ApiError) -> None:
+        if self._reply and self._writer.streaming:
+            event = self._reply.failure(error, self._path)
+            await self._writer.end_stream(self._reply.frames([event]))
+        else:
+            await super()._send_error(error)
+
+    def _account(self, seconds: float) -> dict[str, object]:
+        metrics = self._service.metrics
         metrics.requests.labels(self._outcome).inc()
         if self._outcome == "ok":
             metrics.duration.observe(seconds)
-        facts: dict[str, object] = {
-            "id": self._id,
-            "route": self._scope["path"],
-            "outcome": self._outcome,
-        }
+
+        facts: dict[str, object] = {}
         if self._reply:
-            metrics.count_tokens(usage := self._reply.usage)
-            facts["prompt_tokens"], facts["cached_tokens"] = (
-                usage.num_prompt_tokens,
-                usage.num_cached_tokens,
-            )
+            usage = self._reply.usage
+            metrics.count_tokens(usage)
+            facts["prompt_tokens"] = usage.num_prompt_tokens
+            facts["cached_tokens"] = usage.num_cached_tokens
             facts["generated_tokens"] = usage.num_generated_tokens
-        if self._first_token is not None:
-            facts["first_token_seconds"] = round(self._first_token, 3)
-        log.info("request", **facts, seconds=round(seconds, 3))
+        if self._first_token_seconds is not None:
+            facts["first_token_seconds"] = round(self._first_token_seconds, 3)
+        return facts
+
+
+def _estimate_values(reply: Reply) -> int:
+    """Roughly how many numbers and tokens the whole reply holds, at most."""
+    values = 0
+    for state in reply.states:
+        params = state.request.params
+        usage = state.output.usage
+        tokens = usage.num_prompt_tokens * params.n + usage.num_generated_tokens
+        values += _VALUES_PER_CHOICE * params.n + tokens * (1 + (params.logprobs or 0))
+        if state.pooled is not None:
+            values += state.pooled.size
+    return values

@@ -1,70 +1,50 @@
-"""What every request passes before anything parses it: the API key, and the limits on its body."""
+"""The check of the API key, which every request passes before its body is read."""
 
-import hmac
-import re
+import hashlib
+from collections.abc import Iterable
 
-import numpy as np
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from xllm.server.bodies import MAX_BODY_BYTES, check_structure
 from xllm.server.errors import ApiError
+from xllm.server.refusals import log_refusal
 
-MAX_BODY_BYTES = 16 * 2**20
-MAX_NESTING = 100
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+check_nesting = check_structure
+__all__ = ["MAX_BODY_BYTES", "ApiKeyMiddleware", "check_nesting"]
 
 
-def check_nesting(document: bytes) -> None:
-    """Refuse JSON that nests too deeply, without parsing it."""
-    if document.count(b"[") + document.count(b"{") <= MAX_NESTING:
-        return
-    structure = document.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = re.sub(rb'"[^"]*"?', b"", structure.replace(b'""', b""))
-    if (
-        np.frombuffer(brackets.translate(_STEPS), np.int8).cumsum(dtype=np.int32).max(initial=0)
-        > MAX_NESTING
-    ):
-        raise ApiError(400, f"the body nests deeper than the limit of {MAX_NESTING} levels")
+class ApiKeyMiddleware:
+    """Refuses a request without a known key, on every path but `/health`.
 
+    The digest of a request's key becomes its `scope["tenant"]`.
+    """
 
-class GuardMiddleware:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._key = app, api_key
+    def __init__(self, app: ASGIApp, api_keys: Iterable[str]) -> None:
+        self._app = app
+        # The time that a lookup among digests takes tells nothing about the keys.
+        self._tenants = {_digest(key.encode()) for key in api_keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            headers = Headers(scope=scope)
-            if self._key is not None and scope["path"] != "/health":
-                _check_key(headers, self._key)
-            unread = [await _whole_body(headers, receive)]
-        except ApiError as error:
-            await error.response(scope["path"])(scope, receive, send)
-            return
+        path = scope["path"]
+        is_open = not self._tenants or path == "/health"
+        tenant = "" if is_open else self._find_tenant(Headers(scope=scope))
+        if tenant is None:
+            error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+            log_refusal(path, error)
+            await error.response(path)(scope, receive, send)
+        else:
+            await self._app({**scope, "tenant": tenant}, receive, send)
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        if unread[0]["type"] != "http.disconnect":
-            await self._app(scope, replay, send)
-
-
-def _check_key(headers: Headers, key: str) -> None:
-    scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    offered = bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-    if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
-        raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    def _find_tenant(self, headers: Headers) -> str | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for key in (bearer, headers.get("x-api-key", "")):
+            tenant = _digest(key.encode("latin-1"))
+            if tenant in self._tenants:
+                return tenant
+        return None
 
 
-async def _whole_body(headers: Headers, receive: Receive) -> Message:
-    body, declared = bytearray(), int(headers.get("content-length", 0))
-    while max(declared, len(body)) <= MAX_BODY_BYTES:
-        message = await receive()
-        if message["type"] != "http.request":
-            return message
-        body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= MAX_BODY_BYTES:
-            check_nesting(whole := bytes(body))
-            return {"type": "http.request", "body": whole}
-    raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()

@@ -1,51 +1,63 @@
 """The server's life: listen, watch the engine, drain, exit."""
 
 import asyncio
+import math
 import signal
 import socket
 import time
+from functools import partial
+from typing import Any
 
 import uvicorn
 
 from xllm.console import log
 from xllm.llm import LLM
 from xllm.server.app import create_app
-from xllm.server.handler import Service
+from xllm.server.connections import IDLE_SECONDS, ConnectionLimit, LimitedProtocol
+from xllm.server.errors import ApiError
+from xllm.server.service import Service
 from xllm.server.settings import ServerConfig
 
 LINGER_SECONDS = 5
-"""How long a server whose engine has failed goes on answering 503, so that its clients hear why."""
+"""How long a server whose engine has failed goes on answering 503, so that clients hear why."""
+_FAREWELL_SECONDS = 2
+"""How long the requests that outlast the drain get to send their errors."""
 
 
 def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
     """Serve until a signal, or until the engine fails, in which case the reason is returned."""
     if llm.kind != "embedding":
         llm.input_processor.replies.grammars.warm_up()  # now, since that would stall every stream
-    server = _Server(Service(llm, config))
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # uvicorn raises the signal again once it has drained
-        signal.signal(number, server.handle_exit)
+
+    server = Server(Service(llm, config))
+    # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
+    signal.signal(signal.SIGINT, server.handle_exit)
+    signal.signal(signal.SIGTERM, server.handle_exit)
     server.run([listener])
     return server.failure
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
+    """uvicorn's server, with limits on connections. It stops when the engine fails."""
+
     def __init__(self, service: Service) -> None:
+        config = service.config
+        protocol: Any = partial(LimitedProtocol, ConnectionLimit(config.max_concurrent_requests))
         options = uvicorn.Config(
             create_app(service),
+            http=protocol,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=75,  # longer than clients and load balancers keep an idle connection
-            timeout_graceful_shutdown=int(service.config.drain_timeout) + LINGER_SECONDS,
+            timeout_keep_alive=math.ceil(IDLE_SECONDS),
+            timeout_graceful_shutdown=math.ceil(config.drain_timeout) + _FAREWELL_SECONDS,
         )
         super().__init__(options)
-        self._service, self._exit_at = service, float("inf")
         self.failure: str | None = None
+        self._service = service
+        self._exit_at = math.inf
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -55,16 +67,17 @@ class _Server(uvicorn.Server):
             log.info("ready", url=url, model=self._service.served.name)
 
     async def on_tick(self, counter: int) -> bool:
-        if self.failure is None and (
-            failure := self._service.llm.failure(self._service.config.step_timeout)
-        ):
-            self.failure, self._exit_at = failure, time.monotonic() + LINGER_SECONDS
+        """Returns whether to shut down."""
+        if self.failure is None:
+            self.failure = self._service.llm.failure(self._service.config.step_timeout)
+            if self.failure:
+                self._exit_at = time.monotonic() + LINGER_SECONDS
         return await super().on_tick(counter) or time.monotonic() > self._exit_at
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        service, loop = self._service, asyncio.get_running_loop()
-        log.info("draining", requests=service.active)
-        loop.call_later(
-            service.config.drain_timeout, service.llm.close
-        )  # which fails what is left, in good form
+        service = self._service
+        log.info("draining", requests=service.active_requests)
+        error = ApiError(503, "the server is shutting down")
+        loop = asyncio.get_running_loop()
+        loop.call_later(service.config.drain_timeout, service.fail_requests, error)
         await super().shutdown(sockets)

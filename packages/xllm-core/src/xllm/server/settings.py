@@ -1,28 +1,51 @@
 """The server's settings. The command line makes its flags from them."""
 
-from attrs import frozen
+from collections.abc import Iterable
+
+from attrs import field, frozen
 
 from xllm.checks import TEXT, Check, integer, number
 from xllm.config import setting
+from xllm.errors import ConfigError
 
-_WORD = Check(
+_NOT_EMPTY = Check(
     "a string that is not empty", lambda value: isinstance(value, str) and bool(value.strip())
 )
 
 
+def _api_keys(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    keys = (given,) if isinstance(given, str) else tuple(given or ())
+    if not all(map(_NOT_EMPTY.accepts, keys)):
+        raise ConfigError(f"api_key must be {_NOT_EMPTY.wanted}")  # and show none of the keys
+    return keys
+
+
 @frozen(kw_only=True)
 class ServerConfig:
-    host: str = setting("127.0.0.1", _WORD, "address to listen on")
+    """The settings of `xllm serve` that are not the engine's."""
+
+    host: str = setting("127.0.0.1", _NOT_EMPTY, "address to listen on")
     port: int = setting(8000, integer(0, 65535), "port to listen on; 0 picks a free one")
     model_id: str | None = setting(
-        None, TEXT, "name to serve the model under; requests for any other are then refused"
+        None, TEXT, "name to serve the model under; requests for another name get status 404"
     )
-    api_key: str | None = setting(
-        None, _WORD, "key for every route but /health (default: XLLM_API_KEY)", repr=False
+    api_key: tuple[str, ...] = field(
+        default=(),
+        converter=_api_keys,
+        repr=False,
+        metadata={
+            "help": "API key that every route but /health requires; repeat the flag for several "
+            "keys, each with its own prefix cache (default: XLLM_API_KEY, and the "
+            "comma-separated XLLM_API_KEYS)"
+        },
     )
-    max_concurrent_requests: int = setting(200, integer(0), "more get status 429; 0 is no limit")
+    max_concurrent_requests: int = setting(
+        200, integer(0), "most requests handled at once; more get status 429, and 0 is no limit"
+    )
     step_timeout: float = setting(
-        600.0, number(0, 1e6, above=True), "seconds in one step before the engine counts as hung"
+        600.0,
+        number(0, 1e6, above=True),
+        "seconds that one engine step may take before the server gives up and exits",
     )
     drain_timeout: float = setting(
         30.0, number(0, 1e6), "seconds that requests get to finish after SIGTERM"

@@ -1,0 +1,208 @@
+"""Limits on connections: how many, how slow, and how large a request's head may be.
+
+They apply before the API key is checked, so they bound what a client without it can hold.
+"""
+
+import asyncio
+import resource
+from collections import OrderedDict, deque
+from http import HTTPStatus
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from xllm.server.errors import ApiError, to_json
+from xllm.server.refusals import log_refusal
+
+MAX_HEAD_BYTES = 64 * 2**10
+MAX_HEADERS = 256
+MAX_PIPELINED_REQUESTS = 32
+MAX_SPARE_CONNECTIONS = 4096
+"""Connections beyond one for each concurrent request."""
+MAX_DISCARDED_BYTES = 256 * 2**20
+"""Of a body that was answered unread. Most clients read no reply until they have sent it all."""
+
+IDLE_SECONDS = 75.0
+"""Longer than clients and load balancers keep an idle connection."""
+HEAD_SECONDS = 20.0
+BODY_SECONDS = 30.0
+"""How far a body may fall behind `MIN_BODY_BYTES_PER_SECOND`."""
+MIN_BODY_BYTES_PER_SECOND = 8 * 2**10
+STALL_SECONDS = 60.0
+"""A client that takes none of its reply for this long counts as gone."""
+
+_SLICE_BYTES = 4096
+"""The parser is fed this much at a time, with the limits checked in between."""
+
+
+class ConnectionLimit:
+    """The most connections that a server keeps, and the order in which they make room."""
+
+    def __init__(self, max_concurrent_requests: int) -> None:
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.maximum = open_files * 3 // 4  # the rest is for the engine and for fetching images
+        if max_concurrent_requests:
+            self.maximum = min(self.maximum, max_concurrent_requests + MAX_SPARE_CONNECTIONS)
+        self.waiting: OrderedDict[LimitedProtocol, None] = OrderedDict()
+        """The connections that wait for their client, the longest wait first."""
+
+
+class LimitedProtocol(HttpToolsProtocol):
+    """uvicorn's HTTP connection, with a deadline whenever it is the client's turn."""
+
+    def __init__(self, limit: ConnectionLimit, **options: Any) -> None:
+        super().__init__(**options)
+        self._limit = limit
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._head_bytes = 0
+        self._discarded_bytes = 0
+        self._deadline = 0.0
+        self._late_part: str | None = None
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._stall_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_waiting(IDLE_SECONDS)
+        if len(self.connections) > self._limit.maximum:
+            longest_waiting = next(iter(self._limit.waiting))
+            longest_waiting._evict(for_newcomer=longest_waiting is not self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        self._cancel_stall_timer()
+        for cycle in self._unanswered:  # uvicorn tells only the last of several pipelined requests
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        for start in range(0, len(data), _SLICE_BYTES):
+            if self.transport.is_closing():
+                return
+            piece = data[start : start + _SLICE_BYTES]
+            self._head_bytes += len(piece)
+            super().data_received(piece)
+            self._check_sizes()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        if not self._unanswered:
+            self._start_waiting(HEAD_SECONDS, "head")
+
+    def on_headers_complete(self) -> None:
+        if self._check_header_count():
+            super().on_headers_complete()
+            self._unanswered.append(self.cycle)
+            self._head_bytes = 0
+            self._discarded_bytes = 0
+            if len(self._unanswered) == 1:
+                self._start_waiting(BODY_SECONDS, "body")
+
+    def on_body(self, body: bytes) -> None:
+        if self.transport.is_closing():
+            return
+        super().on_body(body)
+        self._head_bytes = 0  # what follows may be trailers, which are limited as a head is
+        if self.cycle.response_complete:
+            self._discarded_bytes += _SLICE_BYTES  # a tiny chunk takes as long as a whole slice
+        elif self._late_part == "body":
+            earned = len(body) / MIN_BODY_BYTES_PER_SECOND
+            self._deadline = min(self._deadline + earned, self.loop.time() + BODY_SECONDS)
+            self._limit.waiting.move_to_end(self)
+
+    def on_message_complete(self) -> None:
+        if self.transport.is_closing():
+            return
+        super().on_message_complete()
+        self._head_bytes = 0
+        if self._unanswered:
+            self._stop_waiting()
+
+    def on_response_complete(self) -> None:
+        self._unanswered.popleft()
+        super().on_response_complete()
+        if not self._unanswered:
+            self._start_waiting(IDLE_SECONDS)
+        elif self._unanswered[0].more_body:
+            self._start_waiting(BODY_SECONDS, "body")
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._stall_timer = self.loop.call_later(STALL_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._cancel_stall_timer()
+
+    def _check_sizes(self) -> None:
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._refuse(431, f"the headers are larger than the limit of {MAX_HEAD_BYTES} bytes")
+        elif len(self._unanswered) > MAX_PIPELINED_REQUESTS:
+            self._refuse(429, f"more than {MAX_PIPELINED_REQUESTS} requests are pipelined")
+        elif self._discarded_bytes > MAX_DISCARDED_BYTES:
+            self.transport.abort()
+        else:
+            self._check_header_count()
+
+    def _check_header_count(self) -> bool:
+        """Whether the connection is still open."""
+        if len(self.headers or ()) > MAX_HEADERS:
+            self._refuse(431, f"there are more headers than the limit of {MAX_HEADERS}")
+        return not self.transport.is_closing()
+
+    def _start_waiting(self, seconds: float, late_part: str | None = None) -> None:
+        """It is the client's turn. `late_part` is the part of a request that it has begun."""
+        self._stop_waiting()
+        self._limit.waiting[self] = None
+        self._late_part = late_part
+        self._deadline = self.loop.time() + seconds
+        self._read_timer = self.loop.call_later(seconds, self._check_deadline)
+
+    def _stop_waiting(self) -> None:
+        self._limit.waiting.pop(self, None)
+        self._late_part = None
+        if self._read_timer:
+            self._read_timer.cancel()
+
+    def _cancel_stall_timer(self) -> None:
+        if self._stall_timer:
+            self._stall_timer.cancel()
+
+    def _check_deadline(self) -> None:
+        seconds_left = self._deadline - self.loop.time()
+        if seconds_left > 0:
+            self._read_timer = self.loop.call_later(seconds_left, self._check_deadline)
+        elif self._late_part:
+            self._refuse(408, f"the request's {self._late_part} arrives too slowly")
+        else:
+            self.transport.abort()
+
+    def _evict(self, *, for_newcomer: bool) -> None:
+        if self._late_part or not for_newcomer:
+            self._refuse(429, f"the server is at its limit of {self._limit.maximum} connections")
+        self._stop_waiting()
+        self.transport.abort()
+
+    def _refuse(self, status: int, message: str) -> None:
+        """Answer with an error, unless that would land inside another reply, and hang up."""
+        if not self.transport.is_closing():
+            error = ApiError(status, message)
+            path = self.url.decode("latin-1") if self.scope else ""
+            log_refusal(path, error)
+            if not any(cycle.response_started for cycle in self._unanswered):
+                self.transport.write(_raw_response(error, path))
+        self.transport.abort()
+
+
+def _raw_response(error: ApiError, path: str) -> bytes:
+    body = to_json(error.body(path))
+    lines = [
+        f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}",
+        "content-type: application/json",
+        f"content-length: {len(body)}",
+        "connection: close",
+        "",
+        body,
+    ]
+    return "\r\n".join(lines).encode()
