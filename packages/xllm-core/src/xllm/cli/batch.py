@@ -5,7 +5,7 @@ import asyncio
 import sys
 from pathlib import Path
 
-from xllm.cli.flags import Parser, add_model, load_model
+from xllm.cli.flags import Parser, add_model, engine_settings, load_model, loading
 
 
 def add_arguments(parser: Parser) -> None:
@@ -23,18 +23,27 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from xllm.server.batch_files import Results, read_lines
+    from xllm.server.batch.input_file import read_lines
+    from xllm.server.batch.output_file import ModelIdentity, OutputFile
 
+    settings = engine_settings(arguments)
     lines = read_lines(arguments.input)
-    with Results(arguments.output, arguments.input) as results:
-        pending = [line for line in lines if line.id not in results.done]
-        llm = load_model(arguments)
-        from xllm.server.batch import run_batch
+    with OutputFile(arguments.output, arguments.input) as output:
+        # Only now, so that a faulty file is refused without waiting for torch.
+        with loading():
+            from xllm.models.checkpoint import Checkpoint
+            from xllm.server.batch.runner import run_batch
 
-        asyncio.run(run_batch(llm, pending, results))
-    before = len(lines) - len(pending)
-    print(
-        f"{results.succeeded} succeeded, {results.failed} failed, {before} were done before",
-        file=sys.stderr,
-    )
-    return 0
+        checkpoint = Checkpoint(settings["model"], settings.get("backend"))
+        digest = checkpoint.digest(weights=settings.get("load_format") != "dummy")
+        model = ModelIdentity(checkpoint.location.name, digest)
+        output.check_model(model)
+
+        llm = load_model(arguments)
+        pending = output.resume(lines, model)
+        asyncio.run(run_batch(llm, pending, output))
+
+    done_before = len(lines) - len(pending)
+    counts = f"{output.succeeded} succeeded, {output.failed} failed"
+    print(f"{counts}, {done_before} were done before", file=sys.stderr)
+    return 0 if output.succeeded or done_before else 1

@@ -1,0 +1,1 @@
+"""`xllm batch`: a file of requests in, a file of results out."""
