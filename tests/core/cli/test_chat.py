@@ -1,3 +1,5 @@
+"""`xllm chat`."""
+
 import io
 import os
 import pty
@@ -16,7 +18,8 @@ from xllm.llm import LLM
 def test_history_is_kept_until_cleared_and_replies_cannot_steer_the_terminal(
     xllm, order, tiny, llm, monkeypatch
 ):
-    seen, stream_chat = [], LLM.stream_chat
+    seen = []
+    stream_chat = LLM.stream_chat
 
     def spy(self, messages, params):
         seen.append([message["content"] for message in messages])
@@ -28,8 +31,26 @@ def test_history_is_kept_until_cleared_and_replies_cannot_steer_the_terminal(
         "sys.stdin", io.StringIO("\ufeffone\r\n\r\ntwo\n/clear\nthree\n/exit\nfour\n")
     )
     status, out, errors = xllm("chat", tiny, "--device=puppet", "--system=S")
-    assert (status, out, errors.count("tokens/s")) == (0, "A[2J\n" * 3, 3)
+    assert status == 0
+    assert out == "A[2J\n" * 3
+    assert errors.count("tokens/s") == 3
     assert seen == [["S", "one"], ["S", "one", "A[2J", "two"], ["S", "three"]]
+
+
+def test_a_terminal_shows_text_that_looks_like_markup(xllm, order, tiny, llm, monkeypatch):
+    reply = "**Use** List<String> and __init__"
+    stream_chat = LLM.stream_chat
+
+    def scripted(self, messages, params):
+        puppet.script.extend([*llm.tokenizer.encode(reply, "script", False), EOS])
+        return stream_chat(self, messages, params)
+
+    monkeypatch.setattr(LLM, "stream_chat", scripted)
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\n"))
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    _, out, _ = xllm("chat", tiny, "--device=puppet")
+    assert "\x1b[1mUse\x1b[0m List<String> and __init__" in out
 
 
 def test_ctrl_c_stops_only_the_reply(order, tiny):
