@@ -1,10 +1,10 @@
-"""Rewrite a checkpoint as the quantizing tools store theirs, and beside it the weights that those stand for."""
+"""Checkpoints as the quantizing tools store them, and the weights that those stand for."""
 
-import json
 import shutil
 
 import torch
-from safetensors.torch import load_file, save_file
+
+from support.checkpoints import edit_json, editing_tensors
 
 GROUP = 32
 
@@ -35,77 +35,76 @@ SCHEMES = {
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 32}
 
 
-def pack(codes, bits, places=None):
+def pack(codes, bits, order=None):
     """Along the last axis, into int32, from the low bits up."""
     fields = codes.long().unflatten(-1, (-1, 32 // bits))
-    return (fields[..., places or slice(None)] << torch.arange(0, 32, bits)).sum(-1).int()
+    if order:
+        fields = fields[..., order]
+    return (fields << torch.arange(0, 32, bits)).sum(-1).int()
 
 
-def store(name, outputs, inputs):
+def store(scheme, outputs, inputs):
     """A random matrix: its tensors, and its values."""
-    bits = 8 if name in ("gptq reordered", "W8A8") else 4
-    groups = torch.arange(inputs) // (inputs if name == "W8A8" else GROUP)
-    if name == "gptq reordered":
+    bits = 8 if scheme in ("gptq reordered", "W8A8") else 4
+    groups = torch.arange(inputs) // (inputs if scheme == "W8A8" else GROUP)
+    if scheme == "gptq reordered":
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(0))]
-    scales = ((torch.rand(outputs, groups.max() + 1) + 0.5) * 3 / 2**bits / inputs**0.5).half()
-    codes, zeros = (
-        torch.randint(2**bits, (outputs, inputs)),
-        torch.randint(-2, 3, scales.shape) + 2 ** (bits - 1),
-    )
-    if name in ("W4A16", "W8A8"):
-        zeros.fill_(2 ** (bits - 1))
+
+    spread = torch.rand(outputs, groups.max() + 1) + 0.5
+    scales = (spread * 3 / 2**bits / inputs**0.5).half()
+    if scheme.startswith("FP8"):
+        return _store_floats(scheme, scales, inputs)
+
+    middle = 2 ** (bits - 1)
+    codes = torch.randint(2**bits, (outputs, inputs))
+    zeros = middle + torch.randint(-2, 3, scales.shape)
+    if scheme in ("W4A16", "W8A8"):
+        zeros.fill_(middle)
     values = (codes - zeros[:, groups]) * scales.float()[:, groups]
-    if name == "awq":
-        places = [0, 2, 4, 6, 1, 3, 5, 7]
+    return _store_integers(scheme, bits, codes, zeros, scales, groups), values
+
+
+def _store_integers(scheme, bits, codes, zeros, scales, groups):
+    if scheme == "awq":
+        order = [0, 2, 4, 6, 1, 3, 5, 7]
         return {
-            "qweight": pack(codes.T, 4, places),
-            "qzeros": pack(zeros.T, 4, places),
+            "qweight": pack(codes.T, 4, order),
+            "qzeros": pack(zeros.T, 4, order),
             "scales": scales.T,
-        }, values
-    if name.startswith("gptq"):
-        stored = {
-            "qweight": pack(codes, bits).T,
-            "qzeros": pack(zeros.T - int(name == "gptq"), bits),
         }
-        return stored | {"scales": scales.T, "g_idx": groups.int()}, values
-    if name.startswith("W4A16"):
-        points = {"weight_zero_point": pack(zeros.T, 4).T} if "asymmetric" in name else {}
-        return {"weight_packed": pack(codes, 4), "weight_scale": scales, **points}, values
-    if name == "W8A8":
+    if scheme.startswith("gptq"):
+        offset = 1 if scheme == "gptq" else 0
         return {
-            "weight": (codes - 128).to(torch.int8),
-            "weight_scale": scales,
-            "input_scale": torch.ones(1),
-        }, values
-    codes = (torch.randn(outputs, inputs) * 4).to(torch.float8_e4m3fn)
-    if name == "FP8":
-        return {"weight": codes, "weight_scale": scales[0, :1]}, codes.float() * scales[
-            0, 0
-        ].float()
+            "qweight": pack(codes, bits).T,
+            "qzeros": pack(zeros.T - offset, bits),
+            "scales": scales.T,
+            "g_idx": groups.int(),
+        }
+    if scheme.startswith("W4A16"):
+        points = {"weight_zero_point": pack(zeros.T, 4).T} if "asymmetric" in scheme else {}
+        return {"weight_packed": pack(codes, 4), "weight_scale": scales, **points}
+    signed = (codes - 128).to(torch.int8)
+    return {"weight": signed, "weight_scale": scales, "input_scale": torch.ones(1)}
+
+
+def _store_floats(scheme, scales, inputs):
+    codes = (torch.randn(len(scales), inputs) * 4).to(torch.float8_e4m3fn)
+    if scheme == "FP8":
+        scale = scales[0, :1]
+        return {"weight": codes, "weight_scale": scale}, codes.float() * scale.float()
     blocks = scales[::GROUP].float()
-    return {"weight": codes, "weight_scale_inv": blocks}, codes.float() * blocks.kron(
-        torch.ones(GROUP, GROUP)
-    )
+    values = codes.float() * blocks.kron(torch.ones(GROUP, GROUP))
+    return {"weight": codes, "weight_scale_inv": blocks}, values
 
 
-def quantize_checkpoint(plain, folder, name):
+def quantize_checkpoint(plain, folder, scheme):
     """`plain` is left with the values that `folder` holds in quantized form."""
     torch.manual_seed(0)
     shutil.copytree(plain, folder)
-    values, stored = load_file(plain / "model.safetensors"), {}
-    for key, tensor in values.items():
-        if key.endswith("proj.weight"):
-            tensors, values[key] = store(name, *tensor.shape)
-            stored |= {
-                key.removesuffix("weight") + last: each.contiguous()
-                for last, each in tensors.items()
-            }
-        else:
-            stored[key] = tensor
-    save_file(stored, folder / "model.safetensors")
-    save_file({key: tensor.clone() for key, tensor in values.items()}, plain / "model.safetensors")
-    config = json.loads((plain / "config.json").read_text()) | {
-        "quantization_config": SCHEMES[name]
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    with editing_tensors(plain) as values, editing_tensors(folder) as stored:
+        for name in [name for name in values if name.endswith("proj.weight")]:
+            tensors, values[name] = store(scheme, *stored.pop(name).shape)
+            for suffix, tensor in tensors.items():
+                stored[name.removesuffix("weight") + suffix] = tensor.contiguous()
+    edit_json(folder / "config.json", quantization_config=SCHEMES[scheme])
     return folder

@@ -24,6 +24,7 @@ from xllm.errors import CheckpointError
 from xllm.models.checkpoint import Checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
+WEIGHTS = "model.safetensors"
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -119,7 +120,7 @@ def test_experts_may_be_stacked_as_transformers_holds_them(tmp_path, family):
     write_checkpoint(tmp_path, family, **FAMILIES[family])
     stacked = {name: each.clone() for name, each in judge(str(tmp_path)).state_dict().items()}
     assert any(name.endswith("experts.gate_up_proj") for name in stacked)
-    save_file(stacked, tmp_path / "model.safetensors")
+    save_file(stacked, tmp_path / WEIGHTS)
     assert worst_error(load(tmp_path), tmp_path) < 1e-4
 
 
@@ -144,7 +145,7 @@ def test_settings_that_the_family_does_not_have_are_ignored(tmp_path, model_type
 
 
 def test_the_config_may_name_the_file_of_weights(copy, llm):
-    (copy / "model.safetensors").rename(copy / "other.safetensors")
+    (copy / WEIGHTS).rename(copy / "other.safetensors")
     edit_json(copy / "config.json", transformers_weights="other.safetensors")
     assert answer(load(copy)) == answer(llm)
 
@@ -206,21 +207,26 @@ def config(**changes):
     return lambda folder: edit_json(folder / "config.json", **changes)
 
 
+def rewritten(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def removed(name):
+    return lambda folder: (folder / name).unlink()
+
+
 FAULTS = {
     "lacks the tensor model.layers.1.mlp.up_proj.weight": without(
         "model.layers.1.mlp.up_proj.weight"
     ),
     "lm_head.weight, and config.json does not set tie_word_embeddings": without(HEAD),
-    "Git LFS pointer": lambda f: (f / "model.safetensors").write_text(
-        "version https://git-lfs.github.com/spec/v1\n"
-    ),
-    "damaged or incomplete": lambda f: (f / "model.safetensors").write_bytes(
-        (f / "model.safetensors").read_bytes()[:-9]
-    ),
-    "safetensors form only": lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"),
-    "no config.json": lambda f: (f / "config.json").unlink(),
-    "cannot read .*config.json": lambda f: (f / "config.json").write_text("{,}"),
-    "no tokenizer.json": lambda f: (f / "tokenizer.json").unlink(),
+    "Git LFS pointer": rewritten(WEIGHTS, lambda _: b"version https://git-lfs.github.com/spec/v1"),
+    "damaged or incomplete": rewritten(WEIGHTS, lambda content: content[:-9]),
+    "safetensors form only": lambda folder: (folder / WEIGHTS).rename(folder / "pytorch_model.bin"),
+    "no config.json": removed("config.json"),
+    "cannot read .*config.json": rewritten("config.json", lambda _: b"{,}"),
+    "no tokenizer.json": removed("tokenizer.json"),
+    "cannot load the tokenizer": rewritten("tokenizer.json", lambda content: content[:-9]),
     "model_type 'mamba'.*llama": config(
         model_type="mamba", auto_map={"AutoConfig": "remote.Config"}
     ),
@@ -245,7 +251,7 @@ def test_a_path_that_is_not_a_folder(tiny):
     with pytest.raises(CheckpointError, match="neither a folder"):
         load(tiny / "no" / "such")
     with pytest.raises(CheckpointError, match="is a file"):
-        load(tiny / "model.safetensors")
+        load(tiny / WEIGHTS)
 
 
 def test_dummy_weights_need_only_a_config(tiny, tmp_path):

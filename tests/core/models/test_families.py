@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from support.checkpoints import (
     AWKWARD,
     PROSE,
+    edit_json,
     judge,
     logprob_errors,
     make_tokenizer,
@@ -30,35 +31,31 @@ def test_logprobs_match_and_the_cpu_gives_the_same_bits_in_a_crowd(tmp_path, fam
     for device in ("reference", "cpu"):
         llm = LLM(tmp_path, device=device, max_tokens_per_batch=100, max_cache_size=2**22)
         assert max(logprob_errors(llm, tmp_path, PROSE[:700])) < 1e-4
-    prompts, params = (
-        [PROSE[:700], PROSE[:300], "a", PROSE[900:950]],
-        SamplingParams(seed=0, max_tokens=9, logprobs=1),
-    )
+
+    prompts = [PROSE[:700], PROSE[:300], "a", PROSE[900:950]]
+    params = SamplingParams(seed=0, max_tokens=9, logprobs=1)
     alone = LLM(
         tmp_path, device="cpu", enable_graph=False, enable_prefix_cache=False, max_seqs_per_batch=1
     )
-    assert [o.outputs for o in llm.generate(prompts, params)] == [
-        o.outputs for o in alone.generate(prompts, params)
-    ]
-    assert (llm.backend.batch_invariant, llm.stats().device.eager_steps.total()) == (True, 0)
+    in_a_crowd = [output.outputs for output in llm.generate(prompts, params)]
+    assert in_a_crowd == [output.outputs for output in alone.generate(prompts, params)]
+    assert llm.backend.batch_invariant
+    assert llm.stats().device.eager_steps.total() == 0
 
 
 def test_longrope_takes_its_long_factors_when_the_context_is_raised(tmp_path):
     write(tmp_path, "phi3 with LongRoPE", original_max_position_embeddings=128)
     assert LLM(tmp_path, device="reference").config.max_model_len == 128
-    assert (
-        max(
-            logprob_errors(
-                LLM(tmp_path, device="reference", max_model_len=1000), tmp_path, PROSE[:700]
-            )
-        )
-        < 1e-4
-    )
+
+    raised = LLM(tmp_path, device="reference", max_model_len=1000)
+    assert max(logprob_errors(raised, tmp_path, PROSE[:700])) < 1e-4
 
 
 def test_latent_attention_caches_one_vector_for_all_heads(tmp_path):
     llm = LLM(write(tmp_path, "deepseek_v3"), device="reference", max_cache_size=2**20)
-    assert llm.stats().total_pages + 1 == 2**20 // (2 * 16 * 2 * (22 + 10) * 4)
+    vector_bytes = (22 + 10) * 4  # the latent part and the rotary part, in fp32
+    page_bytes = 2 * 16 * 2 * vector_bytes  # layers, tokens, and a copy each as key and value
+    assert llm.stats().total_pages + 1 == 2**20 // page_bytes
 
 
 def test_the_example_in_the_docs_adds_a_model(tmp_path, monkeypatch, request):
@@ -134,10 +131,5 @@ def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
 def test_configs_as_older_checkpoints_spell_them(tmp_path, family, older):
     path = write(tmp_path, family) / "config.json"
     judge(str(tmp_path))  # reads today's spelling
-    config = {
-        key: value
-        for key, value in json.loads(path.read_text()).items()
-        if key not in ("rope_parameters", "layer_types")
-    }
-    path.write_text(json.dumps(config | older))
+    edit_json(path, drop=("rope_parameters", "layer_types"), **older)
     assert max(logprob_errors(LLM(tmp_path, device="reference"), tmp_path, PROSE[:300])) < 1e-4

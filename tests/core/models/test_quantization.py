@@ -1,9 +1,9 @@
-import json
+"""Quantized checkpoints, and quantizing at load."""
 
 import pytest
 import torch
 
-from support.checkpoints import PROSE, logprob_errors, write_checkpoint
+from support.checkpoints import PROSE, edit_json, logprob_errors, write_checkpoint
 from support.families import FAMILIES
 from support.quantized import SCHEMES, SIZES, compressed, quantize_checkpoint
 from xllm import LLM
@@ -20,20 +20,21 @@ def test_a_published_form_gives_the_logprobs_of_the_weights_that_it_stands_for(t
         with LLM(model, device=device, max_cache_size=2**22) as llm:
             assert max(logprob_errors(llm, plain, PROSE[:200])) < bound
             assert not llm.backend.fallbacks
-            assert (llm.model_size.bytes_per_parameter < 2) == (
-                device == "reference" or "FP8" not in scheme
-            )
+            widened = device == "cpu" and "FP8" in scheme
+            assert (llm.model_size.bytes_per_parameter >= 2) == widened
 
 
 @pytest.mark.parametrize(("kind", "levels"), [("int8", 255), ("int4", 15)])
 def test_quantizing_is_as_close_as_its_levels_allow(kind, levels):
     weight = torch.randn(3, 50, 75, generator=torch.Generator().manual_seed(0))
-    weight[0, 0], weight[0, 1], weight[0, 2] = 0, weight[0, 1].abs() + 5, weight[0, 2] * 1e-20
-    error, spans = (
-        quantize(weight, kind).widened() - weight,
-        weight.amax(-1).clamp(min=0) - weight.amin(-1).clamp(max=0),
-    )
-    assert (error.double().square().mean(-1).sqrt() <= 0.4 * spans / levels).all()
+    weight[0, 0] = 0
+    weight[0, 1] = weight[0, 1].abs() + 5
+    weight[0, 2] *= 1e-20
+
+    error = quantize(weight, kind).widened() - weight
+    rms_error = error.double().square().mean(-1).sqrt()
+    spans = weight.amax(-1).clamp(min=0) - weight.amin(-1).clamp(max=0)
+    assert (rms_error <= 0.4 * spans / levels).all()
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("int8", 0.03), ("int4", 0.4)])
@@ -41,14 +42,14 @@ def test_quantizing_at_load_gives_the_same_model_on_each_backend(tmp_path, kind,
     model = write_checkpoint(
         tmp_path, "granitemoe", **FAMILIES["granitemoe"], tie_word_embeddings=True
     )
-    errors = [
-        logprob_errors(
-            LLM(model, device=device, quantization=kind, max_cache_size=2**22), model, PROSE[:300]
-        )[0]
-        for device in ("reference", "cpu")
-    ]
-    assert bound / 100 < errors[0] < bound
-    assert errors[1] == pytest.approx(errors[0], abs=1e-3)
+
+    def prompt_error(device):
+        llm = LLM(model, device=device, quantization=kind, max_cache_size=2**22)
+        return logprob_errors(llm, model, PROSE[:300])[0]
+
+    reference = prompt_error("reference")
+    assert bound / 100 < reference < bound
+    assert prompt_error("cpu") == pytest.approx(reference, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -64,11 +65,8 @@ def test_quantizing_at_load_gives_the_same_model_on_each_backend(tmp_path, kind,
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, change, complaint):
-    model = quantize_checkpoint(
-        write_checkpoint(tmp_path / "plain", **SIZES), tmp_path / "quantized", "gptq"
-    )
-    config = json.loads((model / "config.json").read_text())
-    config["quantization_config"] |= change
-    (model / "config.json").write_text(json.dumps(config))
+    plain = write_checkpoint(tmp_path / "plain", **SIZES)
+    model = quantize_checkpoint(plain, tmp_path / "quantized", "gptq")
+    edit_json(model / "config.json", quantization_config=SCHEMES["gptq"] | change)
     with pytest.raises(CheckpointError, match=complaint):
         LLM(model, device="reference")

@@ -1,6 +1,6 @@
 """The ways in which published checkpoints store quantized matrices, each read into `Quantized`.
 
-Only weights are read. Scales for activations or the KV cache are left aside, and those stay unquantized.
+Only weights are read. Activations and the KV cache stay unquantized, so their scales are left out.
 """
 
 from collections.abc import Callable
@@ -9,165 +9,184 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xllm.backend import Code, Quantized
+from xllm.backend import Code, Quantized, ceil_div
 from xllm.errors import CheckpointError
 
 Fetch = Callable[[str], Tensor | None]
 """One of a projection's tensors by the last part of its name, if it is there."""
 
 _INTEGERS: dict[int, Code] = {4: "int4", 8: "int8"}
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of eight neighbouring outputs
-_COMPRESSED = (
-    "pack-quantized",
-    "int-quantized",
-    "float-quantized",
-    "naive-quantized",
-    "mixed-precision",
-    "dense",
-)
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of eight neighbouring outputs
+_LAYOUTS = {
+    "awq": ("gemm",),
+    "gptq": ("gptq", "gptq_v2"),
+    "fp8": ("e4m3",),
+    "compressed-tensors": (
+        "pack-quantized",
+        "int-quantized",
+        "float-quantized",
+        "naive-quantized",
+        "mixed-precision",
+        "dense",
+    ),
+}
+"""Those that can be read, of each method. The first is its default."""
 
 
 class _Stored(NamedTuple):
-    """With outputs on the first axis. Scales and zeros may each serve several rows."""
+    """An unpacked matrix, with outputs on the first axis. A scale or zero may serve many rows."""
 
     kind: Code
     codes: Tensor
     scales: Tensor
     zeros: Tensor
     groups: Tensor | None
-    """Of each input."""
+    """The group of each input."""
 
 
 class Scheme:
     """A checkpoint's `quantization_config`. Making one refuses what cannot be read."""
 
     def __init__(self, checkpoint: str, settings: dict[str, Any]) -> None:
-        self._method, self._settings = settings.get("quant_method", "an unnamed scheme"), settings
+        self._method = settings.get("quant_method", "an unnamed scheme")
+        self._settings = settings
         groups = (settings.get("config_groups") or {}).values()
-        self._weights = [group.get("weights") or {} for group in groups] or [settings]
+        self._weight_settings = [group.get("weights") or {} for group in groups] or [settings]
+
         if problem := self._problem():
             raise CheckpointError(
-                f"{checkpoint} is quantized with {problem}; xllm reads awq, gptq, fp8 and compressed-tensors, "
-                "with weights in 4-bit or 8-bit integers or in FP8"
+                f"{checkpoint} is quantized with {problem}; xllm reads awq, gptq, fp8 and "
+                "compressed-tensors, with weights in 4-bit or 8-bit integers or in FP8"
             )
 
     def read(self, fetch: Fetch, outputs: int, inputs: int) -> Quantized | None:
-        """`None` for a projection that the checkpoint has left unquantized."""
-        if (words := fetch("qweight")) is not None:
-            stored = _awq(fetch, words) if self._method == "awq" else self._gptq(fetch, words)
-        elif (words := fetch("weight_packed")) is not None:
-            stored = _packed(fetch, words, outputs, inputs)
-        elif (weight := _needed(fetch, "weight")).itemsize == 1:
-            stored = _bytes(fetch, weight)
-        else:
+        """A projection's matrix, or `None` if the checkpoint has left it unquantized."""
+        stored = self._unpack(fetch, outputs, inputs)
+        if stored is None:
             return None
-        kind, codes, scales, zeros, groups = stored
-        if codes.shape != (outputs, inputs) or codes.dtype not in (
-            torch.uint8,
-            torch.float8_e4m3fn,
-        ):
+
+        codes = stored.codes
+        readable = codes.dtype in (torch.uint8, torch.float8_e4m3fn)
+        if codes.shape != (outputs, inputs) or not readable:
             raise ValueError(
-                f"it is {tuple(codes.shape)} of {codes.dtype}, but config.json implies {outputs, inputs}"
+                f"it is {tuple(codes.shape)} of {codes.dtype}, "
+                f"but config.json implies {outputs, inputs}"
             )
-        scales = scales.float().reshape(-1, 1) if scales.ndim < 2 else scales.float()
-        zeros = (
-            zeros.to(torch.uint8)
-            .reshape(scales.shape if zeros.numel() > 1 else ())
-            .expand(scales.shape)
-        )
-        height, group = self._block(outputs, len(scales)), self._block(inputs, scales.shape[1])
-        scales, zeros = (x.repeat_interleave(height, 0)[:outputs] for x in (scales, zeros))
-        order = None if groups is None else _input_order(groups, group)
-        codes = codes if order is None else codes[:, order]
+
+        scales = stored.scales.float()
+        if scales.ndim < 2:
+            scales = scales.reshape(-1, 1)
+        zeros = stored.zeros.to(torch.uint8)
+        zeros = zeros.reshape(scales.shape if zeros.numel() > 1 else ()).expand(scales.shape)
+
+        height = self._block_size(outputs, scales.shape[0])
+        group = self._block_size(inputs, scales.shape[1])
+        order = None if stored.groups is None else _input_order(stored.groups, group)
         return Quantized(
-            kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order
+            kind=stored.kind,
+            codes=codes if order is None else codes[:, order],
+            scales=scales.repeat_interleave(height, 0)[:outputs],
+            zeros=zeros.repeat_interleave(height, 0)[:outputs],
+            group=group,
+            order=order,
         )
+
+    def _unpack(self, fetch: Fetch, outputs: int, inputs: int) -> _Stored | None:
+        if (words := fetch("qweight")) is not None:
+            return _awq(fetch, words) if self._method == "awq" else self._gptq(fetch, words)
+        if (words := fetch("weight_packed")) is not None:
+            return _packed(fetch, words, outputs, inputs)
+        weight = _needed(fetch, "weight")
+        return _bytes(fetch, weight) if weight.itemsize == 1 else None
 
     def _gptq(self, fetch: Fetch, words: Tensor) -> _Stored:
-        """The first version of its files stores each zero less one."""
-        bits, less = self._settings.get("bits", 4), self._layout("gptq") == "gptq"
-        zeros = (_unpack(_needed(fetch, "qzeros"), bits).T + less) & 2**bits - 1
-        return _Stored(
-            _INTEGERS[bits],
-            _unpack(words.T, bits),
-            _needed(fetch, "scales").T,
-            zeros,
-            fetch("g_idx"),
-        )
+        bits = self._settings.get("bits", 4)
+        mask = (1 << bits) - 1
+        offset = 1 if self._layout == "gptq" else 0  # the first version stores each zero less one
+        zeros = (_fields(_needed(fetch, "qzeros"), bits).T + offset) & mask
+        codes = _fields(words.T, bits)
+        return _Stored(_INTEGERS[bits], codes, _needed(fetch, "scales").T, zeros, fetch("g_idx"))
 
-    def _layout(self, default: str) -> str:
-        names = "checkpoint_format", "format", "version" if self._method == "awq" else "fmt"
-        return str(
-            next((self._settings[name] for name in names if self._settings.get(name)), default)
-        ).lower()
+    @property
+    def _layout(self) -> str:
+        for name in ("checkpoint_format", "format", "version" if self._method == "awq" else "fmt"):
+            if layout := self._settings.get(name):
+                return str(layout).lower()
+        return _LAYOUTS[self._method][0]
 
     def _problem(self) -> str | None:
-        method, settings = self._method, self._settings
-        layouts = {
-            "awq": ("gemm",),
-            "gptq": ("gptq", "gptq_v2"),
-            "fp8": ("e4m3",),
-            "compressed-tensors": _COMPRESSED,
-        }
-        if method not in layouts:
+        method = self._method
+        if method not in _LAYOUTS:
             return str(method)
-        if (layout := self._layout(layouts[method][0])) not in layouts[method]:
-            return f"{method} in the layout {layout}"
-        sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
-        if sparse or settings.get("transform_config"):
+        if self._layout not in _LAYOUTS[method]:
+            return f"{method} in the layout {self._layout}"
+
+        sparsity = self._settings.get("sparsity_config") or {}
+        if sparsity.get("format", "dense") != "dense" or self._settings.get("transform_config"):
             return f"{method}, with transforms or sparsity"
-        if settings.get("dynamic"):
+        if self._settings.get("dynamic"):
             return f"{method}, with settings that vary by layer"
-        for weights in self._weights:
-            bits, floats = (
-                weights.get("num_bits") or weights.get("bits"),
-                weights.get("type") == "float",
-            )
-            if bits not in (None, *((8,) if floats else (4,) if method == "awq" else (4, 8))):
+
+        integer_widths = (4,) if method == "awq" else (4, 8)
+        for weights in self._weight_settings:
+            bits = weights.get("num_bits") or weights.get("bits")
+            floats = weights.get("type") == "float"
+            widths = (8,) if floats else integer_widths
+            if bits is not None and bits not in widths:
                 return f"{method} in {bits}-bit {'floats' if floats else 'integers'}"
         return None
 
-    def _block(self, length: int, scales: int) -> int:
+    def _block_size(self, length: int, scales: int) -> int:
         """How many of `length` rows or columns share each of so many scales."""
         sizes = [length, 1]
-        for weights in self._weights:
+        for weights in self._weight_settings:
             block = weights.get("block_structure") or weights.get("weight_block_size") or ()
             sizes += [weights.get("group_size") or 1, *block]
-        if fitting := [size for size in sizes if size > 0 and -(-length // size) == scales]:
-            return fitting[0]
+
+        for size in sizes:
+            if size > 0 and ceil_div(length, size) == scales:
+                return size
         raise ValueError(
-            f"it has {scales} scales along {length} weights, which fits no group size in config.json"
+            f"it has {scales} scales along {length} weights, "
+            "which fits no group size in config.json"
         )
 
 
 def _awq(fetch: Fetch, words: Tensor) -> _Stored:
-    both = words, _needed(fetch, "qzeros")
-    codes, zeros = (_unpack(x, 4).view(len(x), -1, 8)[..., _AWQ_PLACES].flatten(1).T for x in both)
-    return _Stored("int4", codes, _needed(fetch, "scales").T, zeros, None)
+    def by_output(packed: Tensor) -> Tensor:
+        return _fields(packed, 4).view(len(packed), -1, 8)[..., _AWQ_ORDER].flatten(1).T
+
+    zeros = by_output(_needed(fetch, "qzeros"))
+    return _Stored("int4", by_output(words), _needed(fetch, "scales").T, zeros, None)
 
 
 def _packed(fetch: Fetch, words: Tensor, outputs: int, inputs: int) -> _Stored:
     """compressed-tensors' words. One checkpoint may have both widths."""
-    bits, points = 4 if words.shape[1] == -(-inputs // 8) else 8, fetch("weight_zero_point")
-    zeros = torch.tensor(2 ** (bits - 1)) if points is None else _unpack(points.T, bits).T[:outputs]
-    codes = _unpack(words, bits)[:, :inputs]
-    return _Stored(
-        _INTEGERS[bits], codes, _needed(fetch, "weight_scale"), zeros, fetch("weight_g_idx")
-    )
+    bits = 4 if words.shape[1] == ceil_div(inputs, 8) else 8
+    codes = _fields(words, bits)[:, :inputs]
+
+    middle = torch.tensor(1 << (bits - 1))
+    zero_points = fetch("weight_zero_point")
+    zeros = middle if zero_points is None else _fields(zero_points.T, bits).T[:outputs]
+
+    scales = _needed(fetch, "weight_scale")
+    return _Stored(_INTEGERS[bits], codes, scales, zeros, fetch("weight_g_idx"))
 
 
 def _bytes(fetch: Fetch, weight: Tensor) -> _Stored:
-    scales = _needed(
-        fetch, "weight_scale" if fetch("weight_scale_inv") is None else "weight_scale_inv"
-    )
-    groups, points = fetch("weight_g_idx"), fetch("weight_zero_point")
+    """FP8 or 8-bit integers, a byte to a weight."""
+    scales = fetch("weight_scale_inv")
+    if scales is None:
+        scales = _needed(fetch, "weight_scale")
+    groups = fetch("weight_g_idx")
     if weight.is_floating_point():
         return _Stored("fp8", weight, scales, torch.tensor(0), groups)
-    zeros, shift = (
-        torch.tensor(0) if points is None else points.int(),
-        128 if weight.dtype == torch.int8 else 0,
-    )
-    return _Stored("int8", weight.view(torch.uint8) ^ shift, scales, zeros + shift, groups)
+
+    zero_points = fetch("weight_zero_point")
+    zeros = torch.tensor(0) if zero_points is None else zero_points.int()
+    to_unsigned = 128 if weight.dtype == torch.int8 else 0
+    codes = weight.view(torch.uint8) ^ to_unsigned
+    return _Stored("int8", codes, scales, zeros + to_unsigned, groups)
 
 
 def _needed(fetch: Fetch, name: str) -> Tensor:
@@ -176,18 +195,18 @@ def _needed(fetch: Fetch, name: str) -> Tensor:
     return tensor
 
 
-def _unpack(words: Tensor, bits: int) -> Tensor:
+def _fields(words: Tensor, bits: int) -> Tensor:
     """The fields of each int32 side by side, from the lowest."""
     pairs = words.contiguous().view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2) if bits == 4 else pairs
 
 
 def _input_order(groups: Tensor, size: int) -> Tensor | None:
-    """GPTQ may group inputs by importance instead of by place. This order brings each group together."""
+    """The order that brings each group's inputs together, if GPTQ grouped them by importance."""
     usual = torch.arange(len(groups), dtype=groups.dtype) // size
     if groups.equal(usual) or groups.max() < 0:
         return None
-    ranked, order = groups.sort(stable=True)
-    if not ranked.equal(usual):
+    sorted_groups, order = groups.sort(stable=True)
+    if not sorted_groups.equal(usual):
         raise ValueError("its g_idx makes groups of unequal sizes")
     return order.int()
