@@ -4,13 +4,15 @@ import anthropic
 import openai
 import pytest
 
-REPLY = (
-    '<think>\nHm, ok.\n</think>\n\nLet me see.[TOOL_CALLS]find{"q": "é🙂"}[TOOL_CALLS]find{"q": ""}'
-)
-ARGUMENTS = ['{"q": "é🙂"}', '{"q": ""}']
+from support.checkpoints import make_tokenizer
+
+START = '<think>\nHm, ok.\n</think>\n\nLet me see.[TOOL_CALLS]find{"q": "é'
+REPLY = START + '\n🙂"}[TOOL_CALLS]find{"q": ""}'
+ARGUMENTS = ['{"q": "é\\n🙂"}', '{"q": ""}']
 FIND = {"name": "find", "parameters": {"type": "object", "properties": {"q": {"type": "string"}}}}
 HELLO = [{"role": "user", "content": "Hello"}]
-CUT = 42  # tokens, which ends within the first call's arguments
+CUT = len(make_tokenizer().encode(START, add_special_tokens=False))
+CUT_TEXT = 'Let me see.[TOOL_CALLS]find{"q": "é'
 
 
 def sdk(client, module=openai.OpenAI):
@@ -21,10 +23,8 @@ def sdk(client, module=openai.OpenAI):
 
 
 def chat(client, stream, **options):
-    completions, request = (
-        sdk(client).chat.completions,
-        {"model": "m", "messages": HELLO, **options},
-    )
+    completions = sdk(client).chat.completions
+    request = {"model": "m", "messages": HELLO, **options}
     if not stream:
         return completions.create(**request).choices[0]
     with completions.stream(**request) as events:
@@ -32,9 +32,11 @@ def chat(client, stream, **options):
 
 
 def respond(client, stream, **options):
-    responses, request = sdk(client).responses, {"model": "m", "input": "Hello", **options}
+    responses = sdk(client).responses
+    request = {"model": "m", "input": "Hello", **options}
     if not stream:
         return responses.create(**request)
+
     with responses.stream(**request) as source:
         events = list(source)
     assert [event.sequence_number for event in events] == list(range(len(events)))
@@ -57,73 +59,74 @@ class TestProtocols:
     def test_chat(self, scripted, stream):
         tools = [{"type": "function", "function": FIND}]
         choice = chat(scripted(REPLY), stream, tools=tools)
-        reply = choice.message
-        assert (reply.reasoning_content, reply.content, choice.finish_reason) == (
-            "Hm, ok.",
-            "Let me see.",
-            "tool_calls",
-        )
-        assert [(call.function.name, call.function.arguments) for call in reply.tool_calls] == [
-            ("find", a) for a in ARGUMENTS
-        ]
+        calls = [call.function for call in choice.message.tool_calls]
+        assert choice.message.reasoning_content == "Hm, ok."
+        assert choice.message.content == "Let me see."
+        assert choice.finish_reason == "tool_calls"
+        assert [call.name for call in calls] == ["find", "find"]
+        assert [call.arguments for call in calls] == ARGUMENTS
+
         cut = chat(scripted(REPLY), stream, tools=tools, max_tokens=CUT)
         assert cut.finish_reason == "length"
-        assert ARGUMENTS[0].startswith(cut.message.tool_calls[0].function.arguments)
-        assert not chat(scripted(REPLY), stream, tools=tools, tool_choice="none").message.tool_calls
+        assert cut.message.content == CUT_TEXT
+        assert not cut.message.tool_calls
+
+        ended = chat(scripted(START), stream, tools=tools)
+        assert ended.finish_reason == "stop"
+        assert ended.message.content == CUT_TEXT
+        assert not ended.message.tool_calls
+
+        without_tools = chat(scripted(REPLY), stream, tools=tools, tool_choice="none")
+        assert not without_tools.message.tool_calls
 
     def test_chat_with_the_older_functions(self, scripted, stream):
         choice = chat(scripted(REPLY), stream, functions=[FIND])
-        assert (choice.message.function_call.arguments, choice.finish_reason) == (
-            ARGUMENTS[0],
-            "function_call",
-        )
+        assert choice.message.function_call.arguments == ARGUMENTS[0]
+        assert choice.finish_reason == "function_call"
 
     def test_responses(self, scripted, stream):
         tools = [{"type": "function", **FIND}]
         response = respond(scripted(REPLY), stream, tools=tools)
         thought, _, *calls = response.output
-        assert (thought.content[0].text, response.output_text, response.status) == (
-            "Hm, ok.",
-            "Let me see.",
-            "completed",
-        )
+        assert thought.content[0].text == "Hm, ok."
+        assert response.output_text == "Let me see."
+        assert response.status == "completed"
         assert [call.arguments for call in calls] == ARGUMENTS
         assert response.usage.output_tokens_details.reasoning_tokens > 0
+
         cut = respond(scripted(REPLY), stream, tools=tools, max_output_tokens=CUT)
-        assert (cut.status, cut.output[-1].type, cut.output[-1].status) == (
-            "incomplete",
-            "function_call",
-            "incomplete",
-        )
+        assert cut.status == "incomplete"
+        assert [item.type for item in cut.output] == ["reasoning", "message"]
+        assert cut.output_text == CUT_TEXT
+
         result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": "42"}
         history = [*HELLO, *(item.model_dump() for item in response.output), result]
-        assert (
-            respond(scripted("It is 42."), stream, input=history, tools=tools).output_text
-            == "It is 42."
-        )
+        last = respond(scripted("It is 42."), stream, input=history, tools=tools)
+        assert last.output_text == "It is 42."
 
     def test_messages(self, scripted, stream):
         tools = [{"name": "find", "input_schema": FIND["parameters"]}]
         reply = message(scripted(REPLY), stream, tools=tools)
         thought, text, *calls = reply.content
-        assert (thought.thinking, text.text, reply.stop_reason) == (
-            "Hm, ok.",
-            "Let me see.",
-            "tool_use",
-        )
-        assert [call.input for call in calls] == [{"q": "é🙂"}, {"q": ""}]
+        assert thought.thinking == "Hm, ok."
+        assert text.text == "Let me see."
+        assert reply.stop_reason == "tool_use"
+        assert [call.input for call in calls] == [{"q": "é\n🙂"}, {"q": ""}]
+
         cut = message(scripted(REPLY), stream, tools=tools, max_tokens=CUT)
-        assert (cut.stop_reason, cut.content[-1].input) == ("max_tokens", {})
-        result = {
-            "role": "user",
-            "content": [{"type": "tool_result", "tool_use_id": calls[0].id, "content": "42"}],
-        }
-        history = [*HELLO, {"role": "assistant", "content": reply.content}, result]
+        assert cut.stop_reason == "max_tokens"
+        assert [block.type for block in cut.content] == ["thinking", "text"]
+        assert cut.content[-1].text == CUT_TEXT
+
+        result = {"type": "tool_result", "tool_use_id": calls[0].id, "content": "42"}
+        history = [
+            *HELLO,
+            {"role": "assistant", "content": reply.content},
+            {"role": "user", "content": [result]},
+        ]
         last = message(
             scripted("It is 42. Bye"), stream, messages=history, tools=tools, stop_sequences=[". B"]
         )
-        assert (last.content[0].text, last.stop_reason, last.stop_sequence) == (
-            "It is 42",
-            "stop_sequence",
-            ". B",
-        )
+        assert last.content[0].text == "It is 42"
+        assert last.stop_reason == "stop_sequence"
+        assert last.stop_sequence == ". B"

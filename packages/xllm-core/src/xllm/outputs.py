@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @frozen
 class Logprob:
-    """Under the model's own distribution: before temperature, penalties and bias."""
+    """A token's log-probability under the model itself: before temperature, penalties and bias."""
 
     logprob: float
     rank: int | None
@@ -23,12 +23,13 @@ Logprobs = dict[int, Logprob]
 
 @define
 class ToolCall:
-    """In a delta, `id` and `name` come with a call's first piece only, and `arguments` is the next piece."""
+    """A whole call of a tool, in a delta as in an output."""
 
     index: int
-    id: str | None
-    name: str | None
-    arguments: str = ""
+    id: str
+    name: str
+    arguments: str
+    """The text of a valid JSON object."""
 
 
 @define
@@ -69,20 +70,29 @@ class CompletionOutput:
         )
 
     def extend(self, delta: Delta) -> None:
-        self.text += delta.text
-        self.reasoning += delta.reasoning
+        if delta.text:
+            self._append("text", delta.text)
+        if delta.reasoning:
+            self._append("reasoning", delta.reasoning)
         self.token_ids += delta.token_ids
-        for piece in delta.tool_calls:
-            if piece.index == len(self.tool_calls):
-                self.tool_calls.append(ToolCall(piece.index, piece.id, piece.name))
-            self.tool_calls[piece.index].arguments += piece.arguments
+        self.tool_calls += delta.tool_calls
         if self.logprobs is not None:
             self.logprobs += delta.logprobs or ()
-        self.finish_reason, self.stop_reason = delta.finish_reason, delta.stop_reason
+        self.finish_reason = delta.finish_reason
+        self.stop_reason = delta.stop_reason
+
+    def _append(self, field: str, piece: str) -> None:
+        """CPython grows a string in place, not by a copy, if only a local variable holds it."""
+        text = getattr(self, field)
+        setattr(self, field, "")
+        text += piece
+        setattr(self, field, text)
 
 
 @frozen
 class Usage:
+    """The token counts of a request. Its prompt counts once, however many choices it has."""
+
     num_prompt_tokens: int
     num_generated_tokens: int
     num_cached_tokens: int
@@ -95,6 +105,8 @@ class Usage:
 
 @define
 class RequestOutput:
+    """A prompt and its choices."""
+
     request_id: str
     prompt: str | None
     """`None` if it was given as token ids."""

@@ -1,7 +1,8 @@
 """Requests in flight: their token events become deltas, and the deltas add up to their outputs."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator
+import time
+from collections.abc import AsyncGenerator, Generator, Iterator
 from queue import SimpleQueue
 
 import numpy as np
@@ -15,129 +16,161 @@ from xllm.frontend.text.reply import Markup, ReplyText
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutput
 
+TIME_SLICE = 0.002
+"""The seconds for which a batch may keep the event loop before it lets other tasks run."""
+
 
 class RequestState:
-    """One admitted request."""
+    """One admitted request, and its output so far."""
 
     def __init__(
         self, request: Request, tokenizer: Tokenizer, prompt: str | None, markup: Markup
     ) -> None:
-        self.request, self._tokenizer, self._markup, params = (
-            request,
-            tokenizer,
-            markup,
-            request.params,
-        )
+        params = request.params
         choices = [
-            CompletionOutput(i, logprobs=None if params.logprobs is None else [])
-            for i in range(params.n)
+            CompletionOutput(index, logprobs=None if params.logprobs is None else [])
+            for index in range(params.n)
         ]
+        self.request = request
         self.output = RequestOutput(request.id, prompt, request.prompt, choices)
-        self._texts: dict[int, ReplyText] = {}
-        self._early: list[TokenEvent] = []
         self.pooled: NDArray[np.float64] | None = None
 
-    def feed(self, event: TokenEvent) -> list[Delta]:
-        """No delta comes out before the prompt's logprobs, if they were asked for, are in `output`."""
+        self._tokenizer = tokenizer
+        self._markup = markup
+        self._texts: dict[int, ReplyText] = {}
+        """Of the choices that have started and not finished."""
+        self._waiting: list[TokenEvent] = []
+
+    def feed(self, event: TokenEvent) -> Iterator[Delta | None]:
+        """The deltas that an event gives. Each step is short; one that gives no delta yields None.
+
+        If the prompt's logprobs were asked for, no delta comes out before they are in `output`.
+        """
         if event.error:
             raise GenerationError(event.error)
         if event.choice == 0:
-            self.output.num_cached_tokens, self.pooled = event.cached_tokens, event.pooled
+            self.output.num_cached_tokens = event.cached_tokens
+            self.pooled = event.pooled
+
         if event.prompt_scores is not None:
-            self.output.prompt_logprobs = [None, *map(self._logprobs, event.prompt_scores)]
-        self._early.append(event)
+            entries: list[Logprobs | None] = [None]
+            for score in event.prompt_scores:
+                entries.append(self._logprobs(score))
+                yield None
+            self.output.prompt_logprobs = entries
+
+        self._waiting.append(event)
         if self.request.params.prompt_logprobs is not None and self.output.prompt_logprobs is None:
-            return []
-        events, self._early = self._early, []
-        return [
-            self._delta(each)
-            for each in events
-            if not self.output.outputs[each.choice].finish_reason
-        ]
+            return
+        ready = self._waiting
+        self._waiting = []
+        for each in ready:
+            if not self.output.outputs[each.choice].finish_reason:
+                yield self._delta(each)
 
     def _delta(self, event: TokenEvent) -> Delta:
-        params, choice = self.request.params, self.output.outputs[event.choice]
-        delta = Delta(
-            event.choice,
-            "",
-            [] if event.token is None else [event.token],
-            None,
-            event.finish_reason,
-        )
+        params = self.request.params
+        token_ids = [] if event.token is None else [event.token]
+        delta = Delta(event.choice, "", token_ids, finish_reason=event.finish_reason)
         if params.logprobs is not None:
             delta.logprobs = [self._logprobs(event.score)] if event.score else []
         if event.token in params.stop_token_ids:
             delta.stop_reason = event.token
-        if event.choice not in self._texts:
-            self._texts[event.choice] = ReplyText(
-                self._tokenizer, self.request.prompt, params, self._markup
-            )
-        text = self._texts[event.choice]
+
+        text = self._texts.get(event.choice)
+        if text is None:
+            text = ReplyText(self._tokenizer, self.request.prompt, params, self._markup)
+            self._texts[event.choice] = text
         text.fill(delta)
+        if delta.finish_reason:
+            del self._texts[event.choice]
+
+        choice = self.output.outputs[event.choice]
         choice.num_reasoning_tokens += text.thinking
         choice.extend(delta)
         return delta
 
     def _logprobs(self, score: Score) -> Logprobs:
-        text = self._tokenizer.token_text
-        top = {
-            token: Logprob(logprob, rank, text(token))
-            for rank, (token, logprob) in enumerate(score.top, 1)
-        }
-        return {score.token: Logprob(score.logprob, None, text(score.token))} | top
+        token_text = self._tokenizer.token_text
+        entry = {score.token: Logprob(score.logprob, None, token_text(score.token))}
+        for rank, (token, logprob) in enumerate(score.top, 1):
+            entry[token] = Logprob(logprob, rank, token_text(token))
+        return entry
 
 
 class RequestBatch:
-    """Generations that are submitted together. Iterating runs them, and stopping early aborts them.
+    """Requests that are submitted together. Iterating runs them, and stopping early aborts them.
 
-    It yields each delta with the place of its generation in the batch.
+    It yields each delta with the index of its request. If one request fails, the others still run,
+    and the error is raised at the end.
     """
 
     def __init__(self, loop: EngineLoop, states: list[RequestState]) -> None:
-        self._loop, self.states = loop, states
-        self._unfinished = {state.request.id: place for place, state in enumerate(states)}
+        self.states = states
+        self._loop = loop
+        self._unfinished = {state.request.id: index for index, state in enumerate(states)}
+        self._failure: GenerationError | None = None
 
     def __iter__(self) -> Generator[tuple[int, Delta], None, None]:
-        """If one generation fails, the others still run, and the error is raised at the end."""
         events: SimpleQueue[TokenEvent] = SimpleQueue()
-        failure = None
         try:
             self._loop.submit([state.request for state in self.states], events.put)
             while self._unfinished:
-                try:
-                    yield from self._feed(event := events.get())
-                except GenerationError as error:
-                    failure = failure or error
-                    del self._unfinished[event.request_id]
+                yield from filter(None, self._feed(events.get()))
         finally:
             self._abort()
-        if failure:
-            failure.outputs = [state.output for state in self.states]
-            raise failure
+        self._raise_failure()
 
     async def __aiter__(self) -> AsyncGenerator[tuple[int, Delta], None]:
         events: asyncio.Queue[TokenEvent] = asyncio.Queue()
+        deadline = 0.0
         try:
             self._loop.submit([state.request for state in self.states], sink_into(events))
             while self._unfinished:
-                for item in self._feed(await events.get()):
-                    yield item
+                waits = events.empty()  # only then does `get` let other tasks run
+                event = await events.get()
+                if waits:
+                    deadline = time.perf_counter() + TIME_SLICE
+
+                for item in self._feed(event):
+                    if item:
+                        yield item
+                    if time.perf_counter() > deadline:
+                        await asyncio.sleep(0)
+                        deadline = time.perf_counter() + TIME_SLICE
         finally:
             self._abort()
+        self._raise_failure()
 
-    def _feed(self, event: TokenEvent) -> list[tuple[int, Delta]]:
-        place = self._unfinished.get(event.request_id)
-        if place is None:  # made before the engine heard of a stop string
-            return []
-        state = self.states[place]
-        deltas = state.feed(event)
-        for delta in deltas:
-            if isinstance(delta.stop_reason, str):
-                self._loop.abort(event.request_id, delta.index)
-        if any(delta.finish_reason for delta in deltas) and state.output.finished:
+    def _feed(self, event: TokenEvent) -> Iterator[tuple[int, Delta] | None]:
+        """As `RequestState.feed`, for the request that the event belongs to."""
+        index = self._unfinished.get(event.request_id)
+        if index is None:  # made before the engine heard that the text had ended
+            yield None
+            return
+        state = self.states[index]
+
+        try:
+            for delta in state.feed(event):
+                if delta and delta.finish_reason:
+                    self._finish(state, delta.index, event)
+                yield (index, delta) if delta else None
+        except GenerationError as error:
+            self._failure = self._failure or error
             del self._unfinished[event.request_id]
-        return [(place, delta) for delta in deltas]
+
+    def _finish(self, state: RequestState, choice: int, event: TokenEvent) -> None:
+        ended_by_engine = event.finish_reason and event.choice == choice
+        if not ended_by_engine:  # but by its text, as at a stop string
+            self._loop.abort(state.request.id, choice)
+        if state.output.finished:
+            del self._unfinished[state.request.id]
 
     def _abort(self) -> None:
         for request_id in self._unfinished:
             self._loop.abort(request_id)
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            self._failure.outputs = [state.output for state in self.states]
+            raise self._failure

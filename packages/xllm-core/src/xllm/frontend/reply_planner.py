@@ -1,7 +1,7 @@
 """How a reply is constrained while it is sampled, and how its text is parsed."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from attrs import evolve
@@ -10,84 +10,125 @@ from xllm.config import EngineConfig
 from xllm.engine.admission import Admission
 from xllm.engine.messages import Constraint
 from xllm.errors import RequestError
-from xllm.frontend.text import reasoning
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.grammar import Grammar, GrammarCompiler, requested_grammar
+from xllm.frontend.text.reasoning import ReasoningParser, reasoning_format
 from xllm.frontend.text.reply import Markup
-from xllm.frontend.text.thinking import ThinkingConstraint, Thought
+from xllm.frontend.text.thinking import ThinkingConstraint, ThinkingTokens
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.frontend.text.tool_formats import BARE, HERMES, tool_format
 from xllm.frontend.text.tool_grammar import tool_grammar
 from xllm.frontend.text.tool_parser import ToolParser
 from xllm.params import SamplingParams
 
+Function = Mapping[str, Any]
+
 
 class ReplyPlanner:
-    """Picks a request's grammar and parsers. Thread-safe, and may be slow."""
+    """Picks a request's constraint and parsers. Thread-safe, and may be slow."""
 
     def __init__(self, config: EngineConfig, tokenizer: Tokenizer, admission: Admission) -> None:
+        template = tokenizer.chat_template
+        self.tool_format = tool_format(config.tool_call_parser, template)
+        self.grammars = GrammarCompiler(tokenizer, admission.vocab_size, admission.eos_tokens)
+        self._reasoning_format = reasoning_format(config.reasoning_parser, template)
         self._tokenizer = tokenizer
         self._admission = admission
-        self.tool_format = tool_format(config.tool_call_parser, tokenizer.chat_template)
-        self._reasons = reasoning.marks_reasoning(config.reasoning_parser, tokenizer.chat_template)
-        self.grammars = GrammarCompiler(tokenizer, admission.vocab_size, admission.eos_tokens)
 
     def for_completion(self, params: SamplingParams) -> Constraint | None:
         return self._compile(requested_grammar(params), params)
 
     def for_chat(
-        self,
-        prompt: str,
-        params: SamplingParams,
-        options: ChatOptions,
-        functions: list[Mapping[str, Any]],
+        self, prompt: str, params: SamplingParams, options: ChatOptions, functions: list[Function]
     ) -> tuple[Markup, Constraint | None]:
-        markup, grammar, thought = Markup(), requested_grammar(params), None
+        grammar = requested_grammar(params)
+        if functions and grammar and params.json_schema is None:
+            raise RequestError(grammar.field, "cannot be combined with tools")
+
+        answer: Constraint | None
+        if functions and (grammar or options.forced):
+            answer = self._compile_calls(functions, options, params)
+        else:
+            answer = self._compile(grammar, params)
+
+        # Under a grammar, a space comes first only if the grammar asks for it.
+        markup = Markup(starts_text=answer is None and _starts_message(options))
         if functions:
-            if grammar and params.json_schema is None:
-                raise RequestError(grammar.field, "cannot be combined with tools")
-            if grammar or options.forced:
-                grammar = tool_grammar(
-                    functions, options.several_calls, None if options.forced else params.json_schema
-                )
-            form = BARE if grammar else self.tool_format or HERMES
-            parser = partial(
-                ToolParser,
-                form,
-                {function["name"] for function in functions},
-                options.several_calls,
+            form = BARE if answer else self.tool_format or HERMES
+            schemas = {function["name"]: function.get("parameters") for function in functions}
+            markup = evolve(
+                markup,
+                tools=partial(ToolParser, form, schemas),
+                parallel_tool_calls=options.several_calls,
+                markers=form.markers,
             )
-            markup = Markup(tools=parser, markers=form.openers + form.markers)
-        if self._reasons:
-            markup, thought = self._with_reasoning(markup, prompt, constrained=grammar is not None)
-        constraint = self._compile(grammar, params)
-        if constraint and thought:
-            constraint = ThinkingConstraint(constraint, thought, self._admission.eos_tokens)
-        return markup, constraint
+        return self._with_reasoning(markup, answer, prompt, params.thinking_token_budget)
 
     def _with_reasoning(
-        self, markup: Markup, prompt: str, *, constrained: bool
-    ) -> tuple[Markup, Thought | None]:
-        markers, end = (reasoning.OPENER, reasoning.CLOSER), prompt.rstrip()
-        opener, closer = map(self._tokenizer.token_id, markers)
-        already_open = end.endswith(reasoning.OPENER)
-        thought = None
-        if opener is not None and closer is not None and not end.endswith(reasoning.CLOSER):
-            thought = Thought(opener, closer, already_open)
-        elif (
-            constrained
-        ):  # the grammar then holds from the first token, so all of the reply is the answer
+        self, markup: Markup, answer: Constraint | None, prompt: str, budget: int | None
+    ) -> tuple[Markup, Constraint | None]:
+        form = self._reasoning_format
+        if form is None:
+            return markup, answer
+
+        ending = prompt.rstrip()
+        already_open = ending.endswith(form.opener)
+        if answer and not already_open:
+            turned_off = ending.endswith(form.closer)
+            if turned_off or not self._thinking_tokens.can_open_before(answer):
+                return markup, answer  # the grammar holds from the first token
+
+        parser = partial(ReasoningParser, form, already_open=already_open)
+        markup = evolve(markup, reasoning=parser, markers=markup.markers + form)
+        if answer is None and budget is None:
             return markup, None
-        parser = partial(reasoning.ReasoningParser, already_open=already_open)
-        return evolve(markup, reasoning=parser, markers=markup.markers + markers), thought
+        return markup, ThinkingConstraint(
+            self._thinking_tokens, already_open=already_open, budget=budget, answer=answer
+        )
+
+    @cached_property
+    def _thinking_tokens(self) -> ThinkingTokens:
+        assert self._reasoning_format
+        admission = self._admission
+        return ThinkingTokens(
+            self._reasoning_format, self._tokenizer, admission.vocab_size, admission.eos_tokens
+        )
+
+    def _compile_calls(
+        self, functions: list[Function], options: ChatOptions, params: SamplingParams
+    ) -> Constraint:
+        """The constraint to call one of the functions or, unless that is forced, answer in JSON."""
+        names = [tool["function"]["name"] for tool in options.tools or ()]
+        indexed = {names.index(function["name"]): function for function in functions}
+        answer = None if options.forced else params.json_schema
+        grammar = tool_grammar(indexed, several_calls=options.several_calls, answer=answer)
+
+        _refuse_conflicts("tools", params)
+        try:
+            return self.grammars.compile(grammar)
+        except RequestError as refusal:
+            if refusal.field == "tools":  # compile its parts, so that the one at fault is named
+                for index, function in indexed.items():
+                    self.grammars.compile(tool_grammar({index: function}, several_calls=False))
+                self._compile(requested_grammar(params), params)
+            raise
 
     def _compile(self, grammar: Grammar | None, params: SamplingParams) -> Constraint | None:
         if grammar is None:
             return None
-        if params.min_tokens or params.ignore_eos:
-            conflict = "min_tokens" if params.min_tokens else "ignore_eos"
-            raise RequestError(
-                conflict,
-                f"cannot be combined with {grammar.field}, which decides where the output ends",
-            )
+        _refuse_conflicts(grammar.field, params)
         return self.grammars.compile(grammar)
+
+
+def _refuse_conflicts(field: str, params: SamplingParams) -> None:
+    for name in ("min_tokens", "ignore_eos"):
+        if getattr(params, name):
+            problem = f"cannot be combined with {field}, which decides where the output ends"
+            raise RequestError(name, problem)
+
+
+def _starts_message(options: ChatOptions) -> bool:
+    """Whether the reply is a new message, and not the rest of the conversation's last."""
+    variables = options.chat_template_kwargs or {}
+    continues = variables.get("continue_final_message")
+    return bool(variables.get("add_generation_prompt", not continues))

@@ -6,18 +6,24 @@ from xllm.frontend.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 4  # tokens, and so at least the bytes of one character
-_LONGEST_WAIT = 32
+_LONGEST_WAIT = 32  # tokens; keeps the work for each bounded in a run of bytes that are not UTF-8
 
 
 class Detokenizer:
-    """Decodes each token after a few earlier ones, since its text may depend on them, as a leading space does."""
+    """An incremental detokenizer.
+
+    It decodes each token in a window with a few earlier ones, since its text may depend on them,
+    as a leading space does.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Container[int]) -> None:
-        self._decode, self._hidden = tokenizer.decode, hidden
-        self._window = [token for token in prompt[-_CONTEXT:] if token not in hidden]
-        while self._decode(self._window).startswith(_REPLACEMENT):
-            del self._window[0]
-        self._known, self._sent = len(self._window), len(self._decode(self._window))
+        self._decode = tokenizer.decode
+        self._hidden = hidden
+
+        context = [token for token in prompt[-_CONTEXT:] if token not in hidden]
+        while self._decode(context).startswith(_REPLACEMENT):
+            del context[0]
+        self._start_window(context)
 
     def push(self, token: int) -> str:
         """The new text, less a character whose bytes may not all be here."""
@@ -25,19 +31,25 @@ class Detokenizer:
             return ""
         self._window.append(token)
         text = self._decode(self._window)
+        new_text = text[self._sent_characters :]
+
         if not text.endswith(_REPLACEMENT):
-            new, self._window = text[self._sent :], self._window[self._known :]
-            self._known, self._sent = len(self._window), len(self._decode(self._window))
-            return new
-        if len(self._window) - self._known < _LONGEST_WAIT:
+            self._start_window(self._window[self._sent_tokens :])
+            return new_text
+        if len(self._window) - self._sent_tokens < _LONGEST_WAIT:
             return ""
-        new, self._window = (
-            text[self._sent : -1],
-            self._window[-_CONTEXT:],
-        )  # keeps the work per token bounded
-        self._known, self._sent = 0, len(self._decode(self._window)) - 1
-        return new
+
+        # Give up on all but the last character, which may still be completed.
+        self._start_window(self._window[-_CONTEXT:])
+        self._sent_tokens = 0
+        self._sent_characters -= 1
+        return new_text[:-1]
 
     def flush(self) -> str:
         """What is still held back, with U+FFFD for bytes that are not UTF-8."""
-        return self._decode(self._window)[self._sent :]
+        return self._decode(self._window)[self._sent_characters :]
+
+    def _start_window(self, sent: list[int]) -> None:
+        self._window = sent
+        self._sent_tokens = len(sent)
+        self._sent_characters = len(self._decode(sent))

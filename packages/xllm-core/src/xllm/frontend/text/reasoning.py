@@ -1,49 +1,83 @@
 """Split a model's reasoning from its answer as it streams."""
 
+from typing import NamedTuple
+
 from xllm.errors import ConfigError
-from xllm.frontend.text.stops import open_start
-
-OPENER, CLOSER = "<think>", "</think>"
-_FAMILIES = ("think", "deepseek", "qwen", "glm", "step3")
+from xllm.frontend.text.scanner import Reading, Scanner, Trimmer
 
 
-def marks_reasoning(name: str, template: str) -> bool:
-    """Whether to look for reasoning, given the `reasoning_parser` setting and the chat template."""
+class ReasoningFormat(NamedTuple):
+    """The markers around a model's reasoning."""
+
+    opener: str
+    closer: str
+
+
+THINK = ReasoningFormat("<think>", "</think>")
+MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
+REASONING_MARKERS = frozenset(THINK + MISTRAL)
+OPENER, CLOSER = THINK
+_THINK_FAMILIES = ("think", "deepseek", "qwen", "glm", "step3")
+
+
+def reasoning_format(name: str, template: str) -> ReasoningFormat | None:
+    """The format that the `reasoning_parser` setting names, or for `auto` the template's."""
     if name in ("auto", ""):
-        return CLOSER in template or OPENER in template
-    if name != "none" and not name.startswith(_FAMILIES):
-        raise ConfigError(f"reasoning_parser must be auto, think or none, not {name!r}")
-    return name != "none"
+        shown = (form for form in (THINK, MISTRAL) if any(marker in template for marker in form))
+        return next(shown, None)
+    if name.startswith(_THINK_FAMILIES):
+        return THINK
+    if name == "mistral":
+        return MISTRAL
+    if name == "none":
+        return None
+    raise ConfigError(f"reasoning_parser must be auto, think, mistral or none, not {name!r}")
 
 
 class ReasoningParser:
-    """Reasoning stands at the start of a reply. The whitespace around it is dropped."""
+    """A streaming parser of the reasoning at the start of a reply. Drops the space around it."""
 
-    def __init__(self, *, already_open: bool) -> None:
-        self.thinking, self._undecided = already_open, not already_open
-        self._buffer, self._trim = "", already_open
+    def __init__(self, form: ReasoningFormat, *, already_open: bool) -> None:
+        self.thinking = already_open
+        self._form = form
+        self._scanner = Scanner()
+        self._reasoning = ""
+        self._answer = ""
+        self._parsing = self._parse()
 
     def push(self, piece: str, *, last: bool = False) -> tuple[str, str]:
         """The next reasoning, and the next text of the answer."""
-        text, self._buffer, reasoning = self._buffer + piece, "", ""
-        if self._undecided:
-            if OPENER.startswith(text.lstrip()) and text.lstrip() != OPENER and not last:
-                self._buffer = text
-                return "", ""
-            self._undecided = False
-            if text.lstrip().startswith(OPENER):
-                text, self.thinking, self._trim = text.lstrip().removeprefix(OPENER), True, True
-        if self.thinking:
-            reasoning, closed, text = text.partition(CLOSER)
-            end = len(
-                reasoning if closed or last else reasoning[: open_start(reasoning, CLOSER)].rstrip()
-            )
-            reasoning, self._buffer = self._trimmed(reasoning[:end].rstrip()), reasoning[end:]
-            if closed:
-                self.thinking, self._trim = False, True
-        return reasoning, self._trimmed(text)
+        self._reasoning = ""
+        self._answer = ""
+        self._scanner.feed(piece, last=last)
+        next(self._parsing)
+        return self._reasoning, self._answer
 
-    def _trimmed(self, text: str) -> str:
-        text = text.lstrip() if self._trim else text
-        self._trim = self._trim and not text
-        return text
+    def _parse(self) -> Reading[None]:
+        scanner = self._scanner
+        if self.thinking or (yield from scanner.accept_word(self._form.opener)):
+            yield from self._read_reasoning()
+
+        while True:
+            scanner.read_available()
+            self._answer = scanner.release()
+            yield
+
+    def _read_reasoning(self) -> Reading[None]:
+        scanner = self._scanner
+        closer = self._form.closer
+        self.thinking = True
+        yield from scanner.skip_space()
+
+        trimmer = Trimmer()
+        while True:
+            self._reasoning = trimmer.push(scanner.read_available(closer))
+            scanner.release()
+            if scanner.is_at(closer):
+                break
+            yield
+
+        self.thinking = False
+        yield from scanner.accept(closer)
+        yield from scanner.skip_space()
+        scanner.release()

@@ -1,87 +1,137 @@
-"""How each family of models writes a tool call."""
+"""How each family of models frames its tool calls, and how its chat template shows that."""
 
 import re
 
-from attrs import frozen
+from attrs import evolve, frozen
 
+from xllm.console import log
 from xllm.errors import ConfigError
-
-_JSON_HEAD = (
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
-    r'"name"\s*:\s*"([^"\\]{1,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+from xllm.frontend.text import tool_syntax
+from xllm.frontend.text.tool_syntax import (
+    DEEPSEEK_BEGIN,
+    DEEPSEEK_END,
+    DEEPSEEK_SEPARATOR,
+    CallReader,
+    deepseek_marker,
 )
+
 _JSON_CALL = '{{"name": "{name}", "arguments": {arguments}}}'
+_NAME_KEY = r'"name\\?"\s*:'  # in a Jinja string, the quotes may be escaped
+_DEEPSEEK_OPENER = deepseek_marker("calls begin")
+_DEEPSEEK_CLOSER = deepseek_marker("calls end")
 
 
 @frozen(kw_only=True)
 class ToolFormat:
+    """One family's way to write tool calls."""
+
     openers: tuple[str, ...] = ()
-    """What announces calls; templates show the first. Without any, they can only stand at the start of a reply."""
-    markers: tuple[str, ...] = ()
-    """The other strings that frame calls."""
-    head: re.Pattern[str] = re.compile(_JSON_HEAD)
-    """A call up to its arguments. The last group that matches is its name."""
+    """What announces one or more calls."""
+    closers: tuple[str, ...] = ()
+    """What may follow the last of them."""
+    inner_markers: tuple[str, ...] = ()
+    """The special tokens within a call."""
+    bare: bool = False
+    """Whether a reply may start with JSON calls that nothing announces."""
+    read_call: CallReader = tool_syntax.read_json_call
     call: str
-    """Writes one, for templates that cannot."""
-    text_arguments: bool = False
-    """Whether the family's templates take past arguments as JSON text, not as a mapping."""
+    """A format string that writes a call which `read_call` reads, for templates that cannot."""
+    signs: tuple[str, ...] = ()
+    """Regular expressions that are all found in the family's chat templates."""
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Every string of the format that may be a special token."""
+        return self.openers + self.closers + self.inner_markers
 
-def _deepseek(name: str) -> str:
-    bar = "\N{FULLWIDTH VERTICAL LINE}"
-    return f"<{bar}tool {name}{bar}>".replace(" ", "\N{LOWER ONE EIGHTH BLOCK}")
-
-
-_CALLS, _CALLS_END, _CALL, _CALL_END, _SEP = map(
-    _deepseek, ["calls begin", "calls end", "call begin", "call end", "sep"]
-)
 
 HERMES = ToolFormat(
     openers=("<tool_call>",),
-    markers=("</tool_call>",),
+    closers=("</tool_call>",),
     call=f"<tool_call>\n{_JSON_CALL}\n</tool_call>",
+    signs=(f"(?s)<tool_call>.{{0,200}}{_NAME_KEY}",),
 )
-BARE = ToolFormat(markers=("<|python_tag|>",), call=_JSON_CALL)
-"""Llama 3's, and what a grammar makes any model write."""
-FORMATS = {
+BARE = ToolFormat(bare=True, call=_JSON_CALL)
+"""What a grammar makes any model write."""
+
+FORMATS = {  # for `auto`, the first whose signs are found
+    "qwen3_coder": evolve(
+        HERMES,
+        read_call=tool_syntax.read_qwen3_coder_call,
+        signs=("<tool_call>", "<function=", "<parameter="),
+    ),
+    "glm45": evolve(
+        HERMES,
+        inner_markers=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        read_call=tool_syntax.read_glm_call,
+        signs=("<tool_call>", "<arg_key>"),
+    ),
+    "llama3": evolve(
+        BARE,
+        openers=("<|python_tag|>",),
+        signs=(re.escape("<|start_header_id|>"), "ipython", _NAME_KEY),
+    ),
     "hermes": HERMES,
-    "llama3": BARE,
     "mistral": ToolFormat(
         openers=("[TOOL_CALLS]",),
-        markers=("[ARGS]", "[CALL_ID]"),
-        head=re.compile(
-            _JSON_HEAD + r"|\[TOOL_CALLS\]\s*([\w.-]{1,128})(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{)"
-        ),
+        inner_markers=("[ARGS]", "[CALL_ID]"),
+        read_call=tool_syntax.read_mistral_call,
         call=f"[TOOL_CALLS][{_JSON_CALL}]",
+        signs=(re.escape("[TOOL_CALLS]"),),
     ),
     "deepseek": ToolFormat(
-        openers=(_CALLS,),
-        markers=(_CALLS_END, _CALL, _CALL_END, _SEP),
-        head=re.compile(rf"{_CALL}(?:function{_SEP}([\w.-]+)\s*```json|([\w.-]+){_SEP})\s*(?=\{{)"),
-        call=f"{_CALLS}{_CALL}function{_SEP}{{name}}\n```json\n{{arguments}}\n```{_CALL_END}{_CALLS_END}",
-        text_arguments=True,
+        openers=(_DEEPSEEK_OPENER,),
+        closers=(_DEEPSEEK_CLOSER,),
+        inner_markers=(DEEPSEEK_BEGIN, DEEPSEEK_SEPARATOR, DEEPSEEK_END),
+        read_call=tool_syntax.read_deepseek_call,
+        call=(
+            f"{_DEEPSEEK_OPENER}{DEEPSEEK_BEGIN}function{DEEPSEEK_SEPARATOR}{{name}}\n"
+            f"```json\n{{arguments}}\n```{DEEPSEEK_END}{_DEEPSEEK_CLOSER}"
+        ),
+        signs=(_DEEPSEEK_OPENER,),
+    ),
+    "phi4_mini_json": ToolFormat(
+        openers=("<|tool_call|>", "functools"),
+        closers=("<|/tool_call|>",),
+        call=f"<|tool_call|>[{_JSON_CALL}]<|/tool_call|>",
+        signs=(re.escape("<|/tool|>"),),
     ),
     "granite": ToolFormat(
-        openers=("<|tool_call|>", "<tool_call>"), call=f"<|tool_call|>[{_JSON_CALL}]"
+        openers=("<|tool_call|>", "<tool_call>"),
+        closers=("</tool_call>",),
+        call=f"<|tool_call|>[{_JSON_CALL}]",
+        signs=(re.escape("<|tool_call|>"),),
     ),
 }
 _ALIASES = {
     **dict.fromkeys(["qwen2", "qwen25", "qwen3"], "hermes"),
     **dict.fromkeys(["deepseekv3", "deepseek_v3", "deepseek_v31"], "deepseek"),
+    "glm47": "glm45",
     "llama3_json": "llama3",
+    "qwen3_xml": "qwen3_coder",
 }
 
 
 def tool_format(name: str, template: str) -> ToolFormat | None:
-    """The named format, or for `auto` the one that the chat template shows, if any."""
-    if name not in ("auto", ""):
-        if _ALIASES.get(name, name) not in FORMATS:
-            raise ConfigError(
-                f"tool_call_parser must be auto or one of {', '.join(FORMATS)}, not {name!r}"
-            )
-        return FORMATS[_ALIASES.get(name, name)]
-    if "<|start_header_id|>" in template and "ipython" in template:
-        return BARE
-    return next(
-        (each for each in FORMATS.values() if each.openers and each.openers[0] in template), None
-    )
+    """The format that the `tool_call_parser` setting names, or for `auto` the template's."""
+    if name in ("auto", ""):
+        return _detect(template)
+
+    form = FORMATS.get(_ALIASES.get(name, name))
+    if form is None:
+        known = ", ".join(FORMATS)
+        raise ConfigError(f"tool_call_parser must be auto or one of {known}, not {name!r}")
+    return form
+
+
+def _detect(template: str) -> ToolFormat | None:
+    for form in FORMATS.values():
+        if all(re.search(sign, template) for sign in form.signs):
+            return form
+
+    if "tool_call" in template:
+        log.warning(
+            "no parser reads the tool calls that this chat template shows; the model will be asked "
+            "for the Hermes format, unless tool_call_parser names another"
+        )
+    return None
