@@ -1,4 +1,4 @@
-"""The engine over a stand-in device that checks every page it is told to read."""
+"""The engine over a stand-in executor that checks every page it is told to read."""
 
 import random
 import zlib
@@ -19,40 +19,49 @@ PAGE = 4
 
 
 def successor(tokens):
+    """The token that the stand-in samples after these."""
     return zlib.crc32(bytes(list(tokens))) % 3
 
 
-class Device:
-    """Its keys are the tokens themselves, so a wrong or stale page changes the answer."""
+class StandIn:
+    """An executor whose keys are the tokens themselves, so a stale page changes the answer."""
 
     def __init__(self, drafts=False):
-        self.slots, self.steps, self.calls = {}, [], []
         self.drafts = drafts
         """A draft model may fill a shared page for two sequences at once."""
+        self.slots = {}
+        self.steps = []
+        """For each step, the tokens of each sequence."""
+        self.calls = []
 
     def forward(self, step):
         self.calls.append("forward")
         layout = step.layout
-        contexts = self.contexts = []
-        for row, place in step.carried.T:
-            step.tokens[row] = self.results.tokens[place]
-        assert len(set(layout.slots)) == len(layout.slots) > 0 or self.drafts
+        for row, index in step.carried.T:
+            step.tokens[row] = self.results.tokens[index]
+        assert len(layout.slots) > 0
+        assert len(set(layout.slots)) == len(layout.slots) or self.drafts
         assert layout.pages.min() > 0
         self.slots.update(zip(layout.slots.tolist(), step.tokens.tolist(), strict=True))
-        self.steps.append((layout.query_starts[1:] - layout.query_starts[:-1]).tolist())
-        for i, count in enumerate(self.steps[-1]):
-            pages, length = layout.pages[layout.page_starts[i] :], layout.context_lengths[i]
+
+        counts = (layout.query_starts[1:] - layout.query_starts[:-1]).tolist()
+        self.steps.append(counts)
+        self.contexts = []
+        for i, count in enumerate(counts):
+            pages = layout.pages[layout.page_starts[i] : layout.page_starts[i + 1]].tolist()
+            length = layout.context_lengths[i]
             context = [self.slots[pages[p // PAGE] * PAGE + p % PAGE] for p in range(length)]
-            contexts += [context[:end] for end in range(length - count + 1, length + 1)]
+            self.contexts += [context[:end] for end in range(length - count + 1, length + 1)]
 
     def sample(self, samplings, pooled_rows):
         self.calls.append("sample")
         self.results = Results([], [])
         for rows, batch in samplings:
             for row, forced in zip(rows, batch.forced.tolist(), strict=True):
-                token = successor(self.contexts[row])
-                self.results.tokens.append(token if forced < 0 else forced)
-                self.results.scores.append(Score(self.results.tokens[-1], token, []))
+                sampled = successor(self.contexts[row])
+                token = sampled if forced < 0 else forced
+                self.results.tokens.append(token)
+                self.results.scores.append(Score(token, sampled, []))
 
     def collect(self):
         self.calls.append("collect")
@@ -60,12 +69,13 @@ class Device:
 
 
 class Oracle:
-    """A proposer that is right in this share of its guesses."""
+    """A proposer that is right in a given share of its draft tokens."""
 
     cost = Cost(0.3, 0.3)
 
     def __init__(self, right):
-        self._right, self._random = right, random.Random(0)
+        self._right = right
+        self._random = random.Random(0)
 
     def offer(self, sequence):
         return Offer(64, 0.7)
@@ -73,10 +83,13 @@ class Oracle:
     def propose(self, counts):
         for sequence, count in counts.items():
             for _ in range(count):
-                sequence.guess(successor(sequence.tokens) + (self._random.random() >= self._right))
+                is_wrong = self._random.random() >= self._right
+                sequence.add_draft(successor(sequence.tokens) + is_wrong)
 
 
 class Rig:
+    """An engine over a `StandIn`, whose accounts are checked after every step."""
+
     def __init__(
         self,
         pages=100,
@@ -86,7 +99,8 @@ class Rig:
         prefix_cache=True,
         overlap=False,
         beside_streams=64,
-        device=None,
+        growth=None,
+        executor=None,
         proposers=None,
         adaptive=False,
         **pacing,
@@ -99,49 +113,64 @@ class Rig:
             prefix_cache=prefix_cache,
             max_prompt_beside_streams=beside_streams,
         )
-        self.device, self.scheduler = device or Device(), Scheduler(PagePool(pages), self.policy)
-        self.stats, proposers = DeviceStats(), proposers(self) if callable(proposers) else proposers
-        guessing = {
-            "proposers": proposers,
-            "most": 5,
-            "adaptive": adaptive,
-            "stats": self.stats,
-            **pacing,
-        }
-        speculator = proposers and Speculator(scheduler=self.scheduler, **guessing)
-        self.engine = Engine(self.scheduler, self.device, overlap=overlap, speculator=speculator)
+        self.executor = executor or StandIn()
+        self.scheduler = Scheduler(PagePool(pages, growth), self.policy)
+        self.stats = DeviceStats()
+
+        speculator = None
+        if proposers:
+            speculator = Speculator(
+                scheduler=self.scheduler,
+                proposers=proposers(self) if callable(proposers) else proposers,
+                most=5,
+                adaptive=adaptive,
+                stats=self.stats,
+                **pacing,
+            )
+        self.engine = Engine(self.scheduler, self.executor, overlap=overlap, speculator=speculator)
         self.events = defaultdict(list)
         self.admission = Admission(
             vocab_size=256,
-            context=999,
+            context=9999,
             pool_tokens=pages * PAGE,
             eos_tokens=frozenset(),
             sampling_defaults={},
             seeds=random.Random(0),
         )
 
+    def request(self, prompt, max_tokens=1, **params):
+        return self.admission.admit(list(prompt), SamplingParams(max_tokens=max_tokens, **params))
+
     def add(self, prompt, max_tokens=1, **params):
-        request = self.admission.admit(
-            list(prompt), SamplingParams(max_tokens=max_tokens, **params)
-        )
-        self.engine.add(request)
+        [request] = self.add_together([prompt], max_tokens, **params)
         return request
 
+    def add_together(self, prompts, max_tokens=1, **params):
+        """Submit them in one call."""
+        requests = [self.request(prompt, max_tokens, **params) for prompt in prompts]
+        self.engine.add(*requests)
+        return requests
+
     def step(self):
+        """Returns the request id of each event."""
         events = self.engine.step() if self.engine.requests else []
         for event in events:
             self.events[event.request_id, event.choice].append(event)
-        lanes, pool = self.scheduler.lanes.values(), self.scheduler.pool
-        assert pool.holders == Counter(
-            page for lane in lanes for each in lane.running for page in each.pages
-        )
-        assert pool.free + len(pool.holders) == pool.size
-        assert not any(each.pages for lane in lanes for each in lane.waiting)
+
+        queues = self.scheduler.queues.values()
+        running = [sequence for queue in queues for sequence in queue.running]
+        held = Counter(page for sequence in running for page in sequence.pages)
+        assert self.scheduler.pool.holders == held
+        assert not any(sequence.pages for queue in queues for sequence in queue.line)
         return [event.request_id for event in events]
 
-    def finish(self):
-        for _ in range(5000):
-            if not self.engine.requests:
-                return
+    def steps_until_done(self, request):
+        for count in range(5000):
+            if request.id not in self.engine.requests:
+                return count
             self.step()
         raise AssertionError("the engine is stuck")
+
+    def finish(self):
+        for choices in list(self.engine.requests.values()):
+            self.steps_until_done(choices.request)

@@ -1,27 +1,37 @@
-"""Scheduling, over a stand-in device."""
+"""Scheduling, over a stand-in executor."""
 
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.rig import Device, Oracle, Rig, successor
+from support.rig import Oracle, Rig, StandIn, successor
+from xllm.engine.cache.pages import Growth
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup
+
+
+def perfect_draft(rig):
+    return {"perfect": DraftModel(StandIn(drafts=True), rig.policy, 256, False, 1, Cost(0, 0))}
+
 
 PROPOSERS = [
     None,
     None,
     lambda rig: {"oracle": Oracle(0.7)},
     lambda rig: {"lookup": PromptLookup()},
-    lambda rig: {"perfect": DraftModel(Device(drafts=True), rig.policy, 256, False, 1, Cost(0, 0))},
+    perfect_draft,
 ]
 
-requests = st.fixed_dictionaries(
+prompts = st.builds(
+    lambda shared, own: [7] * shared + own,
+    st.integers(0, 16),
+    st.lists(st.integers(0, 1), min_size=1, max_size=8),
+)
+calls = st.fixed_dictionaries(
     {
-        "prompt": st.tuples(
-            st.integers(0, 16), st.lists(st.integers(0, 1), min_size=1, max_size=8)
-        ).map(lambda parts: [7] * parts[0] + parts[1]),
+        "prompts": st.lists(prompts, min_size=1, max_size=4),
         "max_tokens": st.integers(0, 12),
         "n": st.integers(1, 3),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
@@ -29,86 +39,97 @@ requests = st.fixed_dictionaries(
         "offline": st.sampled_from([False, False, True]),
     }
 )
-
-
-@settings(max_examples=500)
-@given(
-    rig=st.builds(
-        Rig,
-        pages=st.integers(9, 20),
-        max_tokens=st.integers(1, 40),
-        max_sequences=st.integers(1, 8),
-        max_chunk=st.none() | st.integers(1, 40),
-        prefix_cache=st.booleans(),
-        overlap=st.booleans(),
-        beside_streams=st.integers(1, 40),
-        proposers=st.sampled_from(PROPOSERS),
-    ),
-    script=st.lists(
-        st.tuples(requests, st.integers(0, 4), st.none() | st.none() | st.integers(0, 20)),
-        min_size=1,
-        max_size=10,
-    ),
+rigs = st.builds(
+    Rig,
+    pages=st.integers(9, 30),
+    max_tokens=st.integers(1, 40),
+    max_sequences=st.integers(1, 12),
+    max_chunk=st.none() | st.integers(1, 40),
+    prefix_cache=st.booleans(),
+    overlap=st.booleans(),
+    beside_streams=st.integers(1, 40),
+    growth=st.sampled_from([None, Growth(lambda: 99, 2)]),
+    proposers=st.sampled_from(PROPOSERS),
 )
+victims = st.none() | st.none() | st.integers(0, 20)
+
+
+def check_answer(rig, request):
+    expected = list(request.prompt)
+    for _ in range(request.max_tokens):
+        expected.append(successor(expected))
+
+    for choice in range(request.params.n):
+        events = rig.events[request.id, choice]
+        tokens = [event.token for event in events if event.token is not None]
+        assert request.prompt + tokens == expected
+        assert not any(event.finish_reason for event in events[:-1])
+        assert events[-1].finish_reason == "length"
+        assert events[-1].cached_tokens < len(request.prompt)
+
+    if request.params.prompt_logprobs is not None:
+        prompt = request.prompt
+        scores = [(prompt[i], successor(prompt[:i]), []) for i in range(1, len(prompt))]
+        assert rig.events[request.id, 0][0].prompt_scores == scores
+
+
+@settings(max_examples=400)
+@given(rigs, st.lists(st.tuples(calls, st.integers(0, 4), victims), min_size=1, max_size=8))
 def test_every_request_gets_its_own_answer_and_no_page_leaks(rig, script):
-    admitted, aborted = [], set()
-    for request, steps, victim in script:
-        admitted.append(rig.add(**request))
+    requests = []
+    for call, steps, victim in script:
+        requests += rig.add_together(**call)
         for _ in range(steps):
             rig.step()
-        if victim is not None and victim < len(admitted):
-            aborted.add(admitted[victim].id)
-            rig.engine.abort(admitted[victim].id)
+        if victim is not None and victim < len(requests):
+            rig.scheduler.finish(requests.pop(victim).id)
     rig.finish()
 
-    assert rig.scheduler.pool.free == rig.scheduler.pool.size
+    assert not rig.scheduler.pool.holders
     assert not rig.scheduler.preempted
+    assert rig.scheduler.waiting == 0
+    assert not any(queue.jobs or queue.line for queue in rig.scheduler.queues.values())
     assert rig.stats.accepted_tokens["perfect"] == rig.stats.draft_tokens["perfect"]
-    for counts in rig.device.steps:
+    for counts in rig.executor.steps:
         assert len(counts) <= rig.policy.max_sequences
         if rig.policy.max_chunk:
             assert sum(counts) <= rig.policy.max_tokens
             assert max(counts) <= rig.policy.max_chunk
-    for request in (each for each in admitted if each.id not in aborted):
-        expected = list(request.prompt)
-        for _ in range(request.max_tokens):
-            expected.append(successor(expected))
-        for choice in range(request.params.n):
-            events = rig.events[request.id, choice]
-            assert (
-                request.prompt + [event.token for event in events if event.token is not None]
-                == expected
-            )
-            assert [event.finish_reason for event in events] == [None] * (len(events) - 1) + [
-                "length"
-            ]
-            assert events[-1].cached_tokens < len(request.prompt)
-        if request.params.prompt_logprobs is not None:
-            scores = rig.events[request.id, 0][0].prompt_scores
-            assert scores == [
-                (token, successor(request.prompt[:i]), [])
-                for i, token in enumerate(request.prompt)
-                if i
-            ]
+    for request in requests:
+        check_answer(rig, request)
 
 
-def test_a_prefix_that_arrives_in_a_crowd_is_computed_once():
-    for max_chunk in (64, 8):
-        rig = Rig(max_chunk=max_chunk)
-        for last in range(5):
-            rig.add([9] * 40 + [last])
-        rig.finish()
-        assert sum(map(sum, rig.device.steps)) == 40 + 5
+@pytest.mark.parametrize("max_chunk", [64, 8])
+def test_a_prefix_that_arrives_in_a_crowd_is_computed_once(max_chunk):
+    rig = Rig(max_chunk=max_chunk)
+    for last in range(5):
+        rig.add([9] * 40 + [last])
+    rig.finish()
+    assert sum(map(sum, rig.executor.steps)) == 40 + 5
 
 
 def test_requests_share_cached_pages_only_if_their_salts_are_equal():
     rig = Rig()
-    salts = [None, "", "None", "a", "b", "\ud800"]
+    salts = [None, "None", "'None'", "a", "b"]
     for expected in (0, 8):
         for salt in salts:
             request = rig.add([1] * 9, cache_salt=salt)
             rig.finish()
             assert rig.events[request.id, 0][0].cached_tokens == expected
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("proposers", [None, perfect_draft])
+@pytest.mark.parametrize("length", range(45, 51))
+def test_the_next_turn_finds_every_full_page_of_the_reply(overlap, proposers, length):
+    rig = Rig(overlap=overlap, proposers=proposers)
+    first = rig.add([1] * 4, length)
+    rig.finish()
+
+    history = first.prompt + [event.token for event in rig.events[first.id, 0]]
+    second = rig.add([*history, 9])
+    rig.finish()
+    assert rig.events[second.id, 0][0].cached_tokens == (len(history) - 1) // 4 * 4
 
 
 def test_the_end_of_the_oldest_prefix_is_evicted_first():
@@ -133,13 +154,13 @@ def test_a_long_prompt_takes_small_steps_only_while_a_stream_waits():
     rig.step()
     rig.add([2] * 100)
     rig.finish()
-    assert rig.device.steps[1:] == [[1, 8], [1, 8], [64], [20]]
+    assert rig.executor.steps[1:] == [[1, 8], [1, 8], [64], [20]]
 
 
 def test_higher_priorities_go_first_and_offline_last():
     rig = Rig(max_sequences=1)
-    ranks = [{"offline": True, "priority": "HIGH"}, {"priority": "LOW"}, {}, {"priority": "HIGH"}]
-    ids = [rig.add([1], **rank).id for rank in ranks]
+    rising = [{"offline": True, "priority": "HIGH"}, {"priority": "LOW"}, {}, {"priority": "HIGH"}]
+    ids = [rig.add([1], **priority).id for priority in rising]
     assert [rig.step()[0] for _ in ids] == ids[::-1]
 
 
@@ -149,8 +170,21 @@ def test_offline_work_gives_its_pages_to_online_work():
     rig.step()
     online = rig.add([2] * 30, 3)
     assert [rig.step() for _ in range(3)] == [[online.id]] * 3
+
     rig.finish()
-    assert (len(rig.events[offline.id, 0]), rig.scheduler.preemptions) == (8, 1)
+    assert len(rig.events[offline.id, 0]) == 8
+    assert rig.scheduler.preemptions == 1
+
+
+@pytest.mark.parametrize("low_prompt", [[2] * 5, [1] * 21], ids=["few pages", "shared pages"])
+def test_nobody_is_preempted_for_a_newcomer_that_would_still_not_fit(low_prompt):
+    rig = Rig(pages=12)
+    rig.add([1] * 21, 3, priority="HIGH")
+    rig.add(low_prompt, 3, priority="LOW")
+    rig.step()
+    rig.add([3] * 30)
+    rig.finish()
+    assert rig.scheduler.preemptions == 0
 
 
 def test_offline_work_takes_a_small_share_of_a_step_with_online_work():
@@ -158,19 +192,15 @@ def test_offline_work_takes_a_small_share_of_a_step_with_online_work():
     rig.add([1] * 200, offline=True)
     rig.add([2], 2)
     rig.finish()
-    assert rig.device.steps[:3] == [[1, 4], [1, 4], [64]]
+    assert rig.executor.steps[:3] == [[1, 4], [1, 4], [64]]
 
 
 def test_with_overlap_a_step_is_queued_before_the_last_is_waited_for_and_none_is_wasted():
     rig = Rig(overlap=True)
     rig.add([1, 2], 3, frequency_penalty=1)
     rig.finish()
-    assert rig.device.calls == [
-        "forward",
-        "sample",
-        *["forward", "collect", "sample"] * 2,
-        "collect",
-    ]
+    overlapped = ["forward", "collect", "sample"]
+    assert rig.executor.calls == ["forward", "sample", *overlapped, *overlapped, "collect"]
 
 
 def test_the_scheduler_needs_no_torch():

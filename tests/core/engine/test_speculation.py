@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.checkpoints import PROSE, VOCAB, write_checkpoint
-from support.rig import Device, Oracle, Rig
+from support.rig import Oracle, Rig, StandIn
 from support.servers import in_thread, metrics
 from xllm import LLM, SamplingParams
 from xllm.engine.speculation.estimates import Curve
@@ -12,7 +12,7 @@ from xllm.engine.speculation.proposers import PromptLookup
 from xllm.errors import ConfigError
 
 
-class Timed(Device):
+class Timed(StandIn):
     """A step takes a second until it has so many rows, and then longer in proportion."""
 
     def __init__(self, free_rows):
@@ -37,7 +37,7 @@ def seconds(free_rows, sequences, right=None, cost=0.0, overlap=False):
         if right is None
         else {"proposers": {"it": Costly(right)}, "adaptive": True, "clock": lambda: device.now}
     )
-    rig = Rig(pages=2000, device=device, overlap=overlap, **guessing)
+    rig = Rig(pages=2000, executor=device, overlap=overlap, **guessing)
     for first in range(sequences):
         rig.add([first], 400)
     rig.finish()
@@ -70,7 +70,7 @@ def test_a_size_that_was_sampled_during_a_stall_gets_another_chance():
 def test_lookup_continues_the_longest_repeat():
     rig = Rig()
     request = rig.add([5, 1, 2, 3, 4, 6, 7, 9, 2, 3, 4, 8, 5, 1, 2, 3, 4], 9)
-    [sequence] = rig.engine.requests[request.id].values()
+    [sequence] = rig.engine.requests[request.id].sequences.values()
     PromptLookup().propose({sequence: 3})
     assert list(sequence.tokens[17:]) == [6, 7, 9]
 

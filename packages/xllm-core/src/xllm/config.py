@@ -165,10 +165,11 @@ class EngineConfig:
     tool_call_parser: str = setting(
         "auto",
         TEXT,
-        "how the model writes tool calls: auto, hermes, llama3, mistral, deepseek or granite",
+        "how the model writes tool calls: auto, hermes, qwen3_coder, glm45, llama3, mistral, "
+        "deepseek, granite or phi4_mini_json",
     )
     reasoning_parser: str = setting(
-        "auto", TEXT, "how the model marks its reasoning: auto, think or none"
+        "auto", TEXT, "how the model marks its reasoning: auto, think, mistral or none"
     )
     limit_image_per_prompt: int = setting(8, integer(0), "most images in a conversation")
     allowed_image_hosts: str = setting(

@@ -1,4 +1,4 @@
-"""One step after another: schedule, execute, and turn the results into events."""
+"""The engine's step: schedule, execute, and turn the results into events."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -19,7 +19,7 @@ _NOT_FINITE = (
 
 
 class Engine:
-    """Not thread-safe: `EngineLoop` gives it a thread of its own."""
+    """A scheduler and an executor, run step by step. Not thread-safe: see `EngineLoop`."""
 
     def __init__(
         self,
@@ -29,112 +29,131 @@ class Engine:
         overlap: bool = False,
         speculator: Speculator | None = None,
     ) -> None:
-        self.scheduler, self._executor, self._overlap, self._speculator = (
-            scheduler,
-            executor,
-            overlap,
-            speculator,
-        )
-        self._in_flight: SamplePlan | None = None  # of the step in flight
-        self.requests: dict[str, dict[int, Sequence]] = {}
-        """The unfinished choices of each unfinished request."""
+        self.scheduler = scheduler
+        self.requests = scheduler.requests
+        """Those that are unfinished, by id."""
+        self._executor = executor
+        self._overlap = overlap
+        self._speculator = speculator
+        self._in_flight: SamplePlan | None = None
 
-    def add(self, request: Request) -> None:
-        choices = self.requests[request.id] = {
-            i: Sequence(request, i) for i in range(request.params.n)
-        }
-        for sequence in choices.values():
-            self.scheduler.add(sequence)
-
-    def abort(self, request_id: str, choice: int | None = None) -> None:
-        """Drop one choice or all of them. What has finished already is left alone."""
-        choices = self.requests.get(request_id, {})
-        for index in list(choices) if choice is None else [choice]:
-            if sequence := choices.pop(index, None):
-                self.scheduler.remove(sequence)
-        if not choices:
-            self.requests.pop(request_id, None)
+    def add(self, *requests: Request) -> None:
+        """Queue the requests of one call, which get one share of the engine between them."""
+        self.scheduler.add(*requests)
 
     def step(self) -> list[TokenEvent]:
-        """With overlap, the events are those of the step before, which are gathered while this one runs.
+        """Run one step. With overlap, the events are those of the step before.
 
-        Sampling is queued only after that, so penalties and grammars always see the latest token.
+        Those are collected between this step's forward pass and its sampling, so penalties and
+        grammars always see the latest token.
         """
-        chunks, speculator = self.scheduler.schedule(), self._speculator
+        chunks = self.scheduler.schedule()
         if not chunks:
-            return self._retire()
+            return self._collect() + self._fail_out_of_memory()
+
+        speculator = self._speculator
         if speculator:
-            chunks = speculator.extend(chunks, may_guess=self._in_flight is None)
+            chunks = speculator.extend(chunks, may_draft=self._in_flight is None)
         self._executor.forward(build_step(chunks, self.scheduler.policy.page_size))
-        events = self._retire()
+        events = self._collect()
+
         self._in_flight = build_sample_plan(chunks)
         self._executor.sample(self._in_flight.samplings, self._in_flight.pooled_rows)
         if not self._overlap or (speculator and speculator.needs_tokens(chunks)):
-            events += self._retire()
+            events += self._collect()
         if speculator:
             speculator.settle()
         return events
 
-    def _retire(self) -> list[TokenEvent]:
-        if self._in_flight is None:
+    def _collect(self) -> list[TokenEvent]:
+        """The events of the step in flight, if there is one."""
+        plan = self._in_flight
+        if plan is None:
             return []
-        sample_plan, self._in_flight, (tokens, scores, hidden) = (
-            self._in_flight,
-            None,
-            self._executor.collect(),
-        )
-        events = [] if hidden is None else list(self._pool(sample_plan.pooled_for, hidden))
-        for (sequence, guess), token, score in zip(
-            sample_plan.sampled_for, tokens, scores, strict=True
-        ):
-            request, scored = sequence.request, sequence.prompt_scores
-            if sequence.finished or (guess and not sequence.confirm(guess)):
+        self._in_flight = None
+        results = self._executor.collect()  # blocks until the device has sampled
+
+        events: list[TokenEvent] = []
+        if results.hidden is not None:
+            events += self._pool(plan.pooled_for, results.hidden)
+
+        samples = zip(plan.sampled_for, results.tokens, results.scores, strict=True)
+        for (sequence, draft), token, score in samples:
+            if sequence.finished or (draft and not sequence.accept_draft(draft)):
                 continue
-            try:
-                if token < 0:
-                    raise GenerationError(_NOT_FINITE)
-                if scored is not None and score and len(scored) + 1 < len(request.prompt):
-                    scored.append(score)
-                else:
-                    events.append(self._commit(sequence, token, score))
-            except GenerationError as error:
-                self.abort(request.id)
-                events.append(TokenEvent(request.id, sequence.choice, error=str(error)))
+            scores = sequence.prompt_scores
+            if token < 0:
+                events.append(self._fail(sequence, _NOT_FINITE))
+            elif scores is not None and score and len(scores) + 1 < len(sequence.request.prompt):
+                scores.append(score)
+            else:
+                events.append(self._commit(sequence, token, score))
         return events
+
+    def _commit(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
+        """Put a sampled token in the place of its placeholder."""
+        request = sequence.request
+        sequence.tokens[-1] = token
+        sequence.in_flight = None
+
+        event = TokenEvent(request.id, sequence.choice, cached_tokens=sequence.cached)
+        event.prompt_scores = sequence.prompt_scores
+        sequence.prompt_scores = None
+        if request.max_tokens:
+            event.token = token
+            event.score = score
+        if event.token in request.stop_tokens:
+            event.finish_reason = "stop"
+        elif len(sequence.tokens) >= sequence.max_length:
+            event.finish_reason = "length"
+
+        if event.finish_reason:
+            self.scheduler.finish(request.id, sequence.choice)
+        else:
+            try:
+                sequence.sampling.accept(token)
+            except GenerationError as error:
+                return self._fail(sequence, str(error), error.field)
+        if request.constraint:
+            sequence.job.mask_seconds = sequence.sampling.mask_seconds
+        return event
 
     def _pool(
         self, sequences: list[tuple[Sequence, int]], hidden: NDArray[np.float32]
     ) -> Iterator[TokenEvent]:
+        """Add up the hidden states of embedding requests, and finish those that are complete."""
         rows = iter(hidden.astype(np.float64))
         for sequence, count in sequences:
-            sequence.pooled_sum = sum(
-                islice(rows, count), sequence.pooled_sum
-            )  # in order, so chunks change no bit
+            # Row by row, so that chunking changes no bit.
+            sequence.pooled_sum = sum(islice(rows, count), sequence.pooled_sum)
             sequence.pooled_rows += count
-            request = sequence.request
-            if not sequence.finished and (
-                request.pooling == "last" or sequence.pooled_rows == len(request.prompt)
-            ):
-                self.abort(request.id)
-                pooled = sequence.pooled_sum / sequence.pooled_rows
-                error = None if np.isfinite(pooled).all() else _NOT_FINITE
-                yield TokenEvent(
-                    request.id, 0, None, None, "stop", sequence.cached, pooled=pooled, error=error
-                )
 
-    def _commit(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
-        request = sequence.request
-        event = TokenEvent(request.id, sequence.choice, cached_tokens=sequence.cached)
-        event.prompt_scores, sequence.prompt_scores = sequence.prompt_scores, None
-        sequence.tokens[-1], sequence.in_flight = token, None
-        if request.max_tokens:
-            event.token, event.score = token, score
-        if event.token in request.stop_tokens:
-            event.finish_reason = "stop"
-        elif len(sequence.tokens) >= sequence.longest:
-            event.finish_reason = "length"
-        if event.finish_reason:
-            self.abort(request.id, sequence.choice)
-        else:
-            sequence.sampling.accept(token)
-        return event
+            request = sequence.request
+            is_complete = request.pooling == "last" or sequence.pooled_rows == len(request.prompt)
+            if sequence.finished or not is_complete:
+                continue
+            pooled = sequence.pooled_sum / sequence.pooled_rows
+            if not np.isfinite(pooled).all():
+                yield self._fail(sequence, _NOT_FINITE)
+                continue
+            yield TokenEvent(
+                request.id, 0, finish_reason="stop", cached_tokens=sequence.cached, pooled=pooled
+            )
+            self.scheduler.finish(request.id)
+
+    def _fail_out_of_memory(self) -> list[TokenEvent]:
+        events = []
+        while self.scheduler.out_of_memory:
+            sequence = self.scheduler.out_of_memory.pop()
+            if not sequence.finished:
+                reason = (
+                    f"the machine has too little free memory for the KV cache of "
+                    f"{sequence.committed} tokens; other programs have taken it since start-up"
+                )
+                events.append(self._fail(sequence, reason))
+        return events
+
+    def _fail(self, sequence: Sequence, reason: str, field: str | None = None) -> TokenEvent:
+        """End the whole request of a sequence with an error."""
+        self.scheduler.finish(sequence.request.id)
+        return TokenEvent(sequence.request.id, sequence.choice, error=reason, error_field=field)

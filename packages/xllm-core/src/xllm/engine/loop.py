@@ -88,11 +88,10 @@ class EngineLoop:
         return True
 
     def _add(self, requests: list[Request]) -> None:
-        for request in requests:
-            self.engine.add(request)
+        self.engine.add(*requests)
 
     def _abort(self, request_id: str, choice: int | None) -> None:
-        self.engine.abort(request_id, choice)
+        self.engine.scheduler.finish(request_id, choice)
         self._forget_if_done(request_id)
 
     def _deliver(self, events: list[TokenEvent]) -> None:
@@ -101,7 +100,7 @@ class EngineLoop:
                 if sink := self._sinks.get(event.request_id):
                     sink(event)
             except RuntimeError:  # its event loop has closed
-                self.engine.abort(event.request_id)
+                self.engine.scheduler.finish(event.request_id)
         for event in events:
             self._forget_if_done(event.request_id)
 

@@ -14,8 +14,8 @@ class Constraint(Protocol):
     """A grammar in some state."""
 
     @property
-    def mask(self) -> bytes:
-        """A bit for each token that may come next, in little-endian 32-bit words."""
+    def mask(self) -> bytes | None:
+        """A bit for each token that may come next, in little-endian 32-bit words. `None` is all."""
 
     def fork(self) -> "Constraint": ...
 
@@ -73,3 +73,5 @@ class TokenEvent:
     pooled: NDArray[np.float64] | None = None
     error: str | None = None
     """Ends the whole request."""
+    error_field: str | None = None
+    """The request's own field that is at fault, if one is."""

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import itertools
 import math
+import time
 from array import array
 from collections import Counter
 from typing import NamedTuple
@@ -77,6 +78,8 @@ class SamplingState:
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         self._generated = 0
+        self.mask_seconds = 0.0
+        """What the grammar took for the latest token."""
         # Built on first use, so that choices which wait hold no copies.
         self._edits: Edits | None = None
         self._constraint: Constraint | None = None
@@ -92,7 +95,9 @@ class SamplingState:
     def accept(self, token: int) -> None:
         self._generated += 1
         if self._constraint:
+            started = time.thread_time()
             self._constraint.advance(token)
+            self.mask_seconds = time.thread_time() - started
         if self._penalised:
             self._counts[token] += 1
             self._update(token)
@@ -108,7 +113,8 @@ class SamplingState:
         if self._edits and (self._penalised or self._request.params.min_tokens):
             other._edits, other._counts = self._edits.copy(), self._counts.copy()
         if self._constraint:
-            if not self._constraint.mask[token // 8] >> token % 8 & 1:
+            mask = self._constraint.mask
+            if mask is not None and not (mask[token // 8] >> (token % 8)) & 1:
                 return None
             other._constraint = self._constraint.fork()
         try:

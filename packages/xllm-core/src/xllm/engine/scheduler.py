@@ -1,15 +1,21 @@
-"""Decides what each step computes.
+"""The scheduler, which decides what each step computes.
 
-There is no prefill or decode phase: a step's budget goes, by rank and then in order of arrival, to
-the tokens that each sequence has not computed yet.
+There is no prefill or decode phase. A step's token budget goes to one priority after another, and
+within a priority it is shared between the jobs: their next tokens, and chunks of their prompts.
 """
 
-from collections import OrderedDict
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from attrs import Factory, define, frozen
 
+from xllm.engine.cache.manager import CacheManager
 from xllm.engine.cache.pages import PagePool
+from xllm.engine.mask_budget import MaskBudget
+from xllm.engine.messages import Request
+from xllm.engine.queues import Choices, Job, Queue, estimate_backlog, round_robin
 from xllm.engine.sequence import Sequence
 from xllm.params import PRIORITIES
 
@@ -26,6 +32,8 @@ class Chunk(NamedTuple):
 
 @frozen(kw_only=True)
 class Policy:
+    """The limits of a step."""
+
     page_size: int
     max_tokens: int
     max_sequences: int
@@ -33,172 +41,303 @@ class Policy:
     """`None` never splits a prompt: one that exceeds the budget is the only prompt of its step."""
     prefix_cache: bool
     max_prompt_beside_streams: int
-    """Prompt tokens in a step while an online sequence waits for its next token."""
+    """While replies stream: the prompt tokens in a step, and likewise bulk jobs' next tokens."""
 
 
 @define
-class Lane:
-    """The sequences of one rank, in order of arrival."""
+class _Step:
+    """The step that is being scheduled."""
 
-    running: dict[Sequence, None] = Factory(dict)
-    waiting: OrderedDict[Sequence, None] = Factory(OrderedDict)
+    number: int
+    budget: int
+    prompt_budget: int
+    masks: MaskBudget = Factory(MaskBudget)
+    chunks: list[Chunk] = Factory(list)
+    admitting: bool = True
+    """False once a sequence has found no room, which later ones must not take from it."""
+    has_stream: bool = False
+    """Whether a job that is not bulk runs, at the priorities scheduled so far."""
 
 
 class Scheduler:
+    """Continuous batching with priorities, chunked prefill, prefix caching and preemption."""
+
     def __init__(self, pool: PagePool, policy: Policy) -> None:
-        self.pool, self.policy = pool, policy
-        self.lanes = {
-            (offline, level): Lane()
+        self.pool = pool
+        self.policy = policy
+        self.queues = {
+            (offline, level): Queue(offline=offline)
             for offline in (False, True)
             for level in sorted(PRIORITIES.values())
         }
+        """By priority, the highest first."""
+        self.requests: dict[str, Choices] = {}
+        """Those that are unfinished."""
         self.preempted: set[Sequence] = set()
-        self.preemptions = self._prompt_budget = 0
+        self.preemptions = 0
+        self.out_of_memory: list[Sequence] = []
+        """Sequences that the machine has no memory for even alone. The engine must fail them."""
+        self._unfinished = 0
+        self._step = _Step(0, 0, 0)
+        self._cache = CacheManager(
+            pool,
+            policy.page_size,
+            prefix_cache=policy.prefix_cache,
+            running=[queue.running for queue in self.queues.values()],
+        )
 
     @property
     def running(self) -> int:
-        return sum(len(lane.running) for lane in self.lanes.values())
+        return sum(len(queue.running) for queue in self.queues.values())
 
     @property
     def waiting(self) -> int:
-        return sum(len(lane.waiting) for lane in self.lanes.values())
+        return self._unfinished - self.running
 
-    def add(self, sequence: Sequence) -> None:
-        self.lanes[sequence.rank].waiting[sequence] = None
+    def add(self, *requests: Request) -> None:
+        """Queue the requests of one call, which get one share of the engine between them."""
+        by_queue = defaultdict(list)
+        for request in requests:
+            priority = request.params.offline, PRIORITIES[request.params.priority]
+            by_queue[self.queues[priority]].append(request)
 
-    def remove(self, sequence: Sequence) -> None:
-        lane, sequence.finished = self.lanes[sequence.rank], True
-        lane.waiting.pop(sequence, None)
-        lane.running.pop(sequence, None)
-        self.preempted.discard(sequence)
-        self._release(sequence)
+        for queue, own in by_queue.items():
+            job = Job(own, queue)
+            self.requests.update(job.unstarted)
+            self._unfinished += job.unfinished
+            queue.add(job)
+
+    def finish(self, request_id: str, choice: int | None = None) -> None:
+        """End a request, or one choice that has started. What has ended already is left alone."""
+        choices = self.requests.get(request_id)
+        if choices is None:
+            return
+        queue = choices.job.queue
+        if choice is None:
+            self._unfinished -= choices.unstarted
+            queue.remove_unstarted(choices)
+
+        for index in list(choices.sequences) if choice is None else [choice]:
+            if sequence := choices.sequences.pop(index, None):
+                sequence.finished = True
+                queue.remove(sequence)
+                self.preempted.discard(sequence)
+                self._cache.free(sequence)
+                self._unfinished -= 1
+        if not choices.sequences and not choices.unstarted:
+            del self.requests[request_id]
 
     def schedule(self) -> list[Chunk]:
-        """The next step. It must be run, since the pages that it fills are in the prefix cache from now on."""
-        chunks: list[Chunk] = []
-        budget, size, admitting = self.policy.max_tokens, self.policy.page_size, True
-        streaming = any(
-            each.generated
-            for rank, lane in self.lanes.items()
-            if not rank[0]
-            for each in lane.running
-        )
-        self._prompt_budget = self.policy.max_prompt_beside_streams if streaming else budget
-        for rank, lane in self.lanes.items():
-            if rank[0] and chunks and not chunks[0].sequence.rank[0]:
-                spent = sum(end - start for sequence, start, end in chunks if sequence.rank[0])
-                budget = min(budget, self.policy.max_tokens // _OFFLINE_SHARE - spent)
-            for sequence in list(lane.running):
-                if budget <= 0 or sequence not in lane.running:
-                    break
-                count = self._chunk_size(sequence, budget)
-                if count == 1 and sequence.computed % size not in (
-                    0,
-                    size - 1,
-                ):  # most steps touch no page
-                    sequence.computed += 1
-                    chunks.append(Chunk(sequence, sequence.computed - 1, sequence.computed))
-                    budget -= 1
-                    continue
-                while (
-                    sequence in lane.running
-                    and self._missing_pages(sequence, count) > self.pool.free
-                ):
-                    self._preempt()
-                if count and sequence in lane.running:
-                    chunks.append(self._take(sequence, count))
-                    budget -= count
-            while lane.waiting and budget > 0 and admitting:
-                sequence = next(iter(lane.waiting))
-                count = self._chunk_size(sequence, budget)
-                crowded = count > budget and any(
-                    end - start > 1 or other.rank < rank for other, start, end in chunks
-                )
-                if admitting := count > 0 and not crowded and self._make_room(sequence):
-                    lane.running[lane.waiting.popitem(last=False)[0]] = None
-                    self.preempted.discard(sequence)
-                    chunks.append(self._take(sequence, count))
-                    budget -= count
-                else:
-                    self._release(sequence)
-        return chunks
+        """The next step. It must be run, since the prefix cache has its pages from now on."""
+        queues = [queue for queue in self.queues.values() if queue.jobs]
+        step = _Step(self._step.number + 1, self.policy.max_tokens, self._prompt_budget(queues))
+        self._step = step
+
+        for queue in queues:
+            if not queue.offline:
+                self._schedule_queue(queue)
+        if step.chunks:
+            step.budget = min(step.budget, self.policy.max_tokens // _OFFLINE_SHARE)
+        for queue in queues:
+            if queue.offline:
+                self._schedule_queue(queue)
+        return step.chunks
 
     def reserve(self, sequence: Sequence, count: int) -> int:
-        """Room for up to so many tokens beyond those scheduled, as far as pages are free. Returns how many fit."""
-        for _ in range(min(self._missing_pages(sequence, count), self.pool.free)):
-            sequence.pages.append(self.pool.allocate())
+        """Make room for up to so many draft tokens, without preempting. Returns how many fit."""
+        missing = self._cache.missing_pages(sequence, count)
+        self._cache.allocate(sequence, missing - self._cache.shortage(missing))
         return min(count, len(sequence.pages) * self.policy.page_size - sequence.computed)
 
-    def _chunk_size(self, sequence: Sequence, budget: int) -> int:
-        """How many tokens to compute, after taking what the prefix cache has."""
-        if (pending := sequence.pending) <= 1:
-            return pending
-        if self.policy.prefix_cache:
-            self._reuse_prefix(sequence)
-        limit = self.policy.max_chunk
-        return (
-            sequence.pending
-            if limit is None
-            else min(sequence.pending, limit, budget, self._prompt_budget)
-        )
+    def _prompt_budget(self, queues: list[Queue]) -> int:
+        """Small while an online reply is under way, unless a bulk job has the engine to itself."""
+        online = chain.from_iterable(queue.running for queue in queues if not queue.offline)
+        replying = next((sequence for sequence in online if sequence.generated), None)
+        if replying is None:
+            return self.policy.max_tokens
+        if replying.job.is_bulk and sum(queue.jobs for queue in queues) == 1:
+            return self.policy.max_tokens
+        return self.policy.max_prompt_beside_streams
 
-    def _missing_pages(self, sequence: Sequence, count: int) -> int:
-        return -(-(sequence.computed + count) // self.policy.page_size) - len(sequence.pages)
+    def _schedule_queue(self, queue: Queue) -> None:
+        """Decoding has first call on the budget, but is scheduled last: prefill may preempt it."""
+        step = self._step
+        if step.budget <= 0:
+            return
+        decoding, prefilling = self._split_running(queue)
+        held_back = set(step.masks.take(decoding))
+        if held_back:
+            decoding = [sequence for sequence in decoding if sequence not in held_back]
 
-    def _reuse_prefix(self, sequence: Sequence) -> None:
-        """Skip the pages that the cache has. Done on every step, so that prompts which start alike share the work."""
-        size = self.policy.page_size
-        for index in range(sequence.computed // size, sequence.first_needed // size):
-            page = self.pool.share(sequence.page_hash(index, size))
-            if page is None:
-                break
-            self.pool.release(sequence.pages[index:])
-            del sequence.pages[index:]
-            sequence.pages.append(page)
-            if not sequence.preempted:
-                sequence.cached += (index + 1) * size - sequence.computed
-            sequence.computed = (index + 1) * size
+        for_decoding = step.budget
+        if queue.jobs > 1 and (prefilling or queue.line):
+            for_decoding -= min(self.policy.max_prompt_beside_streams, step.budget // 2)
+        width = self._decode_width(queue, decoding)
+        for_decoding = min(for_decoding, width)
+        if for_decoding < len(decoding):
+            decoding = round_robin(decoding)
+            held_back.update(decoding[for_decoding:])
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Whether a waiting sequence fits with all its tokens, if need be at the cost of lower ranks."""
-        while (
-            self.running >= self.policy.max_sequences
-            or self._missing_pages(sequence, sequence.pending) > self.pool.free
-        ):
-            if not any(lane.running for rank, lane in self.lanes.items() if rank > sequence.rank):
-                return False
-            self._preempt()
-        return True
+        step.budget -= for_decoding
+        prompts = self._prefill(queue, prefilling, {sequence.job for sequence in held_back})
+        left_over = max(step.budget, 0)
+        step.budget += for_decoding
 
-    def _preempt(self) -> None:
-        """Send the latest arrival of the lowest rank back to the head of its queue."""
-        lane = next(lane for lane in reversed(self.lanes.values()) if lane.running)
-        victim, _ = lane.running.popitem()
-        victim.preempted = True
-        self._release(victim)
-        lane.waiting[victim] = None
-        lane.waiting.move_to_end(victim, last=False)
-        self.preempted.add(victim)
-        self.preemptions += 1
+        self._decode(decoding[: min(width, for_decoding + left_over)])
+        step.chunks += prompts
 
-    def _take(self, sequence: Sequence, count: int) -> Chunk:
-        for _ in range(self._missing_pages(sequence, count)):
-            sequence.pages.append(self.pool.allocate())
+    def _split_running(self, queue: Queue) -> tuple[list[Sequence], list[Sequence]]:
+        """Those with one token to compute, which get a page for it, and those with more."""
+        page_size = self.policy.page_size
+        decoding = []
+        prefilling = []
+        for sequence in list(queue.running):
+            pending = sequence.pending
+            if pending == 1:
+                decoding.append(sequence)
+                if sequence.computed == len(sequence.pages) * page_size:
+                    self._add_page(sequence)
+            elif pending:
+                prefilling.append(sequence)
+
+        if self.preempted:
+            decoding = [sequence for sequence in decoding if sequence.pages]
+            prefilling = [sequence for sequence in prefilling if sequence.pages]
+        return decoding, prefilling
+
+    def _add_page(self, sequence: Sequence) -> None:
+        """If none is free, preempt from the lowest priority up, which may hit this very sequence."""
+        while sequence.pages and self._cache.shortage(1):
+            lowest = next(queue for queue in reversed(self.queues.values()) if queue.running)
+            self._preempt(lowest.next_victim())
+        if sequence.pages:
+            self._cache.allocate(sequence, 1)
+
+    def _decode_width(self, queue: Queue, decoding: list[Sequence]) -> int:
+        """How many sequences may decode. Bulk jobs must not make a step long beside a stream."""
+        step = self._step
+        step.has_stream = step.has_stream or not all(each.job.is_bulk for each in queue.running)
+        allowance = self.policy.max_prompt_beside_streams
+        if not step.has_stream or len(decoding) <= allowance:
+            return len(decoding)
+        bulk = len([sequence for sequence in decoding if sequence.job.is_bulk])
+        return len(decoding) - max(bulk - allowance, 0)
+
+    def _decode(self, sequences: list[Sequence]) -> None:
+        step = self._step
+        page_size = self.policy.page_size
+        for sequence in sequences:
+            if not sequence.pages or sequence.last_step == step.number:
+                continue  # preempted for a newcomer
+            end = sequence.computed + 1
+            step.chunks.append(Chunk(sequence, end - 1, end))
+            step.budget -= 1
+            sequence.computed = end
+            sequence.last_step = step.number
+            if end >= (sequence.published + 1) * page_size:
+                self._cache.publish(sequence)
+
+    def _prefill(
+        self, queue: Queue, prefilling: list[Sequence], saturated: set[Job]
+    ) -> list[Chunk]:
+        """Go on with prompts and admit new ones, but not for jobs whose decoding is held back."""
+        step = self._step
+        chunks: list[Chunk] = []
+        candidates = queue.prefill_order(prefilling, self.policy.max_sequences)
+        while candidates and step.budget > 0 and step.prompt_budget > 0:
+            sequence = candidates.popleft()
+            if sequence in queue.running:
+                if sequence.last_step == step.number:
+                    continue
+                # On every step, so that prompts which start alike share the work.
+                self._cache.match_prefix(sequence)
+            elif sequence.job in saturated or not self._may_admit(sequence):
+                continue
+            elif self._allocate_prompt(sequence, is_first=not (chunks or step.chunks)):
+                self.preempted.discard(sequence)
+                if successor := queue.admit(sequence):
+                    candidates.append(successor)
+            else:
+                step.admitting = False
+                candidates = deque(each for each in candidates if each.pages)
+                continue
+            if sequence.pending:
+                chunks.append(self._take_chunk(sequence))
+        return chunks
+
+    def _may_admit(self, sequence: Sequence) -> bool:
+        queue = sequence.job.queue
+        has_turn = self._step.admitting and sequence in queue.line and queue.may_admit(sequence)
+        return has_turn and self._step.masks.admits(sequence)
+
+    def _take_chunk(self, sequence: Sequence) -> Chunk:
+        step = self._step
+        count = sequence.pending
+        if self.policy.max_chunk is not None:
+            count = min(count, self.policy.max_chunk, step.budget, step.prompt_budget)
+        step.budget -= count
+        step.prompt_budget -= count
+
         sequence.computed += count
-        self._prompt_budget -= count if count > 1 else 0
-        size = self.policy.page_size
-        while self.policy.prefix_cache and (sequence.published + 1) * size <= min(
-            sequence.computed, sequence.committed
-        ):
-            self.pool.publish(
-                sequence.pages[sequence.published], sequence.page_hash(sequence.published, size)
-            )
-            sequence.published += 1
+        sequence.last_step = step.number
+        estimate_backlog(sequence)
+        self._cache.publish(sequence)
         return Chunk(sequence, sequence.computed - count, sequence.computed)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(reversed(sequence.pages))  # so that a prefix is evicted from its end
-        del sequence.pages[:]
-        sequence.computed = sequence.drafted = sequence.published = 0
-        if not sequence.preempted:
-            sequence.cached = 0
+    def _allocate_prompt(self, sequence: Sequence, *, is_first: bool) -> bool:
+        """Give a waiting sequence the pages for all its tokens, if it can start in this step."""
+        self._cache.match_prefix(sequence)
+        pending = sequence.pending
+        is_too_long = self.policy.max_chunk is None and pending > self._step.budget
+        if not pending or (is_too_long and not is_first):
+            self._cache.free(sequence)
+            return False
+
+        missing = self._cache.missing_pages(sequence, pending)
+        victims = self._choose_victims(sequence, self._cache.shortage(missing))
+        if victims is None:
+            self._cache.free(sequence)
+            sequence.job.queue.found_no_room(sequence)
+            if not self.running:
+                self.out_of_memory.append(sequence)
+            return False
+
+        for victim in victims:
+            self._preempt(victim)
+        self._cache.allocate(sequence, missing)
+        return True
+
+    def _choose_victims(self, newcomer: Sequence, pages: int) -> list[Sequence] | None:
+        """Whom to preempt for a seat in the batch and so many pages. `None` if it cannot be done."""
+        needs_seat = self.running >= self.policy.max_sequences
+        if not pages and not needs_seat:
+            return []
+        candidates = list(self._preemptible(newcomer))
+        if sum(len(candidate.pages) for candidate in candidates) < pages:
+            return None
+
+        released: Counter[int] = Counter()
+        for count, candidate in enumerate(candidates, 1):
+            pages -= self.pool.would_free(candidate.pages, released)
+            if pages <= 0:
+                return candidates[:count]
+        return None
+
+    def _preemptible(self, newcomer: Sequence) -> Iterator[Sequence]:
+        """All of the lower priorities, and then what other jobs have beyond their share."""
+        own = newcomer.job.queue
+        for queue in reversed(self.queues.values()):
+            if queue is own:
+                break
+            yield from reversed(queue.running)
+        for sequence in own.surplus(newcomer.job):
+            if sequence.last_step != self._step.number:
+                yield sequence
+
+    def _preempt(self, victim: Sequence) -> None:
+        """Free a running sequence's pages. It recomputes what the prefix cache has lost by then."""
+        victim.was_preempted = True
+        self._cache.free(victim)
+        victim.job.queue.requeue(victim)
+        self.preempted.add(victim)
+        self.preemptions += 1

@@ -10,7 +10,7 @@ from xllm.backend import BatchLayout, SampleBatch
 from xllm.engine.messages import Score
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
-from xllm.engine.sequence import Guess, Sequence
+from xllm.engine.sequence import DraftToken, Sequence
 
 LOGIT_ROWS = 256
 """The most rows of logits that exist at one time."""
@@ -104,7 +104,7 @@ class SamplePlan(NamedTuple):
     """What is read from a step, and for whom."""
 
     samplings: list[Sampling]
-    sampled_for: list[tuple[Sequence, Guess | None]]
+    sampled_for: list[tuple[Sequence, DraftToken | None]]
     """With the guess that must stand for the sample to count."""
     pooled_rows: list[int]
     pooled_for: list[tuple[Sequence, int]]
@@ -117,12 +117,14 @@ def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
     samples: list[SampleRow] = []
     sample_plan, first_row = SamplePlan([], [], [], []), 0
     for sequence, start, end in chunks:
-        tokens, known, guessed = sequence.tokens, end - len(sequence.guesses), None
+        tokens, known, guessed = sequence.tokens, end - len(sequence.draft_states), None
         if known < end:
             guessed = zip(
-                map(Guess, range(known, end), tokens[known:]), sequence.guesses[:], strict=True
+                map(DraftToken, range(known, end), tokens[known:]),
+                sequence.draft_states[:],
+                strict=True,
             )
-            sequence.keep(known)
+            sequence.truncate(known)
         needed = range(known if sequence.finished else sequence.first_needed, known)
         if sequence.request.pooling and needed:
             sample_plan.pooled_rows.extend(first_row + position - start for position in needed)

@@ -38,7 +38,7 @@ class Proposer(Protocol):
         """This must be cheap."""
 
     def propose(self, counts: dict[Sequence, int]) -> None:
-        """Make up to so many calls of `Sequence.guess` on each. Their pages have room for that."""
+        """Make up to so many calls of `Sequence.add_draft` on each. Their pages have room for that."""
 
 
 _MATCHES = {
@@ -63,7 +63,7 @@ class PromptLookup:
         for sequence, count in counts.items():
             start, offer = self._match(sequence)
             for place in range(start, start + min(count, offer.most if offer else 0)):
-                if not sequence.guess(sequence.tokens[place]):
+                if not sequence.add_draft(sequence.tokens[place]):
                     break
 
     def _match(self, sequence: Sequence) -> tuple[int, Offer | None]:
@@ -94,9 +94,9 @@ class DraftModel:
 
     def offer(self, sequence: Sequence) -> Offer | None:
         """A model with its own cache reads a sequence only when it is first asked, and only if that can pay."""
-        left = sequence.longest - len(sequence.tokens)
+        left = sequence.max_length - len(sequence.tokens)
         pays = (
-            sequence.computed - sequence.drafted <= _BACKLOG_PER_TOKEN * left + 64
+            sequence.computed - sequence.draft_computed <= _BACKLOG_PER_TOKEN * left + 64
             and not sequence.request.images
         )
         return Offer(64, self.chance) if self.shares_cache or pays else None
@@ -109,7 +109,7 @@ class DraftModel:
             settled = {sequence: len(sequence.tokens) for sequence in starts}
             if len(counts) == 1:
                 [(lone, count)] = counts.items()
-                PromptLookup().propose({lone: min(count - len(lone.guesses) - 1, _HINTS)})
+                PromptLookup().propose({lone: min(count - len(lone.draft_states) - 1, _HINTS)})
             tokens, starts = iter(self._sample(starts, settled)), {}
             for sequence, length in settled.items():
                 own = list(islice(tokens, len(sequence.tokens) - length + 1))
@@ -117,11 +117,11 @@ class DraftModel:
                     (i for i, hint in enumerate(sequence.tokens[length:]) if hint != own[i]),
                     len(own) - 1,
                 )
-                sequence.keep(length + agreed)
+                sequence.truncate(length + agreed)
                 if (
                     own[agreed] >= 0
-                    and sequence.guess(own[agreed])
-                    and len(sequence.guesses) < counts[sequence]
+                    and sequence.add_draft(own[agreed])
+                    and len(sequence.draft_states) < counts[sequence]
                 ):
                     starts[sequence] = length + agreed
 
@@ -142,7 +142,10 @@ class DraftModel:
     def _catch_up(self, sequence: Sequence, most: int) -> int:
         """Compute all but at most so many of the sequence's last tokens, and return where those start."""
         end = sequence.computed
-        start, sequence.drafted = end - 1 if self.shares_cache else sequence.drafted, end
+        start, sequence.draft_computed = (
+            end - 1 if self.shares_cache else sequence.draft_computed,
+            end,
+        )
         while end - start > max(most, 1):
             self._forward(
                 [Chunk(sequence, start, start := min(start + self.policy.max_tokens, end - 1))]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from attrs import define, field
 
+from xllm.engine.mask_budget import affordable_drafts
 from xllm.engine.scheduler import Chunk, Scheduler
 from xllm.engine.sequence import Sequence
 from xllm.engine.speculation.estimates import Acceptance, Curve
@@ -63,12 +64,12 @@ class Speculator:
         for counts in (self.stats.draft_tokens, self.stats.accepted_tokens):
             counts.update(dict.fromkeys(self.proposers, 0))
 
-    def extend(self, chunks: list[Chunk], *, may_guess: bool) -> list[Chunk]:
+    def extend(self, chunks: list[Chunk], *, may_draft: bool) -> list[Chunk]:
         """The step, with guesses if they pay. `settle` must follow once it has run."""
-        if may_guess and (plan := self._plan(chunks)):
+        if may_draft and (plan := self._plan(chunks)):
             self._guess(plan, len(chunks))
             chunks = [
-                Chunk(sequence, start, end + len(sequence.guesses))
+                Chunk(sequence, start, end + len(sequence.draft_states))
                 for sequence, start, end in chunks
             ]
         self._running = (
@@ -110,7 +111,7 @@ class Speculator:
         account.proposer.propose(counts)
         account.credit = min(account.credit, plan.waste) - plan.waste
         if self.adaptive and captures == self.stats.graph_captures:
-            rounds = max(max(len(each.guesses) for each in counts), 1)
+            rounds = max(max(len(each.draft_states) for each in counts), 1)
             ratio, load = (
                 (self.clock() - began) / rounds / self._round(account, sequences),
                 sequences.bit_length(),
@@ -118,7 +119,7 @@ class Speculator:
             account.corrections[load] = (
                 account.corrections.get(load, 1) * min(max(ratio, 0.5), 2) ** 0.4
             )
-        self._guessed = plan, [(each, each.computed, len(each.guesses)) for each in counts]
+        self._guessed = plan, [(each, each.computed, len(each.draft_states)) for each in counts]
 
     def _round(self, account: _Account, sequences: int) -> float:
         """The seconds that one guess for each sequence is expected to take."""
@@ -144,7 +145,12 @@ class Speculator:
             return None
         if self.adaptive and not self._steps.knows(len(chunks)):
             return None
-        limits = {each: min(most, each.longest - len(each.tokens) - 1) for each, _, _ in chunks}
+        limits = {
+            each: affordable_drafts(
+                each, len(chunks), min(most, each.max_length - len(each.tokens) - 1)
+            )
+            for each, _, _ in chunks
+        }
         plans = []
         for account in self._accounts:
             offers = {

@@ -1,0 +1,199 @@
+"""Who runs and who waits, and whose turn it is among the callers of one priority."""
+
+import heapq
+import itertools
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from operator import attrgetter
+
+from xllm.engine.messages import Request
+from xllm.engine.sequence import Sequence
+
+BULK_ABOVE = 8
+"""A job with more sequences than this is bulk work, whose single tokens nobody is waiting for."""
+
+_MOST_OVERTAKES = 64
+
+
+class Choices:
+    """The unfinished choices of one request. Each becomes a sequence only when its turn is next."""
+
+    def __init__(self, request: Request, job: "Job") -> None:
+        self.request = request
+        self.job = job
+        self.unstarted = request.params.n
+        self.sequences: dict[int, Sequence] = {}
+
+    def start_next(self) -> Sequence:
+        choice = self.request.params.n - self.unstarted
+        self.unstarted -= 1
+        self.sequences[choice] = Sequence(self.request, choice, self.job)
+        return self.sequences[choice]
+
+
+class Job:
+    """What one call submitted at one priority. Jobs are what shares the engine fairly."""
+
+    def __init__(self, requests: list[Request], queue: "Queue") -> None:
+        self.queue = queue
+        self.unfinished = sum(request.params.n for request in requests)
+        self.is_bulk = self.unfinished > BULK_ABOVE
+        self.admissions = 0
+        self.mask_seconds: float | None = None
+        """What the latest grammar mask of any of its sequences took."""
+        self.running: dict[Sequence, None] = {}
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        """Its preempted sequences, and then the next new one. The first of them is in the line."""
+        self.unstarted = OrderedDict((request.id, Choices(request, self)) for request in requests)
+
+
+class Queue:
+    """The jobs of one priority.
+
+    Each job has only its next sequence in the line for admission, so jobs take turns.
+    """
+
+    def __init__(self, *, offline: bool) -> None:
+        self.offline = offline
+        self.jobs = 0
+        self.running: dict[Sequence, None] = {}
+        """In order of admission."""
+        self.line: OrderedDict[Sequence, None] = OrderedDict()
+        self._tickets = itertools.count()
+        self._shortest_first = False
+        self._blocked: Sequence | None = None  # found no room, and its job has nothing running
+        self._overtakes = 0
+
+    def add(self, job: Job) -> None:
+        self.jobs += 1
+        self._line_up(job)
+
+    def admit(self, sequence: Sequence) -> Sequence | None:
+        """Move a sequence from the line to those running. Returns its job's next, if any."""
+        if self._blocked not in (None, sequence):
+            self._overtakes += 1
+        self._leave_line(sequence)
+        del sequence.job.waiting[sequence]
+        self.running[sequence] = None
+        sequence.job.running[sequence] = None
+        sequence.job.admissions += 1
+        return self._line_up(sequence.job)
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Make a running sequence its job's next. A job's only one goes to the head of the line."""
+        job = sequence.job
+        del self.running[sequence]
+        del job.running[sequence]
+        if job.waiting:
+            self._leave_line(next(iter(job.waiting)))
+        job.waiting[sequence] = None
+        job.waiting.move_to_end(sequence, last=False)
+
+        ticket = sequence.ticket
+        self._line_up(job)
+        if not job.running:
+            sequence.ticket = ticket
+            self.line.move_to_end(sequence, last=False)
+
+    def remove(self, sequence: Sequence) -> None:
+        job = sequence.job
+        self.running.pop(sequence, None)
+        job.running.pop(sequence, None)
+        job.waiting.pop(sequence, None)
+        self._count_finished(job, 1)
+        if sequence in self.line:
+            self._leave_line(sequence)
+            self._line_up(job)
+
+    def remove_unstarted(self, choices: Choices) -> None:
+        if choices.unstarted:
+            del choices.job.unstarted[choices.request.id]
+            self._count_finished(choices.job, choices.unstarted)
+            choices.unstarted = 0
+
+    def prefill_order(self, prefilling: list[Sequence], most: int) -> deque[Sequence]:
+        """The prompts under way and up to `most` of the line, in the order for this step.
+
+        Steps alternate between order of arrival, so that none starves, and least work first, so
+        that a short prompt need not wait for a long one. For prompts of one length the two agree.
+        Splitting each step instead would have prompts with a common prefix all compute it.
+        """
+        self._shortest_first = self.jobs > 1 and not self._shortest_first
+        key = attrgetter("backlog" if self._shortest_first else "ticket")
+        return deque(sorted([*prefilling, *itertools.islice(self.line, most)], key=key))
+
+    def may_admit(self, sequence: Sequence) -> bool:
+        """False once so many have overtaken a sequence without room that all must wait for it."""
+        return self._overtakes < _MOST_OVERTAKES or sequence is self._blocked
+
+    def found_no_room(self, sequence: Sequence) -> None:
+        """A job that is being served loses its turn. Another keeps it, and is owed the room."""
+        if sequence.job.running:
+            self._leave_line(sequence)
+            self._line_up(sequence.job)
+        elif self._blocked is None and sequence is next(iter(self.line)):
+            self._blocked = sequence
+
+    def next_victim(self) -> Sequence:
+        """The latest sequence of the job that runs the most."""
+        return max(reversed(self.running), key=lambda sequence: len(sequence.job.running))
+
+    def surplus(self, newcomer: Job) -> Iterator[Sequence]:
+        """The running sequences that must give way to a job, those of the largest jobs first.
+
+        A new job is owed one sequence, and its first `BULK_ABOVE` at the cost of bulk jobs. Later
+        ones wait their turn, which bounds the work that is lost. A job that gives way keeps at
+        least as many as the newcomer gets.
+        """
+        kept = len(newcomer.running) + 1
+        if newcomer.admissions >= BULK_ABOVE:
+            return
+        jobs = dict.fromkeys(each.job for each in self.running if len(each.job.running) > kept)
+        ranked = [
+            reversed(list(enumerate(job.running))[kept:])
+            for job in jobs
+            if job.is_bulk or not newcomer.admissions
+        ]
+        for _, sequence in heapq.merge(*ranked, key=lambda pair: pair[0], reverse=True):
+            yield sequence
+
+    def _line_up(self, job: Job) -> Sequence | None:
+        """Put a job's next sequence at the end of the line."""
+        if not job.waiting:
+            if not job.unstarted:
+                return None
+            choices = next(iter(job.unstarted.values()))
+            job.waiting[choices.start_next()] = None
+            if not choices.unstarted:
+                del job.unstarted[choices.request.id]
+
+        sequence = next(iter(job.waiting))
+        sequence.ticket = next(self._tickets)
+        estimate_backlog(sequence)
+        self.line[sequence] = None
+        return sequence
+
+    def _leave_line(self, sequence: Sequence) -> None:
+        del self.line[sequence]
+        if sequence is self._blocked:
+            self._blocked = None
+            self._overtakes = 0
+
+    def _count_finished(self, job: Job, count: int) -> None:
+        job.unfinished -= count
+        if not job.unfinished:
+            self.jobs -= 1
+
+
+def estimate_backlog(sequence: Sequence) -> None:
+    sequence.backlog = sequence.pending * sequence.job.unfinished
+
+
+def round_robin(sequences: list[Sequence]) -> list[Sequence]:
+    """One sequence of each job, then a second of each, and so on. Those left out longest lead."""
+    taken: Counter[Job] = Counter()
+    rounds = {}
+    for sequence in sorted(sequences, key=attrgetter("last_step")):
+        rounds[sequence] = taken[sequence.job]
+        taken[sequence.job] += 1
+    return sorted(rounds, key=rounds.__getitem__)
