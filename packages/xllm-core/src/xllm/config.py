@@ -1,6 +1,8 @@
-"""The engine's settings. `LLM` takes them as keywords, and the command line makes its flags from them."""
+"""The engine's settings: the keywords of `LLM`, from which the command line makes its flags."""
 
+import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import Attribute, evolve, field, frozen
@@ -22,13 +24,21 @@ _DTYPE_ALIASES = {
     "bf16": "bfloat16",
 }
 
-_KIND = Check(
+_MODEL_KIND = Check(
     "the model's kind (llm, vlm or embedding; hardware is chosen with --device)",
     lambda kind: kind in ("llm", "vlm", "embedding"),
+)
+_PLUGIN_OPTIONS = Check(
+    'a JSON object with an object for each plugin, such as {"cpu": {"threads": 4}}',
+    lambda options: (
+        isinstance(options, dict) and all(isinstance(own, dict) for own in options.values())
+    ),
 )
 
 
 def setting(default: object, check: Check, doc: str, **options: Any) -> Any:
+    """A validated field. `doc` is its text in `--help`."""
+
     def validate(config: object, attribute: "Attribute[Any]", value: object) -> None:
         if problem := (check.or_none() if default is None else check).problem(value):
             raise ConfigError(f"{attribute.name} {problem}")
@@ -53,39 +63,67 @@ def _unset_if_negative(value: object) -> object:
     return None if isinstance(value, int) and value < 0 else value
 
 
+def _as_json_data(value: Any) -> object:
+    """A copy as other ranks will get it, from a mapping or from JSON text."""
+    try:
+        return json.loads(value if isinstance(value, str) else json.dumps(value, default=dict))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"plugin_options is not JSON: {error}") from None
+
+
 @frozen(kw_only=True)
 class EngineConfig:
+    """Everything that can be set about an engine. `None` leaves it to the model or the backend."""
+
     model: str
     """A name on the Hugging Face hub, or a folder."""
     backend: str | None = setting(
         None,
-        _KIND,
-        "the model's kind: llm, vlm or embedding (default: from the checkpoint)",
+        _MODEL_KIND,
+        "model kind: llm, vlm or embedding (default: from the checkpoint)",
         converter=_unset_if_empty,
     )
+
+    # Devices and parallelism
     device: str | None = setting(
         None, TEXT, "NAME[:INDEX] of a backend (default: XLLM_DEVICE, or the best there is)"
     )
+    extensions: str = setting(
+        "",
+        TEXT,
+        "plugin extensions to add, with commas between them; -NAME leaves an automatic one out",
+    )
+    plugin_options: Mapping[str, Mapping[str, Any]] = setting(
+        {},
+        _PLUGIN_OPTIONS,
+        "options for each plugin, as a JSON object of objects",
+        converter=_as_json_data,
+        hash=False,
+    )
     tp_size: int = setting(
-        1, integer(1, 1024), "devices that share the model, from the one that device names"
+        1, integer(1, 1024), "tensor parallelism: devices that share the model, from --device on"
     )
     ep_size: int = setting(
-        1, integer(1), "sets of those devices among which experts are dealt; it divides tp_size"
+        1,
+        integer(1),
+        "expert parallelism: groups of devices that split the experts; it must divide tp_size",
     )
     nnodes: int = setting(
         1, integer(1), "machines, each with an equal share of the tp_size devices"
     )
     node_rank: int = setting(0, integer(0), "this machine's number; 0 serves")
     master_node_addr: str | None = setting(
-        None, TEXT, "HOST:PORT of machine 0 (default: 127.0.0.1:19888)"
+        None, TEXT, "HOST:PORT of the rendezvous on machine 0 (default: 127.0.0.1:19888)"
     )
     rank_timeout: float = setting(
-        30.0, number(1, 1e6), "seconds of silence before a rank counts as lost"
+        30.0, number(1, 1e6), "seconds without a heartbeat before a rank counts as lost"
     )
+
+    # Weights
     dtype: str = setting(
         "auto",
         one_of("auto", "float32", "bfloat16", "float16"),
-        "how weights and the KV cache are stored: auto, float32, bfloat16 or float16",
+        "data type of the weights and the KV cache: auto, float32, bfloat16 or float16",
         converter=dtype_name,
     )
     quantization: str | None = setting(
@@ -97,10 +135,12 @@ class EngineConfig:
     load_format: str = setting(
         "auto",
         one_of("auto", "safetensors", "dummy"),
-        "dummy makes up weights, and so needs only a config.json",
+        "auto, safetensors, or dummy for random weights from a config.json alone",
     )
+
+    # The KV cache
     max_model_len: int | None = setting(
-        None, integer(1), "most tokens in a sequence (default: the model's context)"
+        None, integer(1), "context length, prompt and output together (default: the model's)"
     )
     max_memory_utilization: float = setting(
         0.8,
@@ -112,13 +152,17 @@ class EngineConfig:
         None, integer(1), "tokens in a KV page (default: the backend's choice)"
     )
     enable_prefix_cache: bool = setting(
-        True, FLAG, "reuse the KV pages of prompts that start alike"
+        True, FLAG, "prefix caching: reuse the KV pages of prompts that start alike"
     )
+
+    # Scheduling
     max_tokens_per_batch: int | None = setting(
-        None, integer(1), "tokens in a step (default: the backend's choice)"
+        None, integer(1), "token budget of a step (default: the backend's choice)"
     )
-    max_seqs_per_batch: int = setting(1024, integer(1), "sequences in a step")
-    enable_chunked_prefill: bool = setting(True, FLAG, "split long prompts over several steps")
+    max_seqs_per_batch: int = setting(1024, integer(1), "most sequences that run at once")
+    enable_chunked_prefill: bool = setting(
+        True, FLAG, "chunked prefill: split long prompts over several steps"
+    )
     max_tokens_per_chunk_for_prefill: int | None = setting(
         None,
         integer(1),
@@ -128,44 +172,51 @@ class EngineConfig:
     max_prefill_tokens_beside_decode: int | None = setting(
         None,
         integer(1),
-        "prompt tokens in a step while replies stream (default: an eighth of a step, at least 64)",
+        "prefill tokens in a step while replies stream, and likewise decode tokens of bulk "
+        "requests (default: an eighth of a step, at least 64)",
     )
     enable_schedule_overlap: bool | None = setting(
         None, FLAG, "schedule the next step while one runs (default: on asynchronous devices)"
     )
     enable_graph: bool = setting(True, FLAG, "capture steps as graphs and replay them")
     max_tokens_for_graph_mode: int = setting(
-        2048, integer(0), "larger steps run eagerly; 0 is no limit"
+        2048, integer(0), "steps with more tokens run eagerly; 0 is no limit"
     )
+
+    # Speculative decoding
     speculative_algorithm: str = setting(
         "auto",
         one_of("auto", "lookup", "quantized"),
-        "who guesses tokens ahead: lookup in the text so far, a quantized copy of the model, or auto",
+        "source of draft tokens: lookup (n-grams of the text so far), quantized (a copy of the "
+        "model), or auto",
     )
     draft_model: str | None = setting(
         None,
         TEXT,
-        "a smaller model with the same tokenizer, to guess tokens ahead",
+        "a smaller model with the same tokenizer, for speculative decoding",
         converter=_path,
     )
     num_speculative_tokens: int | None = setting(
         None,
         integer(0, 64),
-        "most tokens to guess in a step; 0 is none (default: 7, if anything guesses)",
+        "most draft tokens in a step; 0 turns speculative decoding off (default: 7 where it is on)",
     )
     enable_adaptive_speculation: bool = setting(
-        True, FLAG, "guess only as many tokens as measure faster"
+        True, FLAG, "use only as many draft tokens as measure faster"
     )
+
+    # Requests and replies
     random_seed: int | None = setting(
         None,
         integer(0),
-        "seeds the requests that bring no seed, in order of arrival (default, or if negative: random)",
+        "seeds the requests that bring no seed, in order of arrival "
+        "(default, or if negative: random)",
         converter=_unset_if_negative,
     )
     tool_call_parser: str = setting(
         "auto",
         TEXT,
-        "how the model writes tool calls: auto, hermes, qwen3_coder, glm45, llama3, mistral, "
+        "the model's tool call format: auto, hermes, qwen3_coder, glm45, llama3, mistral, "
         "deepseek, granite or phi4_mini_json",
     )
     reasoning_parser: str = setting(
@@ -179,16 +230,17 @@ class EngineConfig:
     def __attrs_post_init__(self) -> None:
         if self.tp_size == 1:
             object.__setattr__(self, "tp_size", self.nnodes)
-        for name in ("ep_size", "nnodes"):
-            if self.tp_size % getattr(self, name):
+        for name, value in (("ep_size", self.ep_size), ("nnodes", self.nnodes)):
+            if self.tp_size % value:
                 raise ConfigError(
-                    f"{name} is {getattr(self, name)}, which does not divide tp_size {self.tp_size}"
+                    f"{name} is {value}, which does not divide tp_size {self.tp_size}"
                 )
         if self.node_rank >= self.nnodes:
             raise ConfigError(f"node_rank is {self.node_rank}, but nnodes is {self.nnodes}")
         if self.draft_model and self.speculative_algorithm != "auto":
             raise ConfigError(
-                f"draft_model and speculative_algorithm {self.speculative_algorithm} exclude each other"
+                f"draft_model and speculative_algorithm {self.speculative_algorithm} "
+                "exclude each other"
             )
 
     def resolved(
@@ -199,22 +251,24 @@ class EngineConfig:
         page_sizes: tuple[int, ...],
         tokens_per_batch: int,
     ) -> "EngineConfig":
-        """With what was left open taken from the model and the backend."""
+        """These settings, with what was left open taken from the model and the backend."""
         if (self.max_model_len or 0) > context:
             raise ConfigError(
-                f"max_model_len is {self.max_model_len}, but the model's context is {context} tokens"
+                f"max_model_len is {self.max_model_len}, "
+                f"but the model's context is {context} tokens"
             )
         if self.block_size not in (None, *page_sizes):
             raise ConfigError(
                 f"block_size is {self.block_size}, but this backend takes {list(page_sizes)}"
             )
+
         budget = self.max_tokens_per_batch or tokens_per_batch
+        beside_decode = self.max_prefill_tokens_beside_decode or max(budget // 8, 64)
         return evolve(
             self,
             max_model_len=self.max_model_len or usual_context,
             block_size=self.block_size or page_sizes[0],
             max_tokens_per_batch=budget,
             max_tokens_per_chunk_for_prefill=self.max_tokens_per_chunk_for_prefill or budget,
-            max_prefill_tokens_beside_decode=self.max_prefill_tokens_beside_decode
-            or max(budget // 8, 64),
+            max_prefill_tokens_beside_decode=beside_decode,
         )
