@@ -4,10 +4,10 @@ import threading
 import weakref
 from collections.abc import Collection
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from cachetools import LRUCache, cachedmethod
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from xllm.errors import RequestError
 from xllm.frontend.text.grammar.lexer import MAX_TOTAL_BYTES, Ledger, Lexer
@@ -15,6 +15,7 @@ from xllm.frontend.text.grammar.matcher import Matcher, new_parser
 from xllm.frontend.text.grammar.sandbox import Sandbox
 from xllm.frontend.text.grammar.source import Grammar, check_length
 from xllm.frontend.text.grammar.trial import Verdict
+from xllm.frontend.text.json_schema.sets import SetGuard
 
 if TYPE_CHECKING:  # the sandbox imports this package, and must start without Transformers
     from xllm.frontend.text.tokenizer import Tokenizer
@@ -62,19 +63,21 @@ class GrammarCompiler:
 
     def warm_up(self) -> None:
         """Build llguidance's tokenizer now, since that holds the GIL for up to a second."""
-        _ = self._tokenizer
+        _ = self._sets
 
     def close(self) -> None:
         self._quick.close()
         self._patient.close()
         with self._guard:
             self._matchers.clear()
-        self.__dict__.pop("_tokenizer", None)
+        self.__dict__.pop("_sets", None)
 
     @cached_property
-    def _tokenizer(self) -> LLTokenizer:
+    def _sets(self) -> SetGuard:
         setup = self._setup()
-        return LLTokenizer(setup["tokenizer"], setup["vocab_size"], setup["eos_tokens"] or None)
+        eos_tokens = setup["eos_tokens"] or None
+        tokenizer = LLTokenizer(setup["tokenizer"], setup["vocab_size"], eos_tokens)
+        return SetGuard(tokenizer, new_parser)
 
     @cachedmethod(
         lambda self: self._matchers, lambda _, key: key, condition=lambda self: self._guard
@@ -86,8 +89,8 @@ class GrammarCompiler:
             raise RequestError(grammar.field, f"does not compile: {problem}")
 
         lexer = self._reserve(grammar.field, verdict.bytes)
-        parser = new_parser(self._tokenizer, verdict.lark or grammar.lark)
-        return Matcher(parser, grammar.field, lexer)
+        parser = self._sets.compile(verdict.lark or grammar.lark)
+        return Matcher(cast("LLMatcher", parser), grammar.field, lexer)
 
     @cachedmethod(lambda self: self._verdicts, lambda _, key: key, lock=lambda self: self._guard)
     def _verdict(self, grammar: Grammar) -> Verdict:

@@ -1,13 +1,29 @@
-"""JSON schemas as rules of llguidance's Lark grammars."""
+"""JSON schemas as rules of llguidance's Lark grammars, whose every output is valid.
+
+`keywords` reads a schema into unions of `shapes`, which `algebra` combines. `writer` turns those
+into `rules` and `lexemes`. What no grammar can say, that items differ, is left to `sets`.
+"""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-# Free whitespace lets a model write blanks until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from xllm.frontend.text.json_schema.keywords import Reader
+from xllm.frontend.text.json_schema.limits import Budget, SchemaError
+from xllm.frontend.text.json_schema.writer import Writer
+
+__all__ = ["SchemaError", "json_rule"]
 
 
 def json_rule(schema: Mapping[str, Any] | str) -> str:
-    parsed = json.loads(schema) if isinstance(schema, str) else schema
-    return "%json " + json.dumps({**parsed, "x-guidance": _LAYOUT}, allow_nan=False)
+    """The body of a Lark rule for the values of a schema. Raises `SchemaError`."""
+    budget = Budget()
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if not isinstance(parsed, Mapping):
+            raise SchemaError("#", "must be an object")
+        return Writer(Reader(parsed, budget), budget).write()
+    except json.JSONDecodeError as error:
+        raise SchemaError("#", f"is not JSON: {error}") from None
+    except RecursionError:
+        raise SchemaError(str(budget.place), "is nested too deeply") from None
