@@ -55,7 +55,8 @@ class Parser:
 
 
 def compile_rule(rule: str) -> Constraint:
-    parser = Parser(GUARD.compile(f"start: {rule}"))
+    lark = f"start: {rule}"
+    parser = Parser(GUARD.wrap(new_parser(TOKENIZER, lark), lark))
     _ = parser.mask  # raises if the grammar is refused
     return parser
 

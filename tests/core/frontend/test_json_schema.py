@@ -46,11 +46,16 @@ class Tokens:
 
 
 EOS = Tokens.eos_token_id
-GUARD = SetGuard(LLTokenizer(TokenizerWrapper(Tokens())), new_parser)
+TOKENIZER = LLTokenizer(TokenizerWrapper(Tokens()))
+GUARD = SetGuard(TOKENIZER, new_parser)
+
+
+def guarded(lark):
+    return GUARD.wrap(new_parser(TOKENIZER, lark), lark)
 
 
 def compiled(schema):
-    parser = GUARD.compile(f"start: {json_rule(schema)}")
+    parser = guarded(f"start: {json_rule(schema)}")
     assert not parser.is_error(), parser.get_error()
     return parser
 
@@ -329,7 +334,7 @@ def test_forks_of_a_set_do_not_share_their_items():
 
 def test_sets_work_in_a_grammar_with_several_schemas():
     lark = f'start: "A" a | "B" b\na: {json_rule(set_of(INT))}\nb: {json_rule({"type": "array"})}'
-    start = GUARD.compile(lark)
+    start = guarded(lark)
 
     assert admits_text(start, "A[1, 2]")
     assert not admits_text(start, "A[1, 1]")

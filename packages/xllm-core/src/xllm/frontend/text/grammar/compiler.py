@@ -63,21 +63,24 @@ class GrammarCompiler:
 
     def warm_up(self) -> None:
         """Build llguidance's tokenizer now, since that holds the GIL for up to a second."""
-        _ = self._sets
+        _ = self._tokenizer
 
     def close(self) -> None:
         self._quick.close()
         self._patient.close()
         with self._guard:
             self._matchers.clear()
-        self.__dict__.pop("_sets", None)
+        self.__dict__.pop("_tokenizer", None)
+        self.__dict__.pop("_set_guard", None)
 
     @cached_property
-    def _sets(self) -> SetGuard:
+    def _tokenizer(self) -> LLTokenizer:
         setup = self._setup()
-        eos_tokens = setup["eos_tokens"] or None
-        tokenizer = LLTokenizer(setup["tokenizer"], setup["vocab_size"], eos_tokens)
-        return SetGuard(tokenizer, new_parser)
+        return LLTokenizer(setup["tokenizer"], setup["vocab_size"], setup["eos_tokens"] or None)
+
+    @cached_property
+    def _set_guard(self) -> SetGuard:
+        return SetGuard(self._tokenizer, new_parser)
 
     @cachedmethod(
         lambda self: self._matchers, lambda _, key: key, condition=lambda self: self._guard
@@ -89,7 +92,8 @@ class GrammarCompiler:
             raise RequestError(grammar.field, f"does not compile: {problem}")
 
         lexer = self._reserve(grammar.field, verdict.bytes)
-        parser = self._sets.compile(verdict.lark or grammar.lark)
+        lark = verdict.lark or grammar.lark
+        parser = self._set_guard.wrap(new_parser(self._tokenizer, lark), lark)
         return Matcher(cast("LLMatcher", parser), grammar.field, lexer)
 
     @cachedmethod(lambda self: self._verdicts, lambda _, key: key, lock=lambda self: self._guard)

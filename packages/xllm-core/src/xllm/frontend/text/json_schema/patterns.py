@@ -221,7 +221,8 @@ class _Parser:
             return repeat(piece, least, most)
         if most > _MAX_UNROLLED:
             raise PatternError("repeats an anchor or a lookahead, which is not supported")
-        return self._concat([piece] * least + [self._either([piece, EMPTY])] * int(most - least))
+        optional = self._either([piece, EMPTY])
+        return self._concat([*[piece] * least, *[optional] * int(most - least)])
 
     def _atom(self, depth: int) -> _Piece:
         if self._take("^", r"\A"):

@@ -59,7 +59,7 @@ class Vocabulary:
 
 
 class SetGuard:
-    """Compiles grammars for one tokenizer, with the guard around those that have a set."""
+    """Puts the guard around the parsers of one tokenizer."""
 
     def __init__(
         self, tokenizer: LLTokenizer, new_parser: Callable[[LLTokenizer, str], LLMatcher]
@@ -71,8 +71,8 @@ class SetGuard:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._tokenizer)
 
-    def compile(self, lark: str) -> "LLMatcher | GuardedParser":
-        parser = self._new_parser(self._tokenizer, lark)
+    def wrap(self, parser: LLMatcher, lark: str) -> "LLMatcher | GuardedParser":
+        """`parser` is `lark` at its start, and is returned as it is if that has no set."""
         if SET_PROBE not in lark or parser.is_error():
             return parser
 

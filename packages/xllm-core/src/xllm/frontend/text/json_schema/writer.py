@@ -79,7 +79,8 @@ class Writer:
 
     def _doubt(self, condition: Condition) -> SchemaError | None:
         keyword = next((s.doubt for s in self._reader.shapes(condition) if s.doubt), None)
-        return keyword and keyword.error("rules out values in a way that no grammar can enforce")
+        reason = "rules out values in a way that no grammar can enforce"
+        return keyword.error(reason) if keyword else None
 
     def _value(self, condition: Condition) -> str:
         if condition in self._symbols:
@@ -189,7 +190,7 @@ class Writer:
 
     def _object(self, shape: Objects) -> list[Symbols]:
         names = [name for name in self._reader.shapes(shape.names) if not name.doubt]
-        members = []
+        members: list[tuple[Symbols, bool]] = []
         for key, condition in shape.properties.items():
             self._budget.spend(2 + len(names) // 2)
             named = not shape.names or any(self._algebra.admits(name, key) for name in names)
