@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support.checkpoints import (
@@ -110,6 +111,7 @@ def test_an_adapter_gives_the_logprobs_of_pefts_merged_model(biased, tmp_path, v
         ("phi3", {}),
         ("deepseek_v3", {}),
         ("mixtral", {"target_modules": ["q_proj", "gate", "w1", "w2", "w3"]}),
+        ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}),
         ("qwen3_moe", {"target_modules": [], "target_parameters": EXPERTS[1:]}),
         ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     ],
@@ -118,6 +120,21 @@ def test_fused_projections_and_experts(tmp_path, family, settings):
     base = write_checkpoint(tmp_path / "base", family, **FAMILIES[family])
     trained = train(base_model(base), tmp_path / "adapter", **settings)
     assert worst_error(load(tmp_path / "adapter"), trained.merge_and_unload()) < 1e-4
+
+
+def test_an_adapter_from_when_each_expert_was_a_module(tmp_path):
+    base = write_checkpoint(tmp_path / "base", "mixtral", **FAMILIES["mixtral"])
+    adapter = tmp_path / "adapter"
+    train(base_model(base), adapter, target_modules=["q_proj"])
+    edit_json(adapter / "adapter_config.json", target_modules=["q_proj", "w1", "w2", "w3"])
+
+    with editing_tensors(adapter, "adapter_model.safetensors") as tensors:
+        for name, weight in load_file(base / "model.safetensors").items():
+            if ".experts." in name:
+                module = f"base_model.model.{name.removesuffix('.weight')}"
+                tensors[f"{module}.lora_A.weight"] = 0.1 * torch.randn(3, weight.shape[1])
+                tensors[f"{module}.lora_B.weight"] = 0.1 * torch.randn(weight.shape[0], 3)
+    assert worst_error(load(adapter), merged_by_peft(base, adapter)) < 1e-4
 
 
 @pytest.mark.parametrize("vocab_size", [None, VOCAB + 6])

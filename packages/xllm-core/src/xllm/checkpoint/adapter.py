@@ -41,6 +41,7 @@ _LORA_ROLES = {
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
 }
+_STACK = re.compile(r"\.experts\.(weight|gate_up_proj|down_proj)$")
 _SPARE_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 
 
@@ -99,9 +100,9 @@ class Adapter:
     @property
     def changed_keys(self) -> Iterator[str]:
         """The tensors that it changes. A stack of experts goes by its first matrix."""
-        yield from self._saved
+        for key in [*self._saved, *self._by_key]:
+            yield _STACK.sub(".experts.0.down_proj.weight", key)
         for key, modules in self._by_key.items():
-            yield key.replace(".experts.weight", ".experts.0.down_proj.weight")
             if "bias" in self._modules[modules[0]]:
                 yield key.removesuffix("weight") + "bias"
 

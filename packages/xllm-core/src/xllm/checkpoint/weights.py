@@ -193,9 +193,12 @@ class StoredWeights(Weights):
 
     def _tensor(self, name: str, *shape: int) -> Matrix:
         key = tensor_key(name)
+        expert = StackedExpert.of(key)
         matrix: Matrix
         if replacement := self._replacement(key):
             matrix = _checked(replacement, replacement.read(), shape)
+        elif expert and (stack := self._replacement(expert.stack)):
+            matrix = _from_stack(stack, expert, shape)
         elif key in (EMBEDDING, HEAD):
             table = self._base_tensor(name, self._source(key), (self._base_vocab_size, *shape[1:]))
             matrix = _resized(table, shape[0])
@@ -215,9 +218,7 @@ class StoredWeights(Weights):
 
         expert = StackedExpert.of(key)
         if expert and (stack := self._files.entries.get(expert.stack)):
-            if len(stack.shape) != 3 or expert.expert >= stack.shape[0]:
-                raise CheckpointError(f"{stack.name} in {stack.path} lacks expert {expert.expert}")
-            return _checked(stack, expert.pick(stack.read()), shape)
+            return _from_stack(stack, expert, shape)
 
         if quantized := self._quantized(name, key, shape):
             return quantized
@@ -255,6 +256,12 @@ def _checked(entry: Entry, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
             f"{where} is {tensor.dtype}, which no quantization_config accounts for"
         )
     return tensor
+
+
+def _from_stack(stack: Entry, expert: StackedExpert, shape: tuple[int, ...]) -> Tensor:
+    if len(stack.shape) != 3 or expert.expert >= stack.shape[0]:
+        raise CheckpointError(f"{stack.name} in {stack.path} lacks expert {expert.expert}")
+    return _checked(stack, expert.pick(stack.read()), shape)
 
 
 def _equal(first: Entry, second: Entry) -> bool:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xllm.errors import ConfigError
+from xllm.server.bodies import MAX_BODY_BYTES, check_structure
 from xllm.server.errors import ApiError, Json
-from xllm.server.middleware import MAX_BODY_BYTES, check_nesting
 
 ID_PREFIX = "batch_req_"
 
@@ -50,7 +50,7 @@ def parse_line(text: str) -> Json:
         raise ApiError(400, "not UTF-8 text; save the file as UTF-8")
     if len(raw) > MAX_BODY_BYTES:
         raise ApiError(413, f"longer than the limit of {MAX_BODY_BYTES} bytes")
-    check_nesting(raw)
+    check_structure(raw)
 
     try:
         entry = json.loads(raw)

@@ -84,6 +84,6 @@ def _as_api_error(line: Line, error: Exception) -> ApiError:
     if isinstance(error, ValidationError):
         return ApiError.invalid(error.errors())
     if isinstance(error, GenerationError):
-        return ApiError(400 if error.field else 500, str(error), error.field)
+        return ApiError.failing(error)
     log.error("request failed", line=line.number, exc_info=error)
     return ApiError(500, f"internal error: {describe(error)}")
