@@ -1,27 +1,30 @@
-"""What the protocols have in common: a body that starts generations, and a reply that reports them."""
+"""What the protocols share: a body that starts generations, and a reply that reports them."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, field_validator
 
-from xllm.errors import RequestError
+from xllm.errors import RequestError, renaming_fields
 from xllm.frontend.input_processor import InputProcessor
 from xllm.frontend.output_processor import RequestState
 from xllm.outputs import Delta, Usage
-from xllm.params import SamplingParams
+from xllm.params import MAX_STOP_TOKENS, SamplingParams
 from xllm.server.errors import ApiError, Json, to_json
+from xllm.server.protocols.fields import Fields, at_most
+from xllm.server.protocols.limits import MAX_SALT_LENGTH
+from xllm.server.protocols.unsupported import GENERATION
 
-MAX_MESSAGES = 10_000
-MAX_SALT_LENGTH = 1024
 REQUEST_ID = r"^[A-Za-z0-9_.:@/+=-]{1,128}$"
 
 RequestId = Annotated[str, Field(pattern=REQUEST_ID)]
 
 
 class Served(NamedTuple):
+    """The model, as one client sees it."""
+
     input_processor: InputProcessor
     name: str
     strict: bool = False
@@ -37,31 +40,21 @@ class Served(NamedTuple):
 
     def check_name(self, name: str | None) -> None:
         if self.strict and name and name != self.name:
-            raise ApiError(
-                404, f"model: this server has {self.name!r} only", "model", "model_not_found"
-            )
-
-
-class Fields(BaseModel):
-    """An unknown field is refused, never ignored. A null is the same as no field."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
+            message = f"model: is not served; this server has {self.name!r} only"
+            raise ApiError(404, message, "model", "model_not_found")
 
 
 class Reply(ABC):
     """Turns deltas into a protocol's events. The whole reply is the sum of the same deltas."""
 
+    keep_alive: ClassVar[str] = ": keep-alive\n\n"
+    """What a stream sends while it has nothing to say."""
+
     def __init__(self, reply_id: str, model: str, states: list[RequestState]) -> None:
-        self.id, self.model, self.states, self.created = reply_id, model, states, int(time.time())
+        self.id = reply_id
+        self.model = model
+        self.states = states
+        self.created = int(time.time())
 
     @property
     def usage(self) -> Usage:
@@ -73,18 +66,19 @@ class Reply(ABC):
         )
 
     @abstractmethod
-    def events(self, place: int, delta: Delta) -> Iterable[Json]:
-        """For a delta of `generations[place]`."""
+    def events(self, prompt_index: int, delta: Delta) -> Iterable[Json]:
+        """The events for a delta of `states[prompt_index]`."""
 
     @abstractmethod
-    def closing(self) -> Iterable[Json]: ...
+    def closing(self) -> Iterable[Json]:
+        """The events that end a stream."""
 
     @abstractmethod
     def whole(self) -> Json:
-        """Called once every delta has been through `events`."""
+        """The reply in one piece, once every delta has been through `events`. May be slow."""
 
     def frames(self, events: Iterable[Json]) -> str:
-        """As server-sent events."""
+        """The events as server-sent events."""
         return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
 
     def last_frames(self) -> str:
@@ -95,36 +89,44 @@ class Reply(ABC):
         return error.body(path)
 
 
-class Body(Fields, ABC):
+class ModelBody(Fields):
+    """The body of a request about the model."""
+
+    model: str | None = None
+
+    def check(self, served: Served) -> None:
+        served.check_name(self.model)
+        self.check_fields()
+
+
+class Body(ModelBody, ABC):
     """A request to the engine. These fields mean the same in every protocol."""
 
     spellings: ClassVar[Mapping[str, str]] = {}
-    """The protocol's name for each field that `SamplingParams` or `InputProcessor` names otherwise."""
+    """The protocol's name for each field that the frontend names otherwise."""
 
-    model: str | None = None
     stream: bool = False
     request_id: RequestId | None = None
     x_request_id: RequestId | None = None
     priority: str = "DEFAULT"
     offline: bool = False
     cache_salt: str | None = Field(None, max_length=MAX_SALT_LENGTH)
-    # Accepted because they ask nothing of the output.
-    user: str | None = None
-    metadata: Json | None = None
-    service_tier: str | None = None
-    service_request_id: str | None = None
-    x_request_time: str | int | None = None
+
+    @field_validator("priority", mode="before")
+    @classmethod
+    def _zero_is_the_default(cls, priority: object) -> object:
+        """As on vLLM, whose routers add it."""
+        return "DEFAULT" if priority == 0 else priority
 
     def start(self, served: Served, request_id: str) -> Reply:
         """Validate and tokenize, which may be slow. Nothing runs yet."""
-        served.check_name(self.model)
         salted = self.model_copy(update={"cache_salt": served.cache_salt(self.cache_salt)})
         try:
-            return salted.reply(served, request_id)
+            self.check(served)
+            with renaming_fields(self._spell_path):
+                return salted.reply(served, request_id)
         except RequestError as error:
-            raise ApiError.refusing(
-                RequestError(self.spelling(error.field), error.problem, error.code)
-            ) from None
+            raise ApiError.refusing(error) from None
 
     @abstractmethod
     def reply(self, served: Served, request_id: str) -> Reply: ...
@@ -132,25 +134,34 @@ class Body(Fields, ABC):
     def spelling(self, field: str) -> str:
         return self.spellings.get(field, field)
 
+    def _spell_path(self, path: str) -> str:
+        field, bracket, rest = path.partition("[")
+        return self.spelling(field) + bracket + rest
+
 
 class SamplingBody(Body):
     """A request to generate."""
+
+    unsupported = GENERATION
 
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
     seed: int | None = None
-    thinking_token_budget: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop_token_ids: list[int] = []
+    stop_token_ids: Annotated[list[int], at_most(MAX_STOP_TOKENS)] = []
     skip_special_tokens: bool = True
-    beam_width: Literal[0, 1] = 0
+    thinking_token_budget: int | None = None
 
     def params(self, **others: Any) -> SamplingParams:
-        return SamplingParams(**{name: getattr(self, name) for name in _SAMPLING}, **others)
+        """`max_tokens` is clamped: clients choose it for other models, and count no tokens."""
+        shared = {name: getattr(self, name) for name in _SAMPLING}
+        return SamplingParams(**shared | others, clamp_max_tokens=True)
 
 
 _SAMPLING = [name for name in SamplingBody.model_fields if hasattr(SamplingParams, name)]

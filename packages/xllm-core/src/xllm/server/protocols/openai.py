@@ -2,20 +2,25 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from attrs import Factory, define
+from pydantic import Field, field_validator
 
 from xllm.errors import RequestError
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.text.tokenizer import Tokenizer
-from xllm.outputs import Logprob, Logprobs
-from xllm.params import SamplingParams
+from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, Usage
+from xllm.params import MAX_CHOICE_STRINGS, MAX_LOGIT_BIASES, MAX_STOP_STRINGS, SamplingParams
 from xllm.server.errors import Json, to_json
-from xllm.server.protocols.base import Fields, Reply, SamplingBody
+from xllm.server.protocols.base import Reply, SamplingBody
+from xllm.server.protocols.fields import Fields, at_most
 
 
 class SchemaFormat(Fields):
+    """A JSON schema for the reply."""
+
     name: str | None = None
     description: str | None = None
     schema_: Json | None = Field(default=None, alias="schema")
@@ -24,14 +29,16 @@ class SchemaFormat(Fields):
 
 
 class ResponseFormat(SchemaFormat):
-    """Chat completions put the schema under `json_schema`; the other protocols put it beside `type`."""
+    """The reply's format. Only chat completions put the schema under `json_schema`."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
 
     def to_schema(self) -> Json | None:
-        if self.type != "json_schema":
-            return None if self.type == "text" else {"type": "object"}
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"type": "object"}
         schema = (self.json_schema or self).schema_
         if schema is None:
             raise RequestError("json_schema", "is of type json_schema, but has no schema")
@@ -39,39 +46,36 @@ class ResponseFormat(SchemaFormat):
 
 
 class StreamOptions(Fields):
+    """Which chunks of a stream report usage."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: bool = False
-
-
-class CacheHints(Fields):
-    """Accepted because the prefix cache needs no hints, and nothing is stored or moderated."""
-
-    store: bool = False
-    prompt_cache_key: str | None = None
-    prompt_cache_options: Json | None = None
-    prompt_cache_retention: str | None = None
-    safety_identifier: str | None = None
 
 
 class ChoicesBody(SamplingBody):
     """The fields of both kinds of completion."""
 
+    spellings = {"json_schema": "response_format"}
+
     max_tokens: int | None = None
     n: int = 1
     best_of: int | None = None
-    stop: str | list[str] = []
+    stop: str | Annotated[list[str], at_most(MAX_STOP_STRINGS)] = []
     include_stop_str_in_output: bool = False
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
     logit_bias: dict[int, float] = {}
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Annotated[list[str], at_most(MAX_CHOICE_STRINGS)] | None = None
     grammar: str | None = None
 
-    spellings: ClassVar[dict[str, str]] = {"json_schema": "response_format"}
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _check_size_first(cls, bias: object) -> object:
+        """pydantic would check a mapping's size only after each of its entries."""
+        if isinstance(bias, dict) and len(bias) > MAX_LOGIT_BIASES:
+            raise ValueError(f"has {len(bias)} entries; the limit is {MAX_LOGIT_BIASES}")
+        return bias
 
     def spelling(self, field: str) -> str:
         return "best_of" if field == "n" and self.best_of else super().spelling(field)
@@ -81,19 +85,16 @@ class ChoicesBody(SamplingBody):
     ) -> SamplingParams:
         if self.best_of is not None and self.best_of != self.n:
             if not self.best_of > self.n > 0 or self.stream:
-                raise RequestError(
-                    "best_of",
-                    "must be at least n, which must be positive, and equal it in a stream",
-                )
-            logprobs = logprobs or 0
+                problem = "must be at least n, which must be positive, and equal it in a stream"
+                raise RequestError("best_of", problem)
+            logprobs = logprobs or 0  # to rank the choices by
+
         return self.params(
             n=self.best_of or self.n,
             max_tokens=max_tokens,
             logprobs=logprobs,
             stop=self.stop or (),
             include_stop_str_in_output=self.include_stop_str_in_output,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
             logit_bias=self.logit_bias,
             json_schema=self.response_format.to_schema() if self.response_format else None,
             regex=self.regex,
@@ -103,26 +104,74 @@ class ChoicesBody(SamplingBody):
         )
 
 
+@define
+class _RunningSum:
+    """A sum of many counts, of which one changes at a time."""
+
+    total: int = 0
+    _counts: dict[object, int] = Factory(dict)
+
+    def set(self, key: object, count: int) -> None:
+        self.total += count - self._counts.get(key, 0)
+        self._counts[key] = count
+
+
+class _RunningUsage:
+    """The usage so far, at a cost for each delta that does not grow with the choices."""
+
+    def __init__(self, states: list[RequestState]) -> None:
+        self._states = states
+        self._prompt = sum(len(state.request.prompt) for state in states)
+        self._generated = _RunningSum()
+        self._cached = _RunningSum()
+        self._reasoning = _RunningSum()
+
+    def update(self, prompt_index: int, index: int) -> None:
+        output = self._states[prompt_index].output
+        choice = output.outputs[index]
+        self._generated.set((prompt_index, index), len(choice.token_ids))
+        self._reasoning.set((prompt_index, index), choice.num_reasoning_tokens)
+        self._cached.set(prompt_index, output.num_cached_tokens)
+
+    def describe(self) -> Json:
+        usage = Usage(self._prompt, self._generated.total, self._cached.total)
+        return _describe_usage(usage, self._reasoning.total)
+
+
 class ChoicesReply(Reply):
-    objects: ClassVar[tuple[str, str]]
-    """What the whole reply and a chunk are called."""
+    """A reply with choices, whole or in chunks."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
 
     def __init__(
         self, reply_id: str, model: str, states: list[RequestState], body: ChoicesBody
     ) -> None:
         super().__init__(reply_id, model, states)
-        self._n, self._options = body.n, body.stream_options
+        self._n = body.n
+        self._stream = body.stream
+        self._include_usage = body.stream_options.include_usage
+        continuous = self._include_usage and body.stream_options.continuous_usage_stats
+        self._running_usage = _RunningUsage(states) if continuous else None
 
-    def chunk(self, *choices: Json) -> Json:
-        chunk = self._envelope(self.objects[1], list(choices))
-        if self._options.include_usage:
-            chunk["usage"] = (
-                self._usage() if self._options.continuous_usage_stats or not choices else None
-            )
-        return chunk
+    @abstractmethod
+    def streamed_choices(self, prompt_index: int, delta: Delta) -> Iterable[Json]:
+        """The choice of each chunk that a delta makes."""
+
+    @abstractmethod
+    def whole_choice(self, prompt_index: int, output: CompletionOutput) -> Json: ...
+
+    def events(self, prompt_index: int, delta: Delta) -> Iterable[Json]:
+        if not self._stream:
+            return ()
+        if self._running_usage:
+            self._running_usage.update(prompt_index, delta.index)
+        return map(self._chunk, self.streamed_choices(prompt_index, delta))
 
     def closing(self) -> list[Json]:
-        return [self.chunk()] if self._options.include_usage else []
+        if not self._include_usage:
+            return []
+        return [{**self._envelope(self.chunk_object, []), "usage": self._final_usage()}]
 
     def frames(self, events: Iterable[Json]) -> str:
         return "".join([f"data: {to_json(event)}\n\n" for event in events])
@@ -131,23 +180,23 @@ class ChoicesReply(Reply):
         return super().last_frames() + "data: [DONE]\n\n"
 
     def whole(self) -> Json:
-        kept = [(place, index) for place in range(len(self.states)) for index in self._best(place)]
-        choices = [
-            {**self.whole_choice(*where), "index": number} for number, where in enumerate(kept)
-        ]
-        return {**self._envelope(self.objects[0], choices), "usage": self._usage()}
+        choices: list[Json] = []
+        for prompt_index, state in enumerate(self.states):
+            for output in self._best(state.output.outputs):
+                choices.append({**self.whole_choice(prompt_index, output), "index": len(choices)})
+        return {**self._envelope(self.whole_object, choices), "usage": self._final_usage()}
 
-    @abstractmethod
-    def whole_choice(self, place: int, index: int) -> Json: ...
-
-    def _best(self, place: int) -> list[int]:
+    def _best(self, outputs: list[CompletionOutput]) -> list[CompletionOutput]:
         """With `best_of`, the `n` choices with the highest logprob per token."""
-        outputs = self.states[place].output.outputs
-        if len(outputs) > self._n:
-            outputs = sorted(
-                outputs, key=lambda o: -(o.cumulative_logprob or 0) / max(len(o.token_ids), 1)
-            )
-        return [output.index for output in outputs[: self._n]]
+        if len(outputs) == self._n:
+            return outputs
+        return sorted(outputs, key=_mean_logprob, reverse=True)[: self._n]
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = self._envelope(self.chunk_object, [choice])
+        if self._include_usage:
+            chunk["usage"] = self._running_usage.describe() if self._running_usage else None
+        return chunk
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -158,42 +207,50 @@ class ChoicesReply(Reply):
             "choices": choices,
         }
 
-    def _usage(self) -> Json:
-        usage = self.usage
-        reasoning = sum(
-            choice.num_reasoning_tokens for each in self.states for choice in each.output.outputs
-        )
-        return {
-            "prompt_tokens": usage.num_prompt_tokens,
-            "completion_tokens": usage.num_generated_tokens,
-            "total_tokens": usage.num_total_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
+    def _final_usage(self) -> Json:
+        choices = (choice for state in self.states for choice in state.output.outputs)
+        return _describe_usage(self.usage, sum(choice.num_reasoning_tokens for choice in choices))
 
 
-def token_logprobs(tokenizer: Tokenizer, entries: Iterable[Logprobs]) -> list[Json]:
-    """In the form of chat completions and responses."""
+def _mean_logprob(output: CompletionOutput) -> float:
+    return (output.cumulative_logprob or 0) / max(len(output.token_ids), 1)
 
-    def describe(token: int, logprob: Logprob) -> Json:
+
+def _describe_usage(usage: Usage, reasoning_tokens: int) -> Json:
+    return {
+        "prompt_tokens": usage.num_prompt_tokens,
+        "completion_tokens": usage.num_generated_tokens,
+        "total_tokens": usage.num_total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+    }
+
+
+class LogprobsFormatter:
+    """Logprobs in the form of chat completions and responses. A token's bytes are listed once."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._bytes = cache(lambda token: list(tokenizer.token_bytes(token)))
+
+    def format(self, entries: Iterable[Logprobs]) -> list[Json]:
+        return [self._position(entry) for entry in entries]
+
+    def _position(self, entry: Logprobs) -> Json:
+        chosen = next(iter(entry))
+        ranked = sorted((logprob.rank, token) for token, logprob in entry.items() if logprob.rank)
+        likeliest = [self._token(token, entry[token]) for _, token in ranked]
+        return {**self._token(chosen, entry[chosen]), "top_logprobs": likeliest}
+
+    def _token(self, token: int, logprob: Logprob) -> Json:
         return {
             "token": logprob.decoded_token,
             "logprob": logprob.logprob,
-            "bytes": list(tokenizer.token_bytes(token)),
+            "bytes": self._bytes(token),
         }
-
-    def likeliest(entry: Logprobs) -> list[Json]:
-        ranked = sorted((logprob.rank, token) for token, logprob in entry.items() if logprob.rank)
-        return [describe(token, entry[token]) for _, token in ranked]
-
-    return [
-        {**describe(*next(iter(entry.items()))), "top_logprobs": likeliest(entry)}
-        for entry in entries
-    ]
 
 
 def effort_variables(effort: str | None) -> Json:
     """What chat templates call a reasoning effort."""
-    return (
-        {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    )
+    if effort is None:
+        return {}
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
