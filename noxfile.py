@@ -1,4 +1,4 @@
-"""Every task. Sessions run in the current environment, which `pip install -r requirements-dev.txt` fills."""
+"""Every task. Sessions run in the current environment: `pip install -r requirements-dev.txt`."""
 
 import json
 import os
@@ -23,17 +23,33 @@ ACCELERATORS = {
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["everything"]
-os.environ.pop(
-    "PYTHONDONTWRITEBYTECODE", None
-)  # or each of many processes would compile torch's source anew
+# Without bytecode, each of many processes would compile torch's source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 SIDE_BY_SIDE = (
     () if "XLLM_ONE_OF_SEVERAL" in os.environ else ("--numprocesses=2", "--dist=worksteal")
 )
-LONGEST_FIRST = "tests", "cuda", "cpu", "tpu", "clients", "wheels", "types", "npu", "mlu", "lint"
+LONGEST_FIRST = (
+    *("tests", "clients", "cuda", "cpu", "tpu", "wheels"),
+    *("hostile", "types", "npu", "mlu", "lint"),
+)
+QUICK_TESTS = ("engine", "frontend", "server")
+SLOW_FILES = ("server/test_fuzz.py", "server/test_operations.py")
+
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLIENT_MODELS = (
+    SMALL_MODEL,
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
+MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", "*.txt")
+LOOPBACK_ONLY = (
+    *("unshare", "--user", "--map-root-user", "--net"),
+    *(sys.executable, "tests/clients/loopback_only.py"),
+)
+"""Runs the rest of a command line where no other host can be reached."""
 
 
 def python(session: nox.Session, *arguments: str | Path, **options: object) -> str:
@@ -53,7 +69,7 @@ def available(session: nox.Session) -> set[str]:
 
 @nox.session
 def everything(session: nox.Session) -> None:
-    """All the sessions below but bench, two at a time."""
+    """Every session but quick, fuzz and bench, two at a time."""
     environment = {**os.environ, "XLLM_ONE_OF_SEVERAL": "1", "OMP_NUM_THREADS": "1"}
 
     def fails(name: str) -> bool:
@@ -64,8 +80,18 @@ def everything(session: nox.Session) -> None:
         return result.returncode != 0
 
     with ThreadPoolExecutor(2) as pool:
-        if failed := list(compress(LONGEST_FIRST, pool.map(fails, LONGEST_FIRST))):
-            session.error(f"failed: {', '.join(failed)}")
+        failed = list(compress(LONGEST_FIRST, pool.map(fails, LONGEST_FIRST)))
+    if failed:
+        session.error(f"failed: {', '.join(failed)}")
+
+
+@nox.session
+def quick(session: nox.Session) -> None:
+    """lint, and the fast tests of the engine, the frontend and the protocols."""
+    lint(session)
+    folders = [f"tests/core/{name}" for name in QUICK_TESTS]
+    slow = [f"--ignore=tests/core/{name}" for name in SLOW_FILES]
+    pytest(session, *folders, *slow, "-m", "not real", *SIDE_BY_SIDE)
 
 
 @nox.session
@@ -92,23 +118,24 @@ def tests(session: nox.Session) -> None:
 def cpu(session: nox.Session) -> None:
     """The CPU backend, and a short soak on it."""
     pytest(session, "tests/cpu", *SIDE_BY_SIDE)
-    python(
-        session,
-        "benchmarks/soak.py",
-        "--seconds=12",
-        "--clients=40",
-        "--cases=8",
-        "--cache-bytes=12000000",
-    )
+    options = ["--seconds=12", "--clients=40", "--cases=8", "--cache-bytes=12000000"]
+    python(session, "benchmarks/soak.py", *options)
+
+
+@nox.session
+def hostile(session: nox.Session) -> None:
+    """The short form of the benchmark that sends a server hostile requests."""
+    python(session, "benchmarks/hostile", "--short")
 
 
 def accelerator(session: nox.Session) -> None:
-    """An accelerator's backend: on its hardware if this machine has it, and otherwise as far as a CPU can go."""
-    hardware = session.name in available(session)
-    session.log(
-        f"running on {'real hardware' if hardware else f'no hardware, with {ACCELERATORS[session.name]}'}"
-    )
-    pytest(session, f"tests/{session.name}", *(() if hardware else SIDE_BY_SIDE))
+    """An accelerator's backend: on its hardware if there is any, or as far as a CPU can go."""
+    if session.name in available(session):
+        session.log("running on real hardware")
+        pytest(session, f"tests/{session.name}")
+    else:
+        session.log(f"running on no hardware, with {ACCELERATORS[session.name]}")
+        pytest(session, f"tests/{session.name}", *SIDE_BY_SIDE)
 
 
 for name in ACCELERATORS:
@@ -117,8 +144,39 @@ for name in ACCELERATORS:
 
 @nox.session
 def clients(session: nox.Session) -> None:
-    """The openai and anthropic packages and lm-eval, against servers with real models."""
-    pytest(session, "tests/clients")
+    """SDKs, agent frameworks and lm-eval, against servers with real models, on loopback only."""
+    from huggingface_hub import snapshot_download
+
+    for model in CLIENT_MODELS:
+        snapshot_download(model, allow_patterns=MODEL_FILES, ignore_patterns="*/*")
+
+    frameworks = ROOT / ".nox" / "frameworks"
+    python(session, "-m", "venv", frameworks)
+    requirements = ["--no-deps", "--requirement", "requirements-clients.txt"]
+    session.run(frameworks / "bin/pip", "install", "--no-compile", *requirements, silent=True)
+
+    environment = {
+        "XLLM_FRAMEWORKS_PYTHON": str(frameworks / "bin/python"),
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DO_NOT_TRACK": "1",
+    }
+    command = [sys.executable, "-m", "pytest", "--quiet", "tests/clients", *session.posargs]
+    session.run(*LOOPBACK_ONLY, *command, env=environment)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Each atheris harness, for a minute or as many seconds as given: `nox -s fuzz -- 600`."""
+    [seconds] = session.posargs or ["60"]
+    python(session, "-m", "pip", "install", "--quiet", "atheris==3.0.0")
+
+    findings = ROOT / ".nox" / "fuzz"
+    for harness in sorted(ROOT.glob("tests/fuzz/fuzz_*.py")):
+        corpus = findings / harness.stem
+        corpus.mkdir(parents=True, exist_ok=True)
+        options = [f"-max_total_time={seconds}", f"-artifact_prefix={corpus}-"]
+        python(session, harness, *options, corpus, env={"PYTHONPATH": str(ROOT / "tests")})
 
 
 @nox.session
@@ -128,6 +186,7 @@ def wheels(session: nox.Session) -> None:
     shutil.rmtree(dist, ignore_errors=True)
     for package in PACKAGES:
         python(session, "-m", "build", "--wheel", "--outdir", dist, package, silent=True)
+
     with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
         python(session, "-m", "venv", "env")
         tools = Path(outside, "env", "bin")
@@ -135,44 +194,39 @@ def wheels(session: nox.Session) -> None:
         def install(*arguments: str | Path) -> None:
             session.run(tools / "pip", "install", "--no-compile", *arguments, silent=True)
 
-        def answers(device: str) -> None:
-            command = [
-                tools / "xllm",
-                "chat",
-                SMALL_MODEL,
-                "--temperature=0",
-                "--max-tokens=12",
-                "--log-level=info",
-            ]
-            question, environment = (
-                "What is the capital of France?",
-                {**os.environ, "XLLM_DEVICE": device},
-            )
-            result = subprocess.run(
-                command, input=question, capture_output=True, text=True, env=environment
-            )
-            if "Paris" not in result.stdout or f"device={device}" not in result.stderr:
-                session.error(result.stdout + result.stderr)
-            session.log(f"on {device}: {result.stdout.strip()}")
+        torch_release = version("torch").partition("+")[0]
+        install(f"torch=={torch_release}", *dist.glob("xllm_core-*.whl"))
+        check_answer(session, tools / "xllm", "reference")
 
-        install(f"torch=={version('torch').partition('+')[0]}", *dist.glob("xllm_core-*.whl"))
-        answers("reference")
         install("--find-links", dist, *(package.name for package in PACKAGES))
-        rows = json.loads(
-            session.run(
-                tools / "xllm", "devices", "--json", "--device=cpu", silent=True, stderr=None
-            )
-        )
-        if len(rows) != len(PACKAGES) or not all(row["available"] or row["reason"] for row in rows):
-            session.error(
-                f"each package should add a backend that is available or says why not: {rows}"
-            )
-        answers("cpu")
-        urls = [
-            f"git+{ROOT.as_uri()}#subdirectory=packages/xllm-{name}" for name in ("core", "cpu")
-        ]
+        check_backends(session, tools / "xllm")
+        check_answer(session, tools / "xllm", "cpu")
+
+        repository = f"git+{ROOT.as_uri()}"
+        urls = [f"{repository}#subdirectory=packages/xllm-{name}" for name in ("core", "cpu")]
         install("--force-reinstall", "--no-deps", *urls)
-        answers("cpu")
+        check_answer(session, tools / "xllm", "cpu")
+
+
+def check_answer(session: nox.Session, xllm: Path, device: str) -> None:
+    command = [xllm, "chat", SMALL_MODEL, "--temperature=0", "--max-tokens=12", "--log-level=info"]
+    result = subprocess.run(
+        command,
+        input="What is the capital of France?",
+        capture_output=True,
+        text=True,
+        env={**os.environ, "XLLM_DEVICE": device},
+    )
+    if "Paris" not in result.stdout or f"device={device}" not in result.stderr:
+        session.error(result.stdout + result.stderr)
+    session.log(f"on {device}: {result.stdout.strip()}")
+
+
+def check_backends(session: nox.Session, xllm: Path) -> None:
+    listing = session.run(xllm, "devices", "--json", "--device=cpu", silent=True, stderr=None)
+    rows = json.loads(listing)
+    if len(rows) != len(PACKAGES) or not all(row["available"] or row["reason"] for row in rows):
+        session.error(f"each package should add a backend that works or says why not: {rows}")
 
 
 @nox.session

@@ -1,3 +1,5 @@
+"""lm-eval scores a task through the server as it does through Transformers."""
+
 import json
 
 import pytest
@@ -17,22 +19,15 @@ QUESTIONS = [
 
 
 def test_local_completions_scores_a_task_as_the_hf_back_end_does(url, tmp_path, monkeypatch):
-    for name, value in {
-        "OPENAI_API_KEY": "key",
-        "HF_DATASETS_OFFLINE": "1",
-        "HF_DATASETS_CACHE": str(tmp_path),
-    }.items():
-        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path))
     import lm_eval
     from lm_eval.tasks import TaskManager
 
     data = tmp_path / "questions.jsonl"
-    data.write_text(
-        "\n".join(
-            json.dumps({"question": question, "choices": choices})
-            for question, choices in QUESTIONS
-        )
-    )
+    lines = [json.dumps({"question": text, "choices": choices}) for text, choices in QUESTIONS]
+    data.write_text("\n".join(lines))
     task = {
         "task": "facts",
         "dataset_path": "json",
@@ -50,16 +45,16 @@ def test_local_completions_scores_a_task_as_the_hf_back_end_does(url, tmp_path, 
         result = lm_eval.simple_evaluate(
             back_end, arguments, tasks=[dict(task)], task_manager=manager, device="cpu"
         )
-        scores = [
-            score for sample in result["samples"]["facts"] for score in sample["filtered_resps"]
-        ]
-        return (
-            result["results"]["facts"]["acc,none"],
-            [greedy for _, greedy in scores],
-            [value for value, _ in scores],
-        )
+        samples = result["samples"]["facts"]
+        scores = [score for sample in samples for score in sample["filtered_resps"]]
+        return {
+            "accuracy": result["results"]["facts"]["acc,none"],
+            "greedy": [greedy for _, greedy in scores],
+            "logprobs": [logprob for logprob, _ in scores],
+        }
 
     ours = evaluate("local-completions", {"model": REAL, "base_url": f"{url}/v1/completions"})
     theirs = evaluate("hf", {"pretrained": REAL, "dtype": "float32"})
-    assert ours[:2] == theirs[:2]
-    assert ours[2] == pytest.approx(theirs[2], abs=1e-3)
+    assert ours["accuracy"] == theirs["accuracy"]
+    assert ours["greedy"] == theirs["greedy"]
+    assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-3)

@@ -17,19 +17,16 @@ pytestmark = pytest.mark.real
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def answer(model, log, content, **options):
-    with as_process(log, model) as (_, http):
-        completions = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none").chat.completions
-        request = {
-            "model": model,
-            "messages": [{"role": "user", "content": content}],
-            "temperature": 0,
-            "max_tokens": 40,
-        }
-        return completions.create(**request, **options).choices[0].message
+def answer(url, content, **options):
+    completions = openai.OpenAI(base_url=f"{url}/v1", api_key="key").chat.completions
+    messages = [{"role": "user", "content": content}]
+    reply = completions.create(
+        model="m", messages=messages, temperature=0, max_tokens=40, **options
+    )
+    return reply.choices[0].message
 
 
-def test_a_mixture_of_experts_calls_a_tool_of_its_own_accord(tmp_path):
+def test_a_mixture_of_experts_calls_a_tool_of_its_own_accord(tool_caller_url):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     weather = {
         "name": "get_weather",
@@ -37,11 +34,9 @@ def test_a_mixture_of_experts_calls_a_tool_of_its_own_accord(tmp_path):
         "parameters": city,
     }
     tools = [{"type": "function", "function": weather}]
-    [call] = answer(MOE, tmp_path / "log", "What is the weather in Paris?", tools=tools).tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == (
-        "get_weather",
-        {"city": "Paris"},
-    )
+    [call] = answer(tool_caller_url, "What is the weather in Paris?", tools=tools).tool_calls
+    assert call.function.name == "get_weather"
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
 
 
 def test_a_mixture_of_experts_on_two_processes_matches_transformers():
@@ -51,13 +46,12 @@ def test_a_mixture_of_experts_on_two_processes_matches_transformers():
 
 
 def test_an_image(tmp_path):
-    Image.new("RGB", (400, 100), "red").save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.new("RGB", (400, 100), "red").save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     content = [
         {"type": "image_url", "image_url": {"url": url}},
         {"type": "text", "text": "What colour is this?"},
     ]
-    assert (
-        "red"
-        in answer("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "log", content).content.lower()
-    )
+    with as_process(tmp_path / "log", "HuggingFaceTB/SmolVLM-256M-Instruct") as (_, http):
+        assert "red" in answer(http.base_url, content).content.lower()

@@ -1,3 +1,5 @@
+"""The openai and anthropic packages, which check each reply against their own types."""
+
 from typing import Literal
 
 import anthropic
@@ -23,21 +25,16 @@ def client(url):
 
 @pytest.fixture
 def messages(url):
-    return anthropic.Anthropic(
-        base_url=url, api_key="key", _strict_response_validation=True
-    ).messages
+    client = anthropic.Anthropic(base_url=url, api_key="key", _strict_response_validation=True)
+    return client.messages
 
 
 def test_chat(client):
-    text = (
-        client.chat.completions.create(**ASK, logprobs=True, top_logprobs=2)
-        .choices[0]
-        .message.content
-    )
-    *chunks, last = client.chat.completions.create(
-        **ASK, stream=True, stream_options={"include_usage": True}
-    )
-    assert "Paris" in text == "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    completions = client.chat.completions
+    text = completions.create(**ASK, logprobs=True, top_logprobs=2).choices[0].message.content
+    *chunks, last = completions.create(**ASK, stream=True, stream_options={"include_usage": True})
+    assert "Paris" in text
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
     assert last.usage.prompt_tokens_details.cached_tokens > 0
 
 
@@ -46,16 +43,17 @@ def test_completions(client):
     reply = client.completions.create(
         model=model.id, prompt="1, 2, 3, 4,", temperature=0, stop=", 7"
     )
-    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" 5, 6", "stop")
+    assert reply.choices[0].text == " 5, 6"
+    assert reply.choices[0].finish_reason == "stop"
 
 
 def test_parsed_output(client, messages):
-    assert (
-        client.chat.completions.parse(**ASK, response_format=Capital).choices[0].message.parsed.city
-        == "Paris"
-    )
+    completion = client.chat.completions.parse(**ASK, response_format=Capital)
+    assert completion.choices[0].message.parsed.city == "Paris"
+
     response = client.responses.parse(model="m", input=QUESTION, temperature=0, text_format=Capital)
     assert response.output_parsed.city == "Paris"
+
     reply = messages.parse(
         model="m",
         messages=QUESTION,
@@ -87,11 +85,9 @@ def test_responses(client):
         "max_output_tokens": 40,
     }
     with client.responses.stream(**ask) as stream:
-        assert (
-            "Paris"
-            in stream.get_final_response().output_text
-            == client.responses.create(**ask).output_text
-        )
+        text = stream.get_final_response().output_text
+    assert "Paris" in text
+    assert client.responses.create(**ask).output_text == text
 
 
 def test_messages(messages):
@@ -103,13 +99,15 @@ def test_messages(messages):
     generate = {**ask, "max_tokens": 40, "extra_body": {"temperature": 0}}
     reply = messages.create(**generate)
     with messages.stream(**generate) as stream:
-        assert "Paris" in reply.content[0].text == "".join(stream.text_stream)
-    assert (
-        messages.count_tokens(**ask).input_tokens
-        == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
-    )
+        assert "".join(stream.text_stream) == reply.content[0].text
+    assert "Paris" in reply.content[0].text
+
+    prompt_tokens = reply.usage.input_tokens + reply.usage.cache_read_input_tokens
+    assert messages.count_tokens(**ask).input_tokens == prompt_tokens
+
     begun = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
     assert messages.create(**generate | {"messages": begun}).content[0].text.startswith(" Paris")
+
     tool = {"name": "answer", "input_schema": Capital.model_json_schema()}
     [call] = messages.create(
         **generate, tools=[tool], tool_choice={"type": "tool", "name": "answer"}
@@ -122,5 +120,7 @@ def test_errors_are_the_clients_own(client, messages):
         client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.BadRequestError, match="8192"):
         client.completions.create(model="m", prompt=[5] * 9000)
-    with pytest.raises(anthropic.BadRequestError, match="max_tokens"):
-        messages.create(model="m", messages=QUESTION, max_tokens=9000)
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        messages.create(
+            model="m", messages=[{"role": "user", "content": "a " * 9000}], max_tokens=9
+        )
