@@ -39,7 +39,7 @@ def device_fixture(name):
 
 
 def assert_conforms(device, name, dtype, fallen_back=()):
-    fallen_back = "router", "head_linear", *fallen_back
+    fallen_back = "router", "head_linear", "collectives", *fallen_back
     result = conformance.check(device, name, dtype=dtype)
     assert result.status == ("fallen back" if name in fallen_back else "passed"), result.detail
 

@@ -5,7 +5,7 @@ import textwrap
 HEADER = """
 import torch
 from xllm.backend import *
-from xllm.backend.reference.hooks import ReferenceHooks
+from support.reference_hooks import ReferenceHooks
 
 API_VERSION = 1
 """

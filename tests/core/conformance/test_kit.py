@@ -29,6 +29,16 @@ def xllm_graphs():
 def xllm_attention(target, spec):
     return ReferenceHooks().xllm_attention(target, spec)
 """
+COLLECTIVES = """
+from xllm.backend.accelerator import GroupCollectives
+
+class Wrong(GroupCollectives):
+    {}
+
+@hookimpl
+def xllm_collectives(group):
+    return Wrong(group)
+"""
 FAULTS = {
     "attention: the causal mask is off by one": """
         from attrs import evolve
@@ -39,7 +49,8 @@ FAULTS = {
             plan = attention.plan
 
             def short(layout, bucket):
-                lengths, counts = layout.context_lengths, layout.query_starts[1:] - layout.query_starts[:-1]
+                lengths = layout.context_lengths
+                counts = layout.query_starts[1:] - layout.query_starts[:-1]
                 return plan(evolve(layout, context_lengths=lengths - (lengths > counts)), bucket)
 
             attention.plan = short
@@ -61,16 +72,17 @@ FAULTS = {
             return ReferenceHooks().xllm_gated_activation(activation.removesuffix("_tanh"))
     """,
     "grouped_matmul: gelu_tanh for gelu": """
-        from xllm.backend.reference.ops import Experts
+        from xllm.backend.ops.grouped_matmul import Experts
 
         @hookimpl
         def xllm_grouped_matmul(target, spec, weight):
-            return Experts(target, weight, "gelu_tanh" if spec.activation == "gelu" else spec.activation)
+            activation = "gelu_tanh" if spec.activation == "gelu" else spec.activation
+            return Experts(target, weight, activation)
     """,
     "grouped_matmul: empty experts are skipped": """
         @hookimpl
         def xllm_grouped_matmul(target, spec, weight):
-            op = ReferenceHooks().xllm_grouped_matmul(target, spec, weight)
+            op = spec.reference(target, weight)
             return lambda x, counts: op(x, torch.cat([counts[counts > 0], counts[counts == 0]]))
     """,
     "linear: the bias is dropped": """
@@ -81,7 +93,7 @@ FAULTS = {
     "norm: eps is wrong": """
         @hookimpl
         def xllm_norm(target, spec, weight):
-            return ReferenceHooks().xllm_norm(target, NormSpec(width=spec.width, eps=1e-6), weight)
+            return NormSpec(width=spec.width, eps=1e-6).reference(target, weight)
     """,
     "sampler: top-p is ignored": """
         from attrs import evolve
@@ -91,7 +103,32 @@ FAULTS = {
             sample = ReferenceHooks().xllm_sampler()
             return lambda logits, batch: sample(logits, evolve(batch, top_p=batch.top_p * 0 + 1))
     """,
-    "memory_info: unknown is reported as zero": "@hookimpl\ndef xllm_memory_info(): return MemoryInfo(0, 0)",
+    "grouped_matmul: other devices' rows go to the last expert but one": """
+        @hookimpl
+        def xllm_grouped_matmul(target, spec, weight):
+            op = spec.reference(target, weight)
+
+            def multiply(x, counts):
+                counts = counts.clone()
+                counts[-2] += len(x) - counts.sum()
+                return op(x, counts)
+
+            return multiply
+    """,
+    "collectives: a rank leaves out the other's term": COLLECTIVES.format(
+        "def sum(self, x): return x"
+    ),
+    "collectives: the ranks' sums differ in the last bit": COLLECTIVES.format(
+        "def sum(self, x): return (y := super().sum(x)).nextafter(y + self.group.rank())"
+    ),
+    "collectives: the parts are gathered in the wrong order": COLLECTIVES.format(
+        "def gather(self, x, widths): return super().gather(x, widths).roll(widths[1], 1)"
+    ),
+    "memory_info: unknown is reported as zero": """
+        @hookimpl
+        def xllm_memory_info():
+            return MemoryInfo(0, 0)
+    """,
     "stream: errors are swallowed": """
         class Deaf(HostStream):
             def synchronize(self, event):
@@ -102,7 +139,7 @@ FAULTS = {
             return Deaf()
     """,
 }
-FEATURES = "features=frozenset({'sliding_window', 'soft_cap', 'int8'})"
+FEATURES = "features=frozenset({'sliding_window', 'soft_cap', 'int8', 'expert_parallel'})"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -118,21 +155,23 @@ def test_a_fault_is_caught(install, fault, dtype):
 def test_a_right_backend_passes(install, dtype):
     hooks = "@hookimpl\ndef xllm_activate(): return ReferenceHooks()\n"
     install("right", hooks + GRAPHS.format("return step"), capabilities=FEATURES)
-    results = [conformance.check("right", name, dtype=dtype) for name in conformance.CHECKS]
-    assert [(result.status, result.detail) for result in results] == [("passed", "")] * len(results)
+    for name in conformance.CHECKS:
+        result = conformance.check("right", name, dtype=dtype)
+        assert result.status == "passed", result
+        assert result.detail == ""
 
 
 def test_the_command_reports_each_op_and_fails_if_one_does(install, xllm):
-    install(
-        "wrong",
-        FAULTS["linear: the bias is dropped"]
-        + "\n        @hookimpl\n        def xllm_rope(): pass",
-    )
+    declines_rope = "\n        @hookimpl\n        def xllm_rope(): pass"
+    install("wrong", FAULTS["linear: the bias is dropped"] + declines_rope)
+
     status, out, _ = xllm("backend", "check", "wrong", "--json")
+
     rows = {row["name"]: row for row in json.loads(out)}
-    assert (status, rows["linear"]["status"], rows["rope"]["status"]) == (
-        1,
-        "failed",
-        "fallen back",
-    )
-    assert (rows["model"]["status"], rows["model"]["speedup"] > 0) == ("passed", True)
+    assert status == 1
+    assert rows["linear"]["status"] == "failed"
+    assert rows["rope"]["status"] == "fallen back"
+    assert rows["model"]["status"] == "passed"
+    time = rows["model"]["time"]
+    assert time["fastest"] <= time["median"] <= time["slowest"]
+    assert rows["model"]["speedup"] == rows["model"]["reference_time"]["median"] / time["median"]

@@ -13,6 +13,7 @@ CAPABILITIES = Capabilities(
     collective="jax",
     mesh=True,
     features=frozenset({"sliding_window", "soft_cap", "int4", "int8"}),
+    images=False,
     static_shapes=True,
 )
 _RUNTIME = Runtime(

@@ -1,9 +1,14 @@
-"""The plugin API: with `xllm.backend.accelerator`, all that a backend may import. It does not import torch."""
+"""The plugin API, which imports torch only when an op's name is taken from it.
+
+A plugin may also import `xllm.backend.accelerator`, and the files of `xllm.backend.ops`.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 from xllm.backend.arithmetic import ceil_div
-from xllm.backend.attention import Attention, AttentionSpec, BatchLayout, RotaryAttend
+from xllm.backend.attention import Attention, AttentionSpec, BatchLayout
 from xllm.backend.collectives import Collectives
-from xllm.backend.device import API_VERSION, Capabilities, Detection, MemoryInfo, Target
+from xllm.backend.device import API_VERSION, Capabilities, Detection, Extension, MemoryInfo, Target
 from xllm.backend.graphs import (
     Bucket,
     CaptureError,
@@ -15,26 +20,21 @@ from xllm.backend.graphs import (
 )
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory, host_threads
-from xllm.backend.ops import (
-    Activation,
-    Embedding,
-    GatedActivation,
-    GroupedMatmul,
-    GroupedSpec,
-    Linear,
-    LinearSpec,
-    Norm,
-    NormSpec,
-    Rope,
-    RopeSpec,
-    Router,
-    RouterSpec,
-)
+from xllm.backend.op import OpSpec
 from xllm.backend.quantized import Code, Quantized
 from xllm.backend.runtime import Runtime, system_files
 from xllm.backend.sampling import SampleBatch, Sampled, Sampler
 from xllm.backend.streams import HostStream, Stream, SyncStatus
 from xllm.errors import BackendError
+
+if TYPE_CHECKING:
+    from xllm.backend.ops.activation import Activation, GatedActivation
+    from xllm.backend.ops.grouped_matmul import GroupedMatmul, GroupedSpec
+    from xllm.backend.ops.linear import Embedding, Linear, LinearSpec
+    from xllm.backend.ops.norm import Norm, NormSpec
+    from xllm.backend.ops.rope import Rope, RopeSpec
+    from xllm.backend.ops.rotary_attention import RotaryAttend
+    from xllm.backend.ops.router import Router, RouterSpec
 
 __all__ = [
     "API_VERSION",
@@ -50,6 +50,7 @@ __all__ = [
     "Collectives",
     "Detection",
     "Embedding",
+    "Extension",
     "GatedActivation",
     "Graphs",
     "GroupedMatmul",
@@ -61,6 +62,7 @@ __all__ = [
     "MemoryInfo",
     "Norm",
     "NormSpec",
+    "OpSpec",
     "Quantized",
     "Rope",
     "RopeSpec",
@@ -83,3 +85,11 @@ __all__ = [
     "host_threads",
     "system_files",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'xllm.backend' has no attribute {name!r}")
+    from xllm.backend import ops
+
+    return next(getattr(module, name) for module in ops.modules() if hasattr(module, name))

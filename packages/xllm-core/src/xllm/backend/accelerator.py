@@ -1,10 +1,11 @@
-"""What devices with a `torch.cuda`-like module have in common. Part of the plugin API; it imports torch.
+"""The toolkit for devices with a `torch.cuda`-like module. It imports torch.
 
 `api` is that module: `torch.cuda`, `torch.npu` or `torch.mlu`.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from xllm.backend.arithmetic import ceil_div
 from xllm.backend.attention import BatchLayout
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.graphs import Bucket, StepFunction, StepInputs, StepOutputs
 from xllm.backend.hookspecs import hookimpl
-from xllm.backend.ops import Embedding, Linear
+from xllm.backend.ops.activation import Gated
+from xllm.backend.ops.linear import Embedding, Linear, Projection
+from xllm.backend.ops.matrix import Codes, keep_matrix
+from xllm.backend.ops.norm import RmsNorm
+from xllm.backend.ops.rope import Rotary
 from xllm.backend.quantized import Quantized
 from xllm.backend.reference.collectives import GroupCollectives
-from xllm.backend.reference.ops import Gated, Projection, RmsNorm, Rotary, keep_matrix
-from xllm.backend.reference.quantized import Codes
 from xllm.backend.streams import Stream
 
 __all__ = [
@@ -45,12 +49,17 @@ __all__ = [
 PLAN_WORDS = 1 << 22
 """The most int32 values in the plan of a graph."""
 
+_ALIGNMENT_WORDS = 8  # 32 bytes
+_MOST_DECODE_TOKENS = 1024
+
 
 class DeviceStream(Stream):
-    """Copies go through pinned memory and do not block. torch keeps that memory until they are done."""
+    """A vendor's stream. Copies go through pinned memory, which torch keeps until they are done."""
 
     def __init__(self, api: Any, index: int) -> None:
-        self._api, self._index, self._stream = api, index, api.Stream(device=index)
+        self._api = api
+        self._index = index
+        self._stream = api.Stream(device=index)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -61,11 +70,8 @@ class DeviceStream(Stream):
         buffer.copy_(values.pin_memory(), non_blocking=True)
 
     def download(self, values: Tensor) -> Tensor:
-        return (
-            torch.empty(values.shape, dtype=values.dtype)
-            .pin_memory()
-            .copy_(values, non_blocking=True)
-        )
+        pinned = torch.empty(values.shape, dtype=values.dtype).pin_memory()
+        return pinned.copy_(values, non_blocking=True)
 
     def record(self, *values: Tensor) -> object:
         event = self._api.Event()
@@ -80,34 +86,37 @@ class Sender:
     """Sends host arrays of 32-bit values to the device in one copy."""
 
     def __init__(self, stream: Stream, device: torch.device) -> None:
-        self._stream, self._device = stream, device
+        self._stream = stream
+        self._device = device
         self._persistent: Tensor | None = None
 
     def __call__(self, *arrays: NDArray[Any], persistent: bool = False) -> list[Tensor]:
-        """If `persistent`, for a graph: arrays of the same sizes land at the same addresses, and the last may vary."""
-        starts = np.cumsum(
-            [0, *(-(-array.size // 8) * 8 for array in arrays)]
-        ).tolist()  # each aligned to 32 bytes
-        packed = np.zeros(starts[-1], np.int32)
-        for array, start in zip(arrays, starts, strict=False):
+        """The arrays on the device.
+
+        `persistent` is for graphs: arrays of the same sizes then land at the same addresses, and
+        only the last one's size may vary.
+        """
+        sizes = (ceil_div(array.size, _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS for array in arrays)
+        *starts, total = accumulate(sizes, initial=0)
+        packed = np.zeros(total, np.int32)
+        for array, start in zip(arrays, starts, strict=True):
             packed[start : start + array.size] = array.reshape(-1).view(np.int32)
-        if persistent and self._persistent is None:
+
+        buffer = self._buffer(total, persistent)
+        self._stream.upload(buffer[:total], torch.from_numpy(packed))
+
+        views = []
+        for array, start in zip(arrays, starts, strict=True):
+            view = buffer[start : start + array.size].view(array.shape)
+            views.append(view.view(torch.float32) if array.dtype == np.float32 else view)
+        return views
+
+    def _buffer(self, words: int, persistent: bool) -> Tensor:
+        if not persistent:
+            return torch.empty(words, dtype=torch.int32, device=self._device)
+        if self._persistent is None:
             self._persistent = torch.zeros(PLAN_WORDS, dtype=torch.int32, device=self._device)
-        shared = self._persistent if persistent else None
-        buffer = (
-            torch.empty(len(packed), dtype=torch.int32, device=self._device)
-            if shared is None
-            else shared
-        )
-        self._stream.upload(buffer[: len(packed)], torch.from_numpy(packed))
-        views = (
-            buffer[start : start + array.size].view(array.shape)
-            for array, start in zip(arrays, starts, strict=False)
-        )
-        return [
-            view.view(torch.float32) if a.dtype == np.float32 else view
-            for view, a in zip(views, arrays, strict=True)
-        ]
+        return self._persistent
 
 
 class PooledGraphs:
@@ -120,12 +129,10 @@ class PooledGraphs:
         bucket: Callable[[BatchLayout], Bucket | None],
         **options: Any,
     ) -> None:
-        self._api, self._graph_class, self._bucket, self._options = (
-            api,
-            graph_class,
-            bucket,
-            options,
-        )
+        self._api = api
+        self._graph_class = graph_class
+        self._bucket = bucket
+        self._options = options
         self._pool = api.graph_pool_handle()
 
     def bucket(self, layout: BatchLayout) -> Bucket | None:
@@ -134,9 +141,8 @@ class PooledGraphs:
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         step(inputs)  # compiles and loads what the graph will launch, which a capture may not do
         graph = self._graph_class()
-        with self._api.graph(
-            graph, pool=self._pool, stream=self._api.current_stream(), **self._options
-        ):
+        stream = self._api.current_stream()
+        with self._api.graph(graph, pool=self._pool, stream=stream, **self._options):
             hidden = step(inputs).hidden
 
         def replay(inputs: StepInputs) -> StepOutputs:
@@ -176,7 +182,8 @@ class DeviceHooks(DenseHooks):
             raise RuntimeError(
                 f"the driver shows {api.device_count()} usable device(s); check its installation"
             )
-        self.api, self.stream = api, DeviceStream(api, index)
+        self.api = api
+        self.stream = DeviceStream(api, index)
 
     @hookimpl
     def xllm_stream(self) -> Stream:
@@ -197,16 +204,16 @@ def power_above(count: int, base: int = 2, least: int = 1) -> int:
 def padded_tokens(count: int) -> int:
     """Powers of two up to 16, then steps that waste at most 15 rows or an eighth."""
     step = power_above(count) if count <= 16 else max(power_above(count) // 16, 16)
-    return -(-count // step) * step
+    return ceil_div(count, step) * step
 
 
 def decode_bucket(layout: BatchLayout) -> Bucket | None:
-    """For kernels with a dense page table whose graphs hold one token of each sequence. The variant is its width."""
-    tokens, width = (
-        padded_tokens(layout.tokens),
-        power_above(int(np.diff(layout.page_starts).max()), 4, least=16),
-    )
-    fits = (
-        layout.tokens == layout.sequences and tokens <= 1024 and tokens * width <= PLAN_WORDS // 2
-    )
-    return Bucket(tokens, (width,)) if fits else None
+    """The bucket of a step that only decodes, for kernels with a dense page table.
+
+    Its variant is the width of that table.
+    """
+    tokens = padded_tokens(layout.tokens)
+    width = power_above(int(np.diff(layout.page_starts).max()), 4, least=16)
+    only_decodes = layout.tokens == layout.sequences
+    fits = tokens <= _MOST_DECODE_TOKENS and tokens * width <= PLAN_WORDS // 2
+    return Bucket(tokens, (width,)) if only_decodes and fits else None

@@ -1,5 +1,7 @@
-"""One engine's backend: the chosen plugin, with the reference behind it."""
+"""One engine's backend: the chosen plugin, with its extensions before it and the reference behind."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, cast
 
@@ -7,34 +9,32 @@ import torch
 from torch import Tensor
 
 from xllm.backend import reference
-from xllm.backend.attention import Attention, AttentionSpec, RotaryAttend
-from xllm.backend.collectives import Collectives
+from xllm.backend.attention import Attention, AttentionSpec
+from xllm.backend.collectives import Collectives, CollectivesSpec
 from xllm.backend.device import MemoryInfo, Target
-from xllm.backend.discovery import Plugin, plugin_manager
+from xllm.backend.discovery import Plugin
 from xllm.backend.graphs import Graphs
-from xllm.backend.ops import (
-    Activation,
-    Embedding,
-    GatedActivation,
-    GroupedMatmul,
-    GroupedSpec,
-    Linear,
-    LinearSpec,
-    Norm,
-    NormSpec,
-    Rope,
-    RopeSpec,
-    Router,
-    RouterSpec,
-)
+from xllm.backend.op import Op, OpSpec
+from xllm.backend.ops.activation import Activation, GatedActivation, GatedActivationSpec
+from xllm.backend.ops.grouped_matmul import GroupedMatmul, GroupedSpec
+from xllm.backend.ops.head_linear import HeadLinearSpec
+from xllm.backend.ops.linear import Embedding, EmbeddingSpec, Linear, LinearSpec
+from xllm.backend.ops.norm import Norm, NormSpec
+from xllm.backend.ops.rope import Rope, RopeSpec
+from xllm.backend.ops.rotary_attention import RotaryAttend, RotaryAttentionSpec
+from xllm.backend.ops.router import Router, RouterSpec
+from xllm.backend.provider import Provider
 from xllm.backend.quantized import Quantized
-from xllm.backend.sampling import Sampler
+from xllm.backend.sampling import Sampler, SamplerSpec
 from xllm.backend.streams import Stream
-from xllm.errors import BackendError, ConfigError, describe
+from xllm.backend.wrapping import WrappedOp
+from xllm.errors import ConfigError
+
+_LIFE_CYCLE_HOOKS = {"detect", "activate", "shutdown"}
 
 
 class Backend:
-    """Makes ops through the hooks, and remembers which of them fell back."""
+    """Makes ops by asking each plugin in turn, and keeps track of who served them."""
 
     def __init__(
         self,
@@ -44,20 +44,29 @@ class Backend:
         checkpoint_dtype: str = "",
         devices: int = 1,
     ) -> None:
-        self.name, self.capabilities = plugin.name, plugin.detection.capabilities
+        self.name = plugin.name
+        self.extensions = [extension.name for extension in plugin.extensions]
+        self.capabilities = plugin.detection.capabilities
+        self.declined: set[str] = set()
+        """The ops that every plugin has declined at least once."""
         self.fallbacks: set[str] = set()
+        """Those of them for which the reference is only a stopgap."""
+        self.uncapturable: set[str] = set()
+        """The ops that no graph can hold."""
+        self.batch_invariant = self.capabilities.batch_invariant
+        """Whether that holds for every op made so far."""
         dtype = self._storage_dtype(dtype, checkpoint_dtype)
-        try:
-            self._manager = plugin_manager(plugin.module)
-            if (activated := self._manager.hook.xllm_activate(index=index)) is not None:
-                self._manager.register(activated)
-            self._own = self._manager.get_plugins()
-            if plugin.module is not reference:
-                self._manager.register(reference.xllm_activate())
-            self._manager.check_pending()
-        except (Exception, SystemExit) as error:
-            raise BackendError(f"backend {self.name} did not start: {describe(error)}") from error
-        kind = self.capabilities.torch_device
+
+        with ExitStack() as started:
+            self._providers = []
+            for each in (plugin, *reversed(plugin.extensions)):
+                provider = Provider(each, index)
+                started.callback(provider.ask, "shutdown")
+                self._providers.insert(0, provider)
+            self._started = started.pop_all()
+        self._fallback = Provider(Plugin("reference", reference.xllm_detect(), reference), index)
+
+        kind = self.capabilities.torch_device  # torch knows it only once the plugin is active
         self.target = Target(
             index=index,
             device=torch.device(kind) if kind == "cpu" else torch.device(kind, index),
@@ -66,48 +75,62 @@ class Backend:
             devices=devices,
         )
 
-    @property
-    def served(self) -> list[str]:
-        """The hooks that the plugin implements itself."""
-        hooks = {
-            hook.name
-            for plugin in self._own
-            for hook in self._manager.get_hookcallers(plugin) or ()
-        }
-        return sorted(
-            name.removeprefix("xllm_") for name in hooks - {"xllm_detect", "xllm_activate"}
-        )
+    def close(self) -> None:
+        """Tell the plugins to shut down, the extensions first. Later calls do nothing."""
+        self._started.close()
 
     @property
-    def batch_invariant(self) -> bool:
-        return self.capabilities.batch_invariant and not self.fallbacks
+    def served(self) -> list[str]:
+        """The hooks that the plugin and its extensions implement."""
+        hooks = {hook for provider in self._providers for hook in provider.hooks}
+        return sorted(hooks - _LIFE_CYCLE_HOOKS)
 
     @cached_property
     def stream(self) -> Stream:
-        return cast(Stream, self._manager.hook.xllm_stream(target=self.target))
+        return cast(Stream, self._first_answer("stream"))
 
     def memory_info(self) -> MemoryInfo:
-        return cast(MemoryInfo, self._manager.hook.xllm_memory_info(target=self.target))
+        return cast(MemoryInfo, self._first_answer("memory_info"))
 
     def counters(self) -> dict[str, int]:
-        return dict(self._manager.hook.xllm_counters() or {})
+        counters: dict[str, int] = {}
+        for provider in reversed(self._providers):
+            counters.update(provider.ask("counters") or {})
+        return counters
 
     def graphs(self) -> Graphs | None:
-        """Ask once the model is built: the reference's attention plans on the host, which no graph would follow."""
-        if "attention" in self.fallbacks:
+        """What captures steps, if anything can. Ask once the model's ops are made."""
+        if self.uncapturable:
             return None
-        return cast(Graphs | None, self._manager.hook.xllm_graphs(target=self.target))
+        return cast(Graphs | None, self._first_answer("graphs", stream=self.stream))
+
+    def make(self, spec: OpSpec[Op], **weights: Any) -> Op:
+        """Any op: from the first plugin that does not decline, inside the extensions' wrappers."""
+        with self.stream.scope():
+            provider, op = self._serve(spec, weights)
+            if provider is not self._fallback:
+                self.batch_invariant &= provider.batch_invariant
+            else:
+                self._note_decline(spec)
+            self._note_capture(spec, op, provider)
+            return cast(Op, self._wrapped(spec, op))
+
+    def supports(self, spec: OpSpec[Any], **weights: Any) -> bool:
+        """Whether a plugin lists the features that this op needs. It may still decline."""
+        needed = _features(spec, weights)
+        return any(needed <= provider.features for provider in self._providers)
 
     def attention(self, spec: AttentionSpec) -> Attention:
-        return cast(Attention, self._op("attention", spec.features, spec=spec))
+        return self.make(spec)
 
     def embedding(self, weight: Tensor | Quantized) -> Embedding:
-        spec = LinearSpec(inputs=weight.shape[1], outputs=weight.shape[0])
-        return cast(Embedding, self._op("embedding", _needs(weight), spec=spec, weight=weight))
+        outputs, inputs = weight.shape
+        spec = EmbeddingSpec(inputs=inputs, outputs=outputs)
+        return cast(Embedding, self.make(spec, weight=weight))
 
     def linear(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Linear:
-        spec = LinearSpec(inputs=weight.shape[1], outputs=weight.shape[0])
-        return cast(Linear, self._op("linear", _needs(weight), spec=spec, weight=weight, bias=bias))
+        outputs, inputs = weight.shape
+        return self.make(LinearSpec(inputs=inputs, outputs=outputs), weight=weight, bias=bias)
 
     def grouped_matmul(
         self,
@@ -119,62 +142,81 @@ class Backend:
         spec = GroupedSpec(
             experts=experts, inputs=inputs, outputs=outputs, activation=activation, partial=partial
         )
-        return cast(
-            GroupedMatmul,
-            self._op("grouped_matmul", _needs(weight, partial), spec=spec, weight=weight),
-        )
+        return self.make(spec, weight=weight)
 
     def router(self, spec: RouterSpec, bias: Tensor) -> Router:
-        return cast(
-            Router, self._op("router", _needs(bias, spec.held is not None), spec=spec, bias=bias)
-        )
+        return self.make(spec, bias=bias)
 
     def head_linear(self, weight: Tensor) -> Linear:
-        return cast(Linear, self._op("head_linear", weight=weight))
+        return self.make(HeadLinearSpec(), weight=weight)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
-        return cast(
-            Norm, self._op("norm", spec=NormSpec(width=len(weight), eps=eps), weight=weight)
-        )
+        return self.make(NormSpec(width=len(weight), eps=eps), weight=weight)
 
     def rope(self, table: Tensor) -> Rope:
-        return cast(Rope, self._op("rope", spec=RopeSpec(head_size=table.shape[1]), table=table))
+        return self.make(RopeSpec(head_size=table.shape[1]), table=table)
 
     def rotary_attention(self, attention: Attention, rope: Rope) -> RotaryAttend:
-        return cast(
-            RotaryAttend, self._manager.hook.xllm_rotary_attention(attention=attention, rope=rope)
-        )
+        return self.make(RotaryAttentionSpec(), attention=attention, rope=rope)
 
     def gated_activation(self, activation: Activation) -> GatedActivation:
-        return cast(GatedActivation, self._op("gated_activation", activation=activation))
+        return self.make(GatedActivationSpec(activation=activation))
 
     def sampler(self, vocab_size: int) -> Sampler:
-        return cast(Sampler, self._op("sampler", vocab_size=vocab_size))
+        return self.make(SamplerSpec(vocab_size=vocab_size))
 
     def collectives(self, group: object) -> Collectives:
-        """Here the reference is no stopgap: it calls the backend's own collective."""
-        return cast(
-            Collectives, self._manager.hook.xllm_collectives(target=self.target, group=group)
-        )
+        return self.make(CollectivesSpec(), group=group)
 
-    def _op(self, name: str, features: frozenset[str] = frozenset(), **arguments: Any) -> object:
-        hook, others = f"xllm_{name}", self._manager.get_plugins() - self._own
-        with self.stream.scope():
-            if features <= self.capabilities.features:
-                op = self._manager.subset_hook_caller(hook, others)(target=self.target, **arguments)
-                if op is not None:
-                    return op
-            self.fallbacks.add(name)
-            return self._manager.subset_hook_caller(hook, self._own)(
-                target=self.target, **arguments
-            )
+    def _first_answer(self, hook: str, **arguments: Any) -> object:
+        for provider in (*self._providers, self._fallback):
+            answer = provider.ask(hook, target=self.target, **arguments)
+            if answer is not None:
+                return answer
+        return None
+
+    def _serve(self, spec: OpSpec[Any], weights: dict[str, Any]) -> tuple[Provider, Any]:
+        needed = _features(spec, weights)
+        context = {"target": self.target, "stream": self.stream}
+        for provider in self._providers:
+            op = provider.make(spec, weights, **context) if needed <= provider.features else None
+            if op is not None:
+                return provider, op
+        return self._fallback, self._fallback.make(spec, weights, **context)
+
+    def _wrapped(self, spec: OpSpec[Any], op: Any) -> Any:
+        """The extension with the highest priority gets the outermost wrapper."""
+        methods: dict[str, Callable[..., Any]] = {}
+        for provider in reversed(self._wrappers):
+            for name in spec.methods:
+                call = methods.get(name) or getattr(op, name)
+                wrapper = provider.ask(
+                    "wrap_op", target=self.target, spec=spec, method=name, call=call
+                )
+                if wrapper is not None:
+                    methods[name] = wrapper
+                    self._note_capture(spec, wrapper, provider)
+        return WrappedOp(op, methods) if methods else op
+
+    @cached_property
+    def _wrappers(self) -> list[Provider]:
+        return [provider for provider in self._providers if "wrap_op" in provider.hooks]
+
+    def _note_decline(self, spec: OpSpec[Any]) -> None:
+        self.declined.add(spec.name)
+        if not spec.optional:
+            self.fallbacks.add(spec.name)
+            self.batch_invariant = False
+
+    def _note_capture(self, spec: OpSpec[Any], op: object, provider: Provider) -> None:
+        if spec.in_graphs and not getattr(op, "capturable", not provider.is_extension):
+            self.uncapturable.add(spec.name)
 
     def _storage_dtype(self, asked: str, checkpoint_dtype: str) -> str:
         dtypes = self.capabilities.dtypes
         if asked == "auto":
-            return self.capabilities.auto_dtype or (
-                checkpoint_dtype if checkpoint_dtype in dtypes else dtypes[0]
-            )
+            usual = checkpoint_dtype if checkpoint_dtype in dtypes else dtypes[0]
+            return self.capabilities.auto_dtype or usual
         if asked not in dtypes:
             raise ConfigError(
                 f"backend {self.name} has no dtype {asked}; it has {', '.join(dtypes)}"
@@ -182,6 +224,7 @@ class Backend:
         return asked
 
 
-def _needs(weight: Tensor | Quantized, some_experts: bool = False) -> frozenset[str]:
-    kinds: list[str] = [weight.kind] if isinstance(weight, Quantized) else []
-    return frozenset(kinds + ["expert_parallel"] * some_experts)
+def _features(spec: OpSpec[Any], weights: dict[str, Any]) -> frozenset[str]:
+    """Those of the spec, and the kind of each quantized weight."""
+    kinds = {weight.kind for weight in weights.values() if isinstance(weight, Quantized)}
+    return spec.features | kinds

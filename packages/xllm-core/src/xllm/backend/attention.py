@@ -7,15 +7,23 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from attrs import frozen
 
+from xllm.backend.op import OpSpec
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from xllm.backend.device import Target
     from xllm.backend.graphs import Bucket
 
 
 @frozen(kw_only=True)
-class AttentionSpec:
+class AttentionSpec(OpSpec["Attention"]):
+    """Causal attention over a paged KV cache, for several layers."""
+
+    name = "attention"
+    methods = ("attend",)
+
     heads: int
     kv_heads: int
     head_size: int
@@ -40,6 +48,11 @@ class AttentionSpec:
     def features(self) -> frozenset[str]:
         used = {"sliding_window": any(self.windows), "soft_cap": self.soft_cap}
         return frozenset(name for name, value in used.items() if value)
+
+    def reference(self, target: Target) -> Attention:
+        from xllm.backend.reference.attention import PagedAttention
+
+        return PagedAttention(target, self)
 
 
 @frozen(eq=False)
@@ -75,23 +88,9 @@ class BatchLayout:
         """A row of pages for each sequence, filled up with page 0 to at least this shape."""
         counts = np.diff(self.page_starts)
         table = np.zeros((max(rows, self.sequences), max(width, counts.max())), np.int32)
-        table[: self.sequences][np.arange(table.shape[1]) < counts[:, None]] = self.pages
+        in_use = np.arange(table.shape[1]) < counts[:, None]
+        table[: self.sequences][in_use] = self.pages
         return table
-
-
-class RotaryAttend(Protocol):
-    def __call__(
-        self,
-        layer: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        positions: Tensor,
-        cache: Any,
-        plan: Any,
-        /,
-    ) -> tuple[Tensor, Any]:
-        """A `Rope` and then `Attention.attend`."""
 
 
 class Attention(Protocol):
@@ -113,7 +112,7 @@ class Attention(Protocol):
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Any
     ) -> tuple[Tensor, Any]:
-        """Store `k` and `v`, then attend causally. Returns the output, shaped like `q`, and the cache.
+        """Store `k` and `v`, then attend. Returns the output, shaped like `q`, and the cache.
 
         The inputs are `[rows, heads * head_size]`, and their rows may be strided. All rows are
         stored before any is read: a sequence may read a page that another fills in the same step.

@@ -1,12 +1,14 @@
-"""What a plugin says about its hardware, and what the core chose from that."""
+"""What a plugin declares about itself and its hardware, and what the core chose from that."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from attrs import frozen
+from attrs import Factory, field, frozen
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     import torch
 
 API_VERSION = 1
@@ -15,10 +17,15 @@ API_VERSION = 1
 
 @frozen(kw_only=True)
 class Capabilities:
-    """What a backend can do. The defaults suit one that leaves everything to the reference."""
+    """What a backend can do, and how it wants to be used.
+
+    The defaults suit one that leaves everything to the reference.
+    """
 
     torch_device: str = "cpu"
     """The torch device type that tensors live on."""
+    on_host: bool = field(default=Factory(lambda self: self.torch_device == "cpu", takes_self=True))
+    """Whether it computes with the host's cores and memory, which ranks must then share out."""
     dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     """Types that weights and the KV cache may be stored in. The first stands in for any other."""
     auto_dtype: str | None = None
@@ -32,41 +39,79 @@ class Capabilities:
     collective: str = "gloo"
     """The torch.distributed backend that joins several of these devices."""
     mesh: bool = False
-    """Whether one process drives several devices. Its ops then shard themselves over `Target.devices`."""
+    """Whether one process drives several devices, over which its ops shard themselves."""
     features: frozenset[str] = frozenset()
-    """The optional features that the plugin's ops handle. It is never offered a spec that needs another."""
+    """The optional features that its ops know of. It is never offered a spec that needs another."""
+    images: bool = True
+    """Whether vision towers, which are plain torch modules, run on its device."""
+    proposers: tuple[str, ...] = ()
+    """What may propose draft tokens unless the user says otherwise: `lookup`, `quantized`."""
     asynchronous: bool = False
     """Whether ops return before they finish. The next step is then scheduled while one runs."""
     static_shapes: bool = False
-    """Whether each new shape costs a compilation. Sampled rows are then padded to a power of two."""
+    """Whether each new shape costs a compilation. Sampled rows are then padded."""
     narrow_products: bool = False
-    """Whether float32 activations are rounded to 16 bits as they meet 16-bit or quantized weights."""
+    """Whether float32 activations are rounded to 16 bits as they meet narrower weights."""
     batch_invariant: bool = False
     """Whether a row's result has the same bits whatever else is in the step."""
 
 
 @frozen(kw_only=True)
 class Detection:
-    """The answer to "can this backend run here?"."""
+    """A backend's declaration: whether it can run here, and what it can do."""
 
     priority: int
-    """The highest available one wins. The reference has 0, the CPU 10; accelerators take 50 and up."""
+    """The highest available one wins. The reference has 0, the CPU 10, accelerators 50 and up."""
     devices: tuple[str, ...] = ()
     """The name of each usable device, by index. Empty means that the backend is unavailable."""
     reason: str | None = None
     """Why it is unavailable, with the fix if there is one."""
     hardware_present: bool = False
-    """The hardware is there but unusable: start-up then stops with `reason` rather than pick a slower backend."""
+    """Whether the hardware is there but unusable. Start-up then stops, rather than run slowly."""
     capabilities: Capabilities = Capabilities()
+    options: Callable[..., object] | None = None
+    """A class that takes the plugin's options as keywords, and raises `ValueError` for bad ones."""
 
     @property
     def available(self) -> bool:
         return bool(self.devices)
 
+    @property
+    def features(self) -> frozenset[str]:
+        return self.capabilities.features
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self.capabilities.batch_invariant
+
+
+@frozen(kw_only=True)
+class Extension:
+    """The declaration of a plugin that replaces or wraps some ops of a backend."""
+
+    extends: str | None = None
+    """The backend's name. `None` is any."""
+    automatic: bool = False
+    """Whether installing it is enough. Otherwise the `extensions` setting must name it."""
+    priority: int = 0
+    """Of several extensions, the highest is asked first, and its wrappers are outermost."""
+    reason: str | None = None
+    """Why it is unavailable, if it is."""
+    features: frozenset[str] = frozenset()
+    """As in `Capabilities`, for the ops that it replaces."""
+    batch_invariant: bool = False
+    """Likewise."""
+    options: Callable[..., object] | None = None
+    """As in `Detection`."""
+
+    @property
+    def available(self) -> bool:
+        return self.reason is None
+
 
 @frozen(kw_only=True)
 class Target:
-    """Where and in which types one engine computes. Every hook but detection may ask for it."""
+    """Where and in which types one engine computes."""
 
     index: int
     device: torch.device

@@ -15,7 +15,10 @@ Code = Literal["int4", "int8", "fp8"]
 
 @frozen(kw_only=True, eq=False)
 class Quantized:
-    """A weight is `(code - zero) * scale`. A group of neighbouring inputs shares its zero and its scale."""
+    """A quantized matrix, in which a weight is `(code - zero) * scale`.
+
+    A group of neighbouring inputs shares its zero and its scale.
+    """
 
     kind: Code
     codes: Tensor
@@ -43,9 +46,8 @@ class Quantized:
 
     def widened(self) -> Tensor:
         """In float32, with the columns in the inputs' order."""
-        zeros, scales = (
-            x.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
-            for x in (self.zeros, self.scales)
-        )
+        inputs = self.shape[-1]
+        zeros = self.zeros.repeat_interleave(self.group, -1)[..., :inputs]
+        scales = self.scales.repeat_interleave(self.group, -1)[..., :inputs]
         weight = (self.codes.float() - zeros) * scales
         return weight if self.order is None else weight[..., self.order.argsort()]

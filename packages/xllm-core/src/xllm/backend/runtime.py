@@ -1,4 +1,4 @@
-"""Find hardware and its vendor's runtime without importing either, and explain what is wrong with them."""
+"""Detection of hardware and of its vendor's runtime, without importing that."""
 
 import importlib
 import os
@@ -35,24 +35,17 @@ class Runtime:
     def detect(
         self, found: int, priority: int, capabilities: Capabilities, problem: str | None = None
     ) -> Detection:
-        """`found` is how many devices the system shows, and `problem` any fault that the plugin has seen itself."""
+        """The declaration for so many devices, with any `problem` that the plugin has seen."""
         if not found:
             return Detection(priority=priority, reason=f"no {self.hardware} found")
+
         if variable := next((name for name in self.visibility if name in os.environ), None):
-            found = min(
-                found,
-                len(
-                    [
-                        word
-                        for word in os.environ[variable].split(",")
-                        if word.strip() not in ("", "-1")
-                    ]
-                ),
-            )
+            listed = [word.strip() for word in os.environ[variable].split(",")]
+            found = min(found, sum(word not in ("", "-1") for word in listed))
             if not found:
-                return Detection(
-                    priority=priority, reason=f"{variable} hides every {self.hardware}"
-                )
+                reason = f"{variable} hides every {self.hardware}"
+                return Detection(priority=priority, reason=reason)
+
         if problem := problem or self._problem():
             return Detection(priority=priority, reason=self._advice(problem), hardware_present=True)
         return Detection(
@@ -69,7 +62,8 @@ class Runtime:
                 import torch
 
                 abi = "on" if torch.compiled_with_cxx11_abi() else "off"
-                problem += f", so it was built for another torch version or C++ ABI; this torch has the C++11 ABI {abi}"
+                problem += ", so it was built for another torch version or C++ ABI; "
+                problem += f"this torch has the C++11 ABI {abi}"
             raise BackendError(self._advice(problem)) from error
 
     def _advice(self, problem: str) -> str:
@@ -82,19 +76,20 @@ class Runtime:
                 distribution = importlib_metadata.distribution(name)
             except importlib_metadata.PackageNotFoundError:
                 return f"{name} is not installed"
-            pins = [
-                Requirement(line)
-                for line in distribution.requires or ()
-                if re.match(r"torch\b(?![-_.])[^;]*$", line)
-            ]
-            if tag := re.search(r"\+torch(\d+\.\d+)", distribution.version):
-                pins.append(Requirement(f"torch=={tag[1]}.*"))
-            for pin in pins:
+            for pin in _torch_pins(distribution):
                 if not pin.specifier.contains(torch, prereleases=True):
-                    return (
-                        f"{name} {distribution.version} was built for {pin}, but torch is {torch}"
-                    )
+                    built = f"{name} {distribution.version} was built for {pin}"
+                    return f"{built}, but torch is {torch}"
         return None
+
+
+def _torch_pins(distribution: importlib_metadata.Distribution) -> list[Requirement]:
+    """Its unconditional requirements on torch, and the one that a tag such as +torch2.7 implies."""
+    lines = distribution.requires or ()
+    pins = [Requirement(line) for line in lines if re.match(r"torch\b(?![-_.])[^;]*$", line)]
+    if tag := re.search(r"\+torch(\d+\.\d+)", distribution.version):
+        pins.append(Requirement(f"torch=={tag[1]}.*"))
+    return pins
 
 
 def _torch_release() -> str:

@@ -6,21 +6,25 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from attrs import frozen
 
+from xllm.backend.op import OpSpec
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch import Tensor
+
+    from xllm.backend.device import Target
 
 
 @frozen(kw_only=True, eq=False)
 class SampleBatch:
     """What to do with each row of logits, as host arrays.
 
-    A row is edited, masked, divided by its temperature, and cut by top-k, top-p and min-p in that order;
-    tokens that tie at a cut all stay. Of the rest, the token with the least
-    `-log(1 - u) / probability` is drawn, where `u = (bits + 0.5) / 2**32` and
-    `bits = mix(mix(token + key[0]) ^ key[1])`. `mix` is MurmurHash3's 32-bit finaliser: not every
-    device has 64-bit integers.
+    A row is edited, masked, divided by its temperature, and cut by top-k, top-p and min-p in that
+    order; tokens that tie at a cut all stay. The rest is sampled with the Gumbel trick, in its
+    exponential form: the token with the least `-log(1 - u) / probability` is drawn, where
+    `u = (bits + 0.5) / 2**32` and `bits = mix(mix(token + key[0]) ^ key[1])`. `mix` is
+    MurmurHash3's 32-bit finaliser: not every device has 64-bit integers.
     """
 
     forced: NDArray[np.int32]
@@ -65,4 +69,21 @@ class Sampled(NamedTuple):
 
 
 class Sampler(Protocol):
+    """Turns `[rows, vocab_size]` logits into tokens and logprobs."""
+
     def __call__(self, logits: Tensor, batch: SampleBatch, /) -> Sampled: ...
+
+
+@frozen(kw_only=True)
+class SamplerSpec(OpSpec[Sampler]):
+    """The sampler for one vocabulary."""
+
+    name = "sampler"
+    in_graphs = False
+
+    vocab_size: int
+
+    def reference(self, target: Target) -> Sampler:
+        from xllm.backend.reference.sampler import sample
+
+        return sample

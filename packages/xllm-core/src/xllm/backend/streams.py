@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @frozen
 class SyncStatus:
+    """The outcome of waiting for an event."""
+
     seconds: float
     """How long the host waited."""
     error: Exception | None = None
@@ -22,14 +24,14 @@ class SyncStatus:
 
 
 class Stream(ABC):
-    """A backend supplies events: `record` makes one and `wait` blocks on it."""
+    """A device's queue of work. A backend supplies `record` and `wait`."""
 
     def scope(self) -> AbstractContextManager[object]:
         """Within this, the calling thread's ops run on the stream."""
         return nullcontext()
 
     def upload(self, buffer: Tensor, values: Tensor) -> None:
-        """Queue a copy of host values into a device buffer of the same shape. The caller may then reuse them."""
+        """Queue a copy of host values into a buffer of their shape. The caller may reuse them."""
         buffer.copy_(values)
 
     def download(self, values: Tensor) -> Tensor:
@@ -49,7 +51,8 @@ class Stream(ABC):
         """Block until the event has happened, or raise what the device reports."""
 
     def synchronize(self, event: object) -> SyncStatus:
-        started, failure = time.perf_counter(), None
+        started = time.perf_counter()
+        failure = None
         try:
             self.wait(event)
         except Exception as error:
@@ -58,7 +61,7 @@ class Stream(ABC):
 
 
 class HostStream(Stream):
-    """For devices whose ops are complete when they return, so that every event has already happened."""
+    """The stream of a device whose ops are complete when they return."""
 
     def record(self, *values: Tensor) -> object:
         return None

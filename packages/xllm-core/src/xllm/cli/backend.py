@@ -6,6 +6,7 @@ import re
 from importlib import resources
 from pathlib import Path
 from string import Template
+from typing import TYPE_CHECKING
 
 import attrs
 from rich.console import Console
@@ -13,9 +14,15 @@ from rich.table import Table
 
 from xllm.backend import API_VERSION
 from xllm.cli.flags import Parser
+from xllm.config import EngineConfig
 from xllm.console import progress_bar
 from xllm.errors import ConfigError
 
+if TYPE_CHECKING:
+    from xllm.conformance import Result
+    from xllm.conformance.timing import Timing
+
+_RESERVED_NAMES = ("auto", "core", "reference")
 _FILES = {
     "pyproject.toml": "pyproject.toml",
     "README.md": "README.md",
@@ -31,9 +38,10 @@ def add_arguments(parser: Parser) -> None:
     new = actions.add_parser("new", help="write an installable package, xllm-NAME/")
     new.add_argument("name", metavar="NAME")
     new.set_defaults(action=_new)
-    check = actions.add_parser("check", help="test every hook of an installed backend")
+    check = actions.add_parser("check", help="test every hook of an installed plugin")
     check.add_argument("device", metavar="NAME[:INDEX]")
     check.add_argument("--dtype", default="auto", help="default: bfloat16 if the backend has it")
+    check.add_argument("--plugin-options", metavar="JSON", help="as for `xllm serve`")
     check.add_argument("--no-timing", action="store_true", help="skip the comparison of speed")
     check.add_argument("--json", action="store_true", help="print a list of objects")
     check.set_defaults(action=_check)
@@ -44,25 +52,22 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _new(arguments: argparse.Namespace) -> int:
-    name, root = arguments.name, Path(f"xllm-{arguments.name}")
-    if not re.fullmatch("[a-z]([a-z0-9_]*[a-z0-9])?", name) or name in (
-        "auto",
-        "core",
-        "reference",
-    ):
-        raise ConfigError(
-            f"a backend's name is lowercase letters, digits and _, and not auto, core or reference: {name!r}"
-        )
+    name = arguments.name
+    if not re.fullmatch("[a-z]([a-z0-9_]*[a-z0-9])?", name) or name in _RESERVED_NAMES:
+        rule = "lowercase letters, digits and _, and not auto, core or reference"
+        raise ConfigError(f"a backend's name is {rule}: {name!r}")
+    root = Path(f"xllm-{name}")
     if root.exists():
         raise ConfigError(f"{root} exists already")
+
+    templates = resources.files("xllm.cli") / "template"
     for source, target in _FILES.items():
-        template = Template(
-            (resources.files("xllm.cli") / "template" / f"{source}.txt").read_text()
-        )
+        template = Template((templates / f"{source}.txt").read_text())
         path = root / Template(target).substitute(name=name)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(template.substitute(name=name, api_version=API_VERSION))
     (root / f"src/xllm_{name}/py.typed").touch()
+
     print(f"Wrote {root}/. Next: pip install -e ./{root} && xllm backend check {name}")
     return 0
 
@@ -70,22 +75,45 @@ def _new(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     from xllm import conformance
 
+    options = EngineConfig(model="", plugin_options=arguments.plugin_options or {}).plugin_options
+    results = []
     with progress_bar() as bar:
-        names = bar.track(conformance.CHECKS, description="Checking")
-        results = [
-            conformance.check(
-                arguments.device, n, dtype=arguments.dtype, timed=not arguments.no_timing
+        for name in bar.track(conformance.CHECKS, description="Checking"):
+            result = conformance.check(
+                arguments.device,
+                name,
+                dtype=arguments.dtype,
+                timed=not arguments.no_timing,
+                plugin_options=options,
             )
-            for n in names
-        ]
+            results.append(result)
+
     if arguments.json:
         print(json.dumps([attrs.asdict(result) for result in results], indent=2))
     else:
-        table = Table("op", "result", "error", "speed", "", box=None, pad_edge=False)
-        for result in results:
-            error = "" if result.error is None else f"{result.error:.1e}"
-            speed = "" if result.speedup is None else f"{result.speedup:.2f}x"
-            style = "red" if result.status == "failed" else None
-            table.add_row(result.name, result.status, error, speed, result.detail, style=style)
-        Console(markup=False, highlight=False, emoji=False).print(table)
+        _print_table(results)
     return int(any(result.status == "failed" for result in results))
+
+
+def _print_table(results: list["Result"]) -> None:
+    titles = "op", "result", "error", "ms (range)", "reference", "speed", ""
+    table = Table(*titles, box=None, pad_edge=False)
+    for result in results:
+        table.add_row(
+            result.name,
+            result.status,
+            "" if result.error is None else f"{result.error:.1e}",
+            _milliseconds(result.time),
+            _milliseconds(result.reference_time),
+            "" if result.speedup is None else f"{result.speedup:.2f}x",
+            result.detail,
+            style="red" if result.status == "failed" else None,
+        )
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def _milliseconds(timing: "Timing | None") -> str:
+    if timing is None:
+        return ""
+    median, fastest, slowest = (f"{1000 * seconds:.3g}" for seconds in attrs.astuple(timing))
+    return f"{median} ({fastest}-{slowest})"

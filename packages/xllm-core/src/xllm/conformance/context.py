@@ -1,24 +1,24 @@
 """What one check has to work with: the backend, the reference, and a record of how they differ."""
 
-import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from attrs import evolve
 from torch import Tensor
 
-from xllm.backend import Code, Quantized, reference
+from xllm.backend import reference
 from xllm.backend.active import Backend
+from xllm.backend.cases import CaseData
 from xllm.backend.discovery import Plugin
+from xllm.backend.op import Op, OpSpec
 from xllm.config import dtype_name
+from xllm.conformance.timing import Timing, measure
 from xllm.engine.stats import DeviceStats
 from xllm.worker.stream import CheckedStream
 
-Op = TypeVar("Op")
-
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
-_NARROW_TOLERANCE = 2e-3  # a third of that of float16, whose rounding errors are twice as large
+_CALLS_PER_SAMPLE = 4
 
 
 class Mismatch(Exception):
@@ -31,95 +31,60 @@ def require(condition: object, complaint: str) -> None:
 
 
 class CheckContext:
+    """The state of one check."""
+
     def __init__(self, plugin: Plugin, index: int, dtype: str, timed: bool) -> None:
-        self.plugin, self.timed = plugin, timed
+        self.plugin = plugin
+        self.timed = timed
         self.backend = Backend(plugin, index, dtype, checkpoint_dtype="bfloat16")
-        self.target, self.stream = (
-            self.backend.target,
-            CheckedStream(self.backend.stream, DeviceStats()),
-        )
+        self.target = self.backend.target
+        self.stream = CheckedStream(self.backend.stream, DeviceStats())
+        self.data = CaseData(self.target)
+        self.tolerance = _TOLERANCE[self.target.activation_dtype]
         self.judge = self._reference(torch_device="cpu", activation_dtype="float32")
         """The reference on the host, with the same storage type but float32 arithmetic."""
-        self.case, self.accepted, self.declined = "setting up", 0, list[str]()
+
+        self.case = "setting up"
+        self.accepted = 0
+        self.declined: list[str] = []
         self.error: float | None = None
-        self.speedup: float | None = None
-        self._random = torch.Generator().manual_seed(0)
-        self._narrow = False
+        self.times: tuple[Timing, Timing] | None = None
+        """The backend's, and the reference's."""
 
-    @property
-    def tolerance(self) -> float:
-        return max(
-            _TOLERANCE[self.target.activation_dtype], _NARROW_TOLERANCE if self._narrow else 0
-        )
+    def close(self) -> None:
+        self.backend.close()
 
-    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
-        """float32 values that both the storage and the activation type hold exactly."""
-        values = torch.randn(*shape, generator=self._random) * scale
-        return values.to(self.target.dtype).to(self.target.activation_dtype).float()
+    def begin(self, case: str) -> None:
+        """Start a case that the backend has accepted."""
+        self.case = case
+        self.accepted += 1
 
-    def weight(self, *shape: int) -> Tensor:
-        return self.random(*shape, scale=shape[-1] ** -0.5).to(self.target.dtype)
-
-    def matrix(self, *shape: int) -> Tensor:
-        """A weight for products."""
-        self._narrow = self.backend.capabilities.narrow_products and self.target.dtype.itemsize == 2
-        return self.weight(*shape)
-
-    def quantized(self, kind: Code, group: int, *shape: int, ordered: bool = True) -> Quantized:
-        self._narrow, groups = (
-            self.backend.capabilities.narrow_products,
-            (*shape[:-1], -(-shape[-1] // group)),
-        )
-        levels = 16 if kind == "int4" else 256
-        codes, zeros = (self.integers(levels, *each).to(torch.uint8) for each in (shape, groups))
-        if kind == "fp8":
-            codes, zeros = (
-                (self.random(*shape) ** 3).to(torch.float8_e4m3fn),
-                torch.zeros_like(zeros),
-            )
-        order = None if ordered else torch.randperm(shape[-1], generator=self._random).int()
-        scales = self.random(*groups) / (4 if kind == "fp8" else levels)
-        return Quantized(
-            kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order
-        )
-
-    def integers(self, below: int, *shape: int) -> Tensor:
-        return torch.randint(below, shape, generator=self._random, dtype=torch.int32)
-
-    def make(self, case: str, factory: Callable[[Backend], Op]) -> tuple[Op, Op] | None:
+    def make(self, case: str, spec: OpSpec[Op], **weights: Any) -> tuple[Op, Op] | None:
         """The backend's op and the judge's, or `None` if the backend declines."""
         self.case = case
-        self.backend.fallbacks.clear()
-        op = factory(self.backend)
-        if self.backend.fallbacks:
+        self.backend.declined.clear()
+        op = self.backend.make(spec, **weights)
+        if self.backend.declined:
             self.declined.append(case)
             return None
-        self.accepted += 1
-        return op, factory(self.judge)
+        self.begin(case)
+        return op, self.judge.make(spec, **weights)
 
-    def place(self, value: Any, *, strided: bool = False) -> Any:
-        """A copy on the device, within the stream's scope. Strided rows are how models pass parts of a projection."""
+    def to_device(self, value: Any, *, strided: bool = False) -> Any:
+        """A copy of a tensor on the device. Call it within the stream's scope."""
         if not isinstance(value, Tensor):
             return value
-        dtype = self.target.activation_dtype if value.is_floating_point() else value.dtype
         if strided and value.ndim == 2:
-            return self.place(torch.cat([value, torch.full((len(value), 8), torch.nan)], dim=1))[
-                :, : value.shape[1]
-            ]
+            padded = torch.cat([value, torch.full((len(value), 8), torch.nan)], dim=1)
+            return self.to_device(padded)[:, : value.shape[1]]
+        dtype = self.target.activation_dtype if value.is_floating_point() else value.dtype
         return self.stream.place(value.to(dtype), self.target.device)
 
     def run(self, op: Callable[..., Any], *inputs: Any, strided: bool = False) -> list[Tensor]:
+        """The op's results for host inputs, back on the host."""
         with self.stream.scope():
-            result = op(*(self.place(value, strided=strided) for value in inputs))
-            return self.stream.fetch(*(result if isinstance(result, tuple) else [result]))
-
-    def agree(
-        self, op: Callable[..., Any], judge: Callable[..., Any], *inputs: Any, strided: bool = False
-    ) -> None:
-        expected = judge(*inputs)
-        expected = expected if isinstance(expected, tuple) else [expected]
-        for pair in zip(self.run(op, *inputs, strided=strided), expected, strict=True):
-            self.compare(*pair)
+            results = op(*(self.to_device(value, strided=strided) for value in inputs))
+            return self.stream.fetch(*as_tuple(results))
 
     def compare(
         self,
@@ -129,43 +94,47 @@ class CheckContext:
         tolerance: float | None = None,
         floor: float | None = None,
     ) -> None:
-        """Each difference is taken relative to the value plus `floor`, by default the values' typical size."""
-        require(
-            got.shape == expected.shape,
-            f"the shape is {tuple(got.shape)}, not {tuple(expected.shape)}",
-        )
-        floor = float(expected.square().mean().sqrt()) + 1e-30 if floor is None else floor
-        error = float(
-            ((got.float() - expected).abs() / (expected.abs() + floor)).nan_to_num(torch.inf).max()
-        )
-        self.error, tolerance = max(error, self.error or 0), tolerance or self.tolerance
-        require(
-            error <= tolerance,
-            f"differs from the reference by {error:.2g}, where {tolerance:g} is allowed",
-        )
+        """Require that they agree, relative to each value plus `floor` (default: a typical one)."""
+        shapes = f"the shape is {tuple(got.shape)}, not {tuple(expected.shape)}"
+        require(got.shape == expected.shape, shapes)
+
+        if floor is None:
+            floor = float(expected.square().mean().sqrt()) + 1e-30
+        errors = (got.float() - expected).abs() / (expected.abs() + floor)
+        error = float(errors.nan_to_num(torch.inf).max())
+        self.error = max(error, self.error or 0)
+
+        tolerance = tolerance or self.tolerance
+        complaint = f"differs from the reference by {error:.2g}, where {tolerance:g} is allowed"
+        require(error <= tolerance, complaint)
 
     def race(self, factory: Callable[[Backend], Callable[..., Any]], *inputs: Any) -> None:
         """Time the op against the reference on the same device."""
-        if not self.timed or not self.accepted:
-            return
-        self.case, times = "timing", []
-        for backend in (self._reference(), self.backend):
-            with self.stream.scope():
-                op, placed = factory(backend), list(map(self.place, inputs))
-                times.append(min(self._seconds(op, placed) for _ in range(4)))
-        self.speedup = times[0] / times[1]
+        if self.timed and self.accepted:
+            self.case = "timing"
+            own = self._time(factory, self.backend, inputs)
+            self.times = own, self._time(factory, self._reference(), inputs)
 
-    def _seconds(self, op: Callable[..., Any], inputs: list[Any]) -> float:
-        started = time.perf_counter()
-        for _ in range(4):
-            result = op(*inputs)
-        self.stream.fetch((result[0] if isinstance(result, tuple) else result)[:1])
-        return time.perf_counter() - started
+    def _time(
+        self, factory: Callable[[Backend], Callable[..., Any]], backend: Backend, inputs: Any
+    ) -> Timing:
+        def work() -> None:
+            for _ in range(_CALLS_PER_SAMPLE):
+                results = op(*on_device)
+            self.stream.fetch(as_tuple(results)[0][:1])
+
+        with self.stream.scope():
+            op = factory(backend)
+            on_device = list(map(self.to_device, inputs))
+            return measure(work, _CALLS_PER_SAMPLE)
 
     def _reference(self, **changes: Any) -> Backend:
+        """The reference backend, with this backend's device and types but for `changes`."""
         own = reference.xllm_detect()
-        capabilities = evolve(
-            self.backend.capabilities, features=own.capabilities.features, **changes
-        )
+        capabilities = evolve(self.backend.capabilities, features=own.features, **changes)
         plugin = Plugin("reference", evolve(own, capabilities=capabilities), reference)
         return Backend(plugin, self.target.index, dtype_name(self.target.dtype))
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)

@@ -1,22 +1,25 @@
-"""A tiny model through the whole engine, eagerly and as graphs."""
+"""The checks of a tiny model through the whole engine, eagerly and as graphs."""
 
 import json
 import tempfile
-import time
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from xllm.config import dtype_name
 from xllm.conformance.context import CheckContext, require
+from xllm.conformance.timing import measure
 from xllm.engine.stats import DeviceStats
 from xllm.llm import LLM
 from xllm.outputs import RequestOutput
 from xllm.params import SamplingParams
 
+_VOCAB_SIZE = 263
 _CONFIG = {
     "model_type": "llama",
-    "vocab_size": 263,
+    "vocab_size": _VOCAB_SIZE,
     "hidden_size": 96,
     "intermediate_size": 176,
     "num_hidden_layers": 2,
@@ -26,71 +29,88 @@ _CONFIG = {
     "max_position_embeddings": 1024,
     "tie_word_embeddings": True,
 }
+_SETTINGS: dict[str, Any] = {
+    "load_format": "dummy",
+    "max_seqs_per_batch": 8,
+    "enable_prefix_cache": False,
+}
+_PARAMS = [
+    SamplingParams(max_tokens=count, temperature=1, seed=count, logprobs=0, ignore_eos=True)
+    for count in (7, 2, 5, 8, 3)
+]
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 
 
-def check_model(trial: CheckContext) -> None:
-    trial.case, trial.accepted = "eagerly", 1
-    _generate(trial, enable_graph=False)
+def check_model(context: CheckContext) -> None:
+    context.begin("eagerly")
+    compare_with_reference(context, enable_graph=False)
 
 
-def check_graphs(trial: CheckContext) -> None:
-    trial.case = "replayed with other lengths, pages and padding"
-    stats, fallbacks = _generate(trial, enable_graph=True)
-    if stats.eager_steps["unsupported"] or (stats.eager_steps["capture_failed"] and fallbacks):
-        trial.declined.append("this model")
+def check_graphs(context: CheckContext) -> None:
+    if "graphs" not in context.backend.served:
         return
-    trial.accepted = 1
-    require(not stats.eager_steps["capture_failed"], "a capture failed")
+    context.case = "replayed with other lengths, pages and padding"
+    stats, fallbacks = compare_with_reference(context)
+    failed = stats.eager_steps["capture_failed"]
+    if stats.eager_steps["unsupported"] or (failed and fallbacks):
+        return
+
+    context.begin(context.case)
+    require(not failed, "a capture failed")
     require(stats.graph_replays > stats.graph_captures, "no graph was replayed a second time")
 
 
-def _generate(trial: CheckContext, *, enable_graph: bool) -> tuple[DeviceStats, set[str]]:
-    """Sequences cross a page's end and finish one by one; a second round takes the pages of the first."""
-    page = trial.backend.capabilities.page_sizes[0]
-    lengths, counts = (page - 2, 3, 2 * page + 1, 1, 9), (7, 2, 5, 8, 3)
+def compare_with_reference(context: CheckContext, **settings: Any) -> tuple[DeviceStats, set[str]]:
+    """Generate on the backend, and score that on the reference. Returns counts and fallbacks.
+
+    Sequences cross a page's end and finish one by one. A second round takes the first's pages.
+    """
+    page_size = context.backend.capabilities.page_sizes[0]
+    lengths = (page_size - 2, 3, 2 * page_size + 1, 1, 9)
     rounds = [
-        [trial.integers(263, length).tolist() for length in order]
+        [context.data.integers(_VOCAB_SIZE, length).tolist() for length in order]
         for order in (lengths, lengths[::-1])
     ]
-    params = [
-        SamplingParams(max_tokens=n, temperature=1, seed=n, logprobs=0, ignore_eos=True)
-        for n in counts
-    ]
-    settings = {"load_format": "dummy", "max_seqs_per_batch": 8, "enable_prefix_cache": False}
+
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_CONFIG))
-        device, dtype = f"{trial.plugin.name}:{trial.target.index}", dtype_name(trial.target.dtype)
         with (
-            LLM(folder, device=device, dtype=dtype, enable_graph=enable_graph, **settings) as llm,
-            LLM(folder, device="reference", **settings) as judge,
+            LLM(folder, **_plugin_settings(context), **_SETTINGS, **settings) as llm,
+            LLM(folder, device="reference", **_SETTINGS) as judge,
         ):
             for prompts in rounds:
-                for output in llm.generate(prompts, params, use_tqdm=False):
-                    _compare(trial, output, judge)
-            if trial.timed:
-                trial.speedup = _seconds(judge, rounds[0], params) / _seconds(
-                    llm, rounds[0], params
+                for output in llm.generate(prompts, _PARAMS, use_tqdm=False):
+                    _compare(context, output, judge)
+            if context.timed:
+                context.times = (
+                    measure(lambda: llm.generate(rounds[0], _PARAMS, use_tqdm=False)),
+                    measure(lambda: judge.generate(rounds[0], _PARAMS, use_tqdm=False)),
                 )
-            return llm.stats().device, llm.backend.fallbacks
+            return llm.stats().device, set(llm.backend.fallbacks)
 
 
-def _compare(trial: CheckContext, output: RequestOutput, judge: LLM) -> None:
-    tokens, logprobs = output.outputs[0].token_ids, output.outputs[0].logprobs or []
+def _plugin_settings(context: CheckContext) -> dict[str, Any]:
+    plugin = context.plugin
+    return {
+        "device": f"{plugin.name}:{context.target.index}",
+        "dtype": dtype_name(context.target.dtype),
+        "extensions": ",".join(extension.name for extension in plugin.extensions),
+        "plugin_options": {each.name: each.options for each in (plugin, *plugin.extensions)},
+    }
+
+
+def _compare(context: CheckContext, output: RequestOutput, judge: LLM) -> None:
+    [choice] = output.outputs
+    tokens = choice.token_ids
     scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
     [scored] = judge.generate(output.prompt_token_ids + tokens, scoring, use_tqdm=False)
-    got, expected = (
-        torch.tensor(
-            [(entry or {})[token].logprob for token, entry in zip(tokens, entries, strict=True)]
-        )
-        for entries in (logprobs, (scored.prompt_logprobs or [])[-len(tokens) :])
-    )
-    trial.compare(
-        got - expected, torch.zeros(len(tokens)), tolerance=_TOLERANCE[trial.target.dtype], floor=1
-    )
+
+    got = _last_logprobs(tokens, choice.logprobs)
+    expected = _last_logprobs(tokens, scored.prompt_logprobs)
+    tolerance = _TOLERANCE[context.target.dtype]
+    context.compare(got - expected, torch.zeros(len(tokens)), tolerance=tolerance, floor=1)
 
 
-def _seconds(llm: LLM, prompts: list[list[int]], params: list[SamplingParams]) -> float:
-    started = time.perf_counter()
-    llm.generate(prompts, params, use_tqdm=False)
-    return time.perf_counter() - started
+def _last_logprobs(tokens: list[int], entries: Any) -> Tensor:
+    pairs = zip(tokens, entries[-len(tokens) :], strict=True)
+    return torch.tensor([entry[token].logprob for token, entry in pairs])

@@ -1,66 +1,81 @@
 """The check of the sampler, which must draw the very tokens that the reference draws."""
 
 import math
-from operator import methodcaller
 
 import torch
+from torch import Tensor
 
+from xllm.backend import Sampled, ceil_div
+from xllm.backend.cases import CaseData
+from xllm.backend.sampling import SamplerSpec
 from xllm.conformance.context import CheckContext, require
 from xllm.engine.sampling import Edits, SampleRow, sample_batch
 
-
-def check_sampler(trial: CheckContext) -> None:
-    for vocab in (7, 333, 5003):
-        if ops := trial.make(f"a vocabulary of {vocab}", methodcaller("sampler", vocab)):
-            rows = _rows(trial, vocab)
-            logits, batch = trial.random(len(rows), vocab, scale=2), sample_batch(rows)
-            logits[0, [2, 5]] = 20  # a tie, under greedy
-            logits[-1] = torch.nan
-            expected = ops[1](logits, batch)
-            tokens, logprobs, top_tokens, top_logprobs = trial.run(ops[0], logits, batch)
-            for i, row in enumerate(rows):
-                require(
-                    tokens[i] == expected.tokens[i],
-                    f"row {i} drew {tokens[i]}, not {expected.tokens[i]}: {row[:6]}",
-                )
-                if row.logprobs >= 0:
-                    trial.compare(logprobs[i], expected.logprobs[i], tolerance=1e-4, floor=1)
-                if row.logprobs > 0:
-                    likeliest, named = (
-                        expected.top_logprobs[i, : row.logprobs],
-                        top_tokens[i, : row.logprobs].long(),
-                    )
-                    trial.compare(
-                        top_logprobs[i, : row.logprobs], likeliest, tolerance=1e-4, floor=1
-                    )
-                    trial.compare(
-                        logits[i].log_softmax(-1)[named], likeliest, tolerance=1e-4, floor=1
-                    )
-                    require(
-                        len(set(named.tolist())) == row.logprobs, f"row {i} lists a token twice"
-                    )
-    batch = sample_batch([SampleRow(-1, -1, 0.8, 40, 0.9, key=key) for key in range(16)])
-    trial.race(methodcaller("sampler", 65536), trial.random(16, 65536, scale=2), batch)
+_LOGPROB_TOLERANCE = 1e-4
+_KEY_STEP = 0x9E37_79B9_7F4A_7C15  # any odd number with mixed bits
 
 
-def _rows(trial: CheckContext, vocab: int) -> list[SampleRow]:
-    edits, words = Edits(), -(-vocab // 32)
-    for token in range(0, vocab, 2):
+def check_sampler(context: CheckContext) -> None:
+    for vocab_size in (7, 333, 5003):
+        made = context.make(f"a vocabulary of {vocab_size}", SamplerSpec(vocab_size=vocab_size))
+        if not made:
+            continue
+        op, judge = made
+        rows = _rows(context.data, vocab_size)
+        batch = sample_batch(rows)
+        logits = context.data.random(len(rows), vocab_size, scale=2)
+        logits[0, [2, 5]] = 20  # a tie, under greedy
+        logits[-1] = torch.nan
+
+        expected = judge(logits, batch)
+        got = Sampled(*context.run(op, logits, batch))
+        for i, row in enumerate(rows):
+            drawn = f"row {i} drew {got.tokens[i]}, not {expected.tokens[i]}: {row[:6]}"
+            require(got.tokens[i] == expected.tokens[i], drawn)
+            _check_logprobs(context, i, row.logprobs, logits[i], got, expected)
+
+    rows = [SampleRow(-1, -1, temperature=0.8, top_k=40, top_p=0.9, key=key) for key in range(16)]
+    logits = context.data.random(len(rows), 65536, scale=2)
+    context.race(lambda backend: backend.sampler(65536), logits, sample_batch(rows))
+
+
+def _check_logprobs(
+    context: CheckContext, row: int, count: int, logits: Tensor, got: Sampled, expected: Sampled
+) -> None:
+    def compare(own: Tensor, right: Tensor) -> None:
+        context.compare(own, right, tolerance=_LOGPROB_TOLERANCE, floor=1)
+
+    if count >= 0:
+        compare(got.logprobs[row], expected.logprobs[row])
+    if count > 0:
+        likeliest = expected.top_logprobs[row, :count]
+        tokens = got.top_tokens[row, :count].long()
+        compare(got.top_logprobs[row, :count], likeliest)
+        compare(logits.log_softmax(-1)[tokens], likeliest)
+        require(len(set(tokens.tolist())) == count, f"row {row} lists a token twice")
+
+
+def _rows(data: CaseData, vocab_size: int) -> list[SampleRow]:
+    """Each kind of row with three keys, then one with every token masked, and a plain one."""
+    edits = Edits()
+    for token in range(0, vocab_size, 2):
         edits.set(token, 1.5, [0.0, 3.0, -math.inf][token % 3])
-    mask = (trial.integers(2**31 - 1, words) * 2 + 1).numpy().tobytes()
+    words = ceil_div(vocab_size, 32)
+    mask = (data.integers(2**31 - 1, words) * 2 + 1).numpy().tobytes()
+
     kinds = [
-        SampleRow(-1, 3),
-        SampleRow(vocab - 1, 5),
-        SampleRow(-1, 0, edits=edits, mask=mask),
-        SampleRow(-1, -1, 1.0),
-        SampleRow(-1, 1, 50.0, top_k=1),
-        SampleRow(-1, -1, 5.0, top_k=3),
-        SampleRow(-1, -1, 5.0, top_k=700),
-        SampleRow(-1, -1, 2.0, top_p=0.3),
-        SampleRow(-1, -1, 3.0, top_k=20, top_p=0.5),
-        SampleRow(-1, -1, 3.0, min_p=0.4),
-        SampleRow(-1, 2, 1.5, top_k=5, edits=edits, mask=mask),
+        SampleRow(forced=-1, logprobs=3),
+        SampleRow(forced=vocab_size - 1, logprobs=5),
+        SampleRow(forced=-1, logprobs=0, edits=edits, mask=mask),
+        SampleRow(forced=-1, logprobs=-1, temperature=1.0),
+        SampleRow(forced=-1, logprobs=1, temperature=50.0, top_k=1),
+        SampleRow(forced=-1, logprobs=-1, temperature=5.0, top_k=3),
+        SampleRow(forced=-1, logprobs=-1, temperature=5.0, top_k=700),
+        SampleRow(forced=-1, logprobs=-1, temperature=2.0, top_p=0.3),
+        SampleRow(forced=-1, logprobs=-1, temperature=3.0, top_k=20, top_p=0.5),
+        SampleRow(forced=-1, logprobs=-1, temperature=3.0, min_p=0.4),
+        SampleRow(forced=-1, logprobs=2, temperature=1.5, top_k=5, edits=edits, mask=mask),
     ]
-    keys = [i * 0x9E37_79B9_7F4A_7C15 % 2**64 for i in range(3 * len(kinds))]
-    drawn = [row._replace(key=key) for row, key in zip(kinds * 3, keys, strict=True)]
-    return [*drawn, SampleRow(-1, -1, 1.0, mask=bytes(4 * words)), SampleRow(-1, -1, 1.0)]
+    keyed = [row._replace(key=(i * _KEY_STEP) % 2**64) for i, row in enumerate(kinds * 3)]
+    plain = SampleRow(forced=-1, logprobs=-1, temperature=1.0)
+    return [*keyed, plain._replace(mask=bytes(4 * words)), plain]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from xllm.backend import Attention, Rope, RotaryAttend, StepInputs, StepOutputs
-from xllm.backend.reference.ops import rotate
+from xllm.backend.ops.rope import rotate
 from xllm.models.builder import Builder
 from xllm.models.design import Design
 from xllm.models.layers import Context, norm

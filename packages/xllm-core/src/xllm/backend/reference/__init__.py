@@ -1,4 +1,7 @@
-"""The reference backend: every op in plain torch. It defines what is right, and fills other plugins' gaps."""
+"""The reference backend: every op in plain torch.
+
+It defines what is right, and serves whatever other plugins decline.
+"""
 
 from xllm.backend.device import Capabilities, Detection
 from xllm.backend.hookspecs import hookimpl

@@ -26,6 +26,8 @@ class Plan(NamedTuple):
 class PagedAttention:
     """A layer's cache is `[slots, 2, kv_heads, head_size]`."""
 
+    capturable = False  # it plans on the host, which no graph would follow
+
     def __init__(self, target: Target, spec: AttentionSpec) -> None:
         self.target, self.spec = target, spec
         self.bytes_per_page = spec.page_values * target.dtype.itemsize

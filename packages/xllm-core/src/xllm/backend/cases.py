@@ -1,0 +1,76 @@
+"""Conformance cases: how an op says what to try on a backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from attrs import frozen
+from torch import Tensor
+
+from xllm.backend.arithmetic import ceil_div
+from xllm.backend.device import Target
+from xllm.backend.op import OpSpec
+from xllm.backend.quantized import Code, Quantized
+
+ROW_COUNTS = (1, 2, 3, 7, 33, 101)
+
+
+@frozen
+class Call:
+    """One call of an op, whose results must be the reference's."""
+
+    inputs: tuple[Any, ...]
+    strided: bool = False
+    """Whether rows are slices of wider ones, which is how models pass parts of a projection."""
+    through: Callable[[Any], Callable[..., Any]] = lambda op: op
+    """Picks what to call, if that is not the op itself."""
+    elementwise: bool = False
+    """Whether an error counts relative to its own value, however small, not to a typical one."""
+
+
+class Case(NamedTuple):
+    """One op to make, and the calls to try on it."""
+
+    name: str
+    spec: OpSpec[Any]
+    weights: dict[str, Any]
+    calls: Sequence[Call]
+    multiplies: bool = False
+    """Whether it is a product with `weight`, which `Capabilities.narrow_products` may round."""
+
+
+class CaseData:
+    """Seeded random values on the host, which the backend's types hold exactly."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """Activations, in float32."""
+        values = torch.randn(*shape, generator=self._generator) * scale
+        return values.to(self.target.dtype).to(self.target.activation_dtype).float()
+
+    def weight(self, *shape: int) -> Tensor:
+        return self.random(*shape, scale=shape[-1] ** -0.5).to(self.target.dtype)
+
+    def integers(self, below: int, *shape: int) -> Tensor:
+        return torch.randint(below, shape, generator=self._generator, dtype=torch.int32)
+
+    def quantized(self, kind: Code, group: int, *shape: int, shuffled: bool = False) -> Quantized:
+        inputs = shape[-1]
+        groups = (*shape[:-1], ceil_div(inputs, group))
+        if kind == "fp8":
+            codes = (self.random(*shape) ** 3).to(torch.float8_e4m3fn)
+            zeros = torch.zeros(groups, dtype=torch.uint8)
+            scales = self.random(*groups) / 4
+        else:
+            levels = 16 if kind == "int4" else 256
+            codes = self.integers(levels, *shape).to(torch.uint8)
+            zeros = self.integers(levels, *groups).to(torch.uint8)
+            scales = self.random(*groups) / levels
+
+        order = torch.randperm(inputs, generator=self._generator).int() if shuffled else None
+        return Quantized(
+            kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order
+        )
