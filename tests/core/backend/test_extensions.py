@@ -1,5 +1,6 @@
 """Plugins compose: an extension replaces or wraps the ops of a backend."""
 
+import re
 import sys
 
 import pytest
@@ -156,6 +157,14 @@ def test_a_wrapper_that_can_be_captured_keeps_the_graphs(extend, tiny):
     extend("counter", source=COUNTER.replace("CAPTURABLE", "True"))
     _, stats = generate(tiny, device="cpu", extensions="counter")
     assert stats.device.eager_steps.total() == 0
+
+
+def test_the_profiler_in_the_docs_works(install, tiny, request):
+    page = (request.config.rootpath / "docs" / "extensions.md").read_text()
+    install("profiler", re.search(r"# profiler.py(.*?)```", page, re.DOTALL)[1], detect=False)
+    options = {"profiler": {"only": "attention"}}
+    _, stats = generate(tiny, device="reference", extensions="profiler", plugin_options=options)
+    assert list(stats.backend) == ["attention_nanoseconds"]
 
 
 def test_graphs_do_not_silently_skip_an_extensions_op(extend, tiny):

@@ -1,4 +1,4 @@
-"""One engine's backend: the chosen plugin, with its extensions before it and the reference behind."""
+"""One engine's backend: the chosen plugin, behind its extensions and before the reference."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -58,7 +58,7 @@ class Backend:
         dtype = self._storage_dtype(dtype, checkpoint_dtype)
 
         with ExitStack() as started:
-            self._providers = []
+            self._providers: list[Provider] = []
             for each in (plugin, *reversed(plugin.extensions)):
                 provider = Provider(each, index)
                 started.callback(provider.ask, "shutdown")

@@ -1,4 +1,4 @@
-"""Find the installed plugins, and choose a backend and its extensions. Nothing here imports torch."""
+"""Find the installed plugins, and choose a backend and its extensions. Without torch."""
 
 import os
 import re

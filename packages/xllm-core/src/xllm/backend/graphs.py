@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class CaptureError(Exception):
-    """The step cannot be captured. It runs eagerly instead."""
+    """A capture has met work that a graph cannot hold. The step runs eagerly."""
 
 
 @frozen
@@ -36,6 +36,8 @@ class ImageRows(NamedTuple):
 
 
 class StepInputs(NamedTuple):
+    """What a model's forward pass takes."""
+
     tokens: Tensor
     """int32. For one bucket this is always the same buffer, and so is `positions`."""
     positions: Tensor
@@ -49,6 +51,8 @@ class StepInputs(NamedTuple):
 
 
 class StepOutputs(NamedTuple):
+    """What a model's forward pass returns."""
+
     hidden: Tensor
     """Valid until the next replay of any graph."""
     caches: list[Any]
@@ -58,11 +62,13 @@ StepFunction = Callable[[StepInputs], StepOutputs]
 
 
 class Graphs(Protocol):
+    """A backend's way to capture steps."""
+
     def bucket(self, layout: BatchLayout) -> Bucket | None:
         """The bucket for an unpadded step, or `None` to run it eagerly."""
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
-        """A function that does what `step` does, for any inputs of the bucket, and allocates no tensor.
+        """A function that does what `step` does for any inputs of the bucket.
 
         `step` is a `torch.nn.Module`, whose buffers are those of the ops that are modules too.
         The core calls the result at once with `inputs`, so capturing need not run the step.

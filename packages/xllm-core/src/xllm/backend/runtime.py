@@ -83,7 +83,7 @@ class Runtime:
         return None
 
 
-def _torch_pins(distribution: importlib_metadata.Distribution) -> list[Requirement]:
+def _torch_pins(distribution: Any) -> list[Requirement]:
     """Its unconditional requirements on torch, and the one that a tag such as +torch2.7 implies."""
     lines = distribution.requires or ()
     pins = [Requirement(line) for line in lines if re.match(r"torch\b(?![-_.])[^;]*$", line)]

@@ -47,7 +47,7 @@ def _check_on_threads(context: CheckContext) -> None:
                 return None
             held = _VOCABULARY[rank]
             part = own.backend.embedding(table[held.start : held.stop])
-            columns = whole.split(_WIDTHS, dim=1)[rank].contiguous()
+            columns = whole.split_with_sizes(_WIDTHS, dim=1)[rank].contiguous()
             return [
                 *own.run(op.sum, terms[rank]),
                 *own.run(op.look_up, part, tokens, held),

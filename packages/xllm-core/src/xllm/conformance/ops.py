@@ -29,7 +29,7 @@ def check_quantized(context: CheckContext) -> None:
 
     kinds = [kind for kind in ("int8", "int4", "fp8") if kind in context.plugin.detection.features]
     if context.timed and kinds:
-        weight = context.data.quantized(kinds[0], 64, 4096, 2048)  # type: ignore[arg-type]
+        weight = context.data.quantized(kinds[0], 64, 4096, 2048)
         spec = LinearSpec(inputs=2048, outputs=4096)
         call = Call((context.data.random(1, 2048),))
         _race(context, Case("one row", spec, {"weight": weight, "bias": None}, [call]))
@@ -60,7 +60,9 @@ def _check_call(context: CheckContext, case: Case, call: Call, op: Any, judge: A
 
 def _race(context: CheckContext, case: Case) -> None:
     [call] = case.calls
-    context.race(lambda backend: call.through(backend.make(case.spec, **case.weights)), *call.inputs)
+    context.race(
+        lambda backend: call.through(backend.make(case.spec, **case.weights)), *call.inputs
+    )
 
 
 def _is_quantized(case: Case) -> bool:
