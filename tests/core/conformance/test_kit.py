@@ -103,14 +103,14 @@ FAULTS = {
             sample = ReferenceHooks().xllm_sampler()
             return lambda logits, batch: sample(logits, evolve(batch, top_p=batch.top_p * 0 + 1))
     """,
-    "grouped_matmul: other devices' rows go to the last expert but one": """
+    "grouped_matmul: other devices' rows go to the first expert": """
         @hookimpl
         def xllm_grouped_matmul(target, spec, weight):
             op = spec.reference(target, weight)
 
             def multiply(x, counts):
                 counts = counts.clone()
-                counts[-2] += len(x) - counts.sum()
+                counts[0] += len(x) - counts.sum()
                 return op(x, counts)
 
             return multiply
