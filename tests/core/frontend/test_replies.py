@@ -16,6 +16,7 @@ from xllm.errors import GenerationError
 from xllm.frontend import output_processor
 from xllm.frontend.output_processor import RequestBatch, RequestState
 from xllm.frontend.reply_planner import ReplyPlanner
+from xllm.frontend.text import tool_grammar
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.reply import Markup
 from xllm.frontend.text.tokenizer import Tokenizer
@@ -152,6 +153,7 @@ def test_only_a_continuation_keeps_the_space_of_a_sentencepiece_word(options, te
         {"properties": {"q": {"$ref": "#/$defs/missing"}}, "required": ["q"]},
         {"type": "string"},
         {"properties": 3},
+        "text",
     ],
 )
 @pytest.mark.parametrize("choice", ["required", {"function": {"name": "broken"}}])
@@ -160,6 +162,12 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_its_index(llm, parameter
     with pytest.raises(RequestError) as refusal:
         llm.chat([{"role": "user", "content": "Hello"}], tools=tools, tool_choice=choice)
     assert refusal.value.field == "tools[1].function.parameters"
+
+
+def test_the_schemas_of_all_tools_share_a_time_limit(monkeypatch):
+    monkeypatch.setattr(tool_grammar, "MAX_SCHEMA_SECONDS", -1)
+    with pytest.raises(RequestError, match="tools: their schemas take over"):
+        plan(SamplingParams(), ChatOptions(tools=TOOLS, tool_choice="required"))
 
 
 async def drain(batch):

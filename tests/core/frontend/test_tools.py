@@ -188,8 +188,9 @@ def test_a_string_parameter_is_kept_as_it_is(value):
     assert parse("glm45", pairs("find", q=value)) == ("", [("find", {"q": value})])
 
 
-def test_a_parameter_may_lack_its_closing_tag():
-    reply = function("find", q="cats", n=3).replace("</parameter>\n", "")
+@pytest.mark.parametrize("tag", ["</parameter>\n", "<tool_call>\n"])
+def test_the_tags_that_qwen3_coder_tends_to_forget_may_be_missing(tag):
+    reply = function("find", q="cats", n=3).replace(tag, "")
     assert parse("qwen3_coder", reply) == ("", [("find", {"q": "cats", "n": 3})])
 
 

@@ -47,7 +47,7 @@ class RequestState:
         If the prompt's logprobs were asked for, no delta comes out before they are in `output`.
         """
         if event.error:
-            raise GenerationError(event.error)
+            raise GenerationError(event.error, event.error_field)
         if event.choice == 0:
             self.output.num_cached_tokens = event.cached_tokens
             self.pooled = event.pooled

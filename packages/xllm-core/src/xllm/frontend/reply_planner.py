@@ -44,12 +44,9 @@ class ReplyPlanner:
         grammar = requested_grammar(params)
         if functions and grammar and params.json_schema is None:
             raise RequestError(grammar.field, "cannot be combined with tools")
-
-        answer: Constraint | None
         if functions and (grammar or options.forced):
-            answer = self._compile_calls(functions, options, params)
-        else:
-            answer = self._compile(grammar, params)
+            grammar = _call_grammar(functions, options, params)
+        answer = self._compile(grammar, params)
 
         # Under a grammar, a space comes first only if the grammar asks for it.
         markup = Markup(starts_text=answer is None and _starts_message(options))
@@ -94,37 +91,24 @@ class ReplyPlanner:
             self._reasoning_format, self._tokenizer, admission.vocab_size, admission.eos_tokens
         )
 
-    def _compile_calls(
-        self, functions: list[Function], options: ChatOptions, params: SamplingParams
-    ) -> Constraint:
-        """The constraint to call one of the functions or, unless that is forced, answer in JSON."""
-        names = [tool["function"]["name"] for tool in options.tools or ()]
-        indexed = {names.index(function["name"]): function for function in functions}
-        answer = None if options.forced else params.json_schema
-        grammar = tool_grammar(indexed, several_calls=options.several_calls, answer=answer)
-
-        _refuse_conflicts("tools", params)
-        try:
-            return self.grammars.compile(grammar)
-        except RequestError as refusal:
-            if refusal.field == "tools":  # compile its parts, so that the one at fault is named
-                for index, function in indexed.items():
-                    self.grammars.compile(tool_grammar({index: function}, several_calls=False))
-                self._compile(requested_grammar(params), params)
-            raise
-
     def _compile(self, grammar: Grammar | None, params: SamplingParams) -> Constraint | None:
         if grammar is None:
             return None
-        _refuse_conflicts(grammar.field, params)
+        for name in ("min_tokens", "ignore_eos"):
+            if getattr(params, name):
+                reason = "which decides where the output ends"
+                raise RequestError(name, f"cannot be combined with {grammar.field}, {reason}")
         return self.grammars.compile(grammar)
 
 
-def _refuse_conflicts(field: str, params: SamplingParams) -> None:
-    for name in ("min_tokens", "ignore_eos"):
-        if getattr(params, name):
-            problem = f"cannot be combined with {field}, which decides where the output ends"
-            raise RequestError(name, problem)
+def _call_grammar(
+    functions: list[Function], options: ChatOptions, params: SamplingParams
+) -> Grammar:
+    """The grammar of a call or, unless a call is forced, of an answer in the request's schema."""
+    names = [tool["function"]["name"] for tool in options.tools or ()]
+    indexed = {names.index(function["name"]): function for function in functions}
+    answer = None if options.forced else params.json_schema
+    return tool_grammar(indexed, several_calls=options.several_calls, answer=answer)
 
 
 def _starts_message(options: ChatOptions) -> bool:

@@ -57,6 +57,7 @@ BARE = ToolFormat(bare=True, call=_JSON_CALL)
 FORMATS = {  # for `auto`, the first whose signs are found
     "qwen3_coder": evolve(
         HERMES,
+        openers=("<tool_call>", "<function="),  # the model often leaves the first out
         read_call=tool_syntax.read_qwen3_coder_call,
         signs=("<tool_call>", "<function=", "<parameter="),
     ),

@@ -1,13 +1,17 @@
 """The grammar that forces a model to call a tool."""
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from xllm.errors import RequestError
 from xllm.frontend.text.grammar import Grammar
-from xllm.frontend.text.json_schema import json_rule
+from xllm.frontend.text.json_schema import SchemaError, json_rule
 from xllm.frontend.text.tool_arguments import Schema, resolve
+
+MAX_SCHEMA_SECONDS = 4.0
+"""The CPU time for the schemas of all of a request's tools. Each has limits of its own too."""
 
 _COMBINATIONS = {"allOf", "anyOf", "oneOf", "$ref"}
 _ANNOTATIONS = {"$defs", "$schema", "definitions", "description", "title", "type"}
@@ -25,21 +29,26 @@ def tool_grammar(
     """
     starts = ['call ("\\n" call)*' if several_calls else "call"]
     rules = ["call: " + " | ".join(f"call_{index}" for index in functions)]
+
+    deadline = time.thread_time() + MAX_SCHEMA_SECONDS
     for index, function in functions.items():
+        if time.thread_time() > deadline:
+            problem = f"their schemas take over {MAX_SCHEMA_SECONDS:g} s to turn into a grammar"
+            raise RequestError("tools", problem)
         rules += _call_rules(index, function)
+
     if answer is not None:
         starts.append("answer")
         rules.append(f"answer: {json_rule(answer)}")
-
-    field = _field(*functions) if len(functions) == 1 and answer is None else "tools"
-    return Grammar(field, "\n".join(["start: " + " | ".join(starts), *rules]))
+    return Grammar("tools", "\n".join(["start: " + " | ".join(starts), *rules]))
 
 
 def _call_rules(index: int, function: Mapping[str, Any]) -> list[str]:
     try:
         arguments = json_rule(_arguments_schema(function.get("parameters")))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(_field(index), f"cannot be enforced: {error}") from error
+    except SchemaError as error:
+        field = f"tools[{index}].function.parameters"
+        raise RequestError(field, f"cannot be enforced: {error}") from error
 
     # Cut where JSON's lexemes end: the lexer takes the longest, which would rule an answer out.
     lexemes = ["{", '"name"', ": ", json.dumps(function["name"]), ", ", '"arguments"', ": "]
@@ -47,13 +56,12 @@ def _call_rules(index: int, function: Mapping[str, Any]) -> list[str]:
     return [f'call_{index}: {head} arguments_{index} "}}"', f"arguments_{index}: {arguments}"]
 
 
-def _field(index: int) -> str:
-    return f"tools[{index}].function.parameters"
-
-
-def _arguments_schema(parameters: Schema | None) -> Schema:
+def _arguments_schema(parameters: object) -> Schema:
     """The schema of the arguments. Where it simply lists them, the model may not invent more."""
-    schema = {**(parameters or {"properties": {}})}
+    parameters = parameters or {"properties": {}}
+    if not isinstance(parameters, Mapping):
+        raise SchemaError("#", "must be an object")
+    schema = dict(parameters)
 
     # pydantic and zod write a named or recursive model as a reference to its definition.
     definition = resolve(schema.get("$ref"), schema)
@@ -61,12 +69,22 @@ def _arguments_schema(parameters: Schema | None) -> Schema:
         del schema["$ref"]
         schema = {**definition, **schema}
 
-    if schema.setdefault("type", "object") != "object":
-        if "object" not in schema["type"]:
-            raise ValueError("its type must be object")
-        schema["type"] = "object"
+    types = schema.get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise SchemaError("#/type", "must be object")
+    schema["type"] = "object"
 
-    lists_them = "properties" in schema and not schema.keys() & _COMBINATIONS
-    if lists_them and set(schema.get("required") or ()) <= set(schema["properties"]):
+    if _lists_arguments(schema):
         schema.setdefault("additionalProperties", False)
     return schema
+
+
+def _lists_arguments(schema: Schema) -> bool:
+    """Whether `properties` has every argument that the schema speaks of."""
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not isinstance(properties, Mapping) or not isinstance(required, list | tuple):
+        return False
+    if schema.keys() & _COMBINATIONS:
+        return False
+    return all(isinstance(name, str) and name in properties for name in required)

@@ -85,9 +85,10 @@ def read_deepseek_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
 
 def read_qwen3_coder_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
     """JSON, or `<function=NAME><parameter=KEY>VALUE</parameter>...</function>`."""
-    if not (yield from scanner.accept("<function=")):
+    if (yield from scanner.peek("{")):
         return (yield from read_json_call(scanner, tools))
 
+    yield from scanner.accept("<function=")  # unless it was read as the opener
     name = yield from _read_name(scanner)
     yield from _expect(scanner, ">")
     yield from scanner.skip_space()
