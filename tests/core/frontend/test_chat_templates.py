@@ -191,7 +191,7 @@ def test_a_text_model_gets_a_note_for_a_tools_image_and_refuses_a_users():
     prompt = render(template(), [*LOOP[:2], result(0, content)])
     assert prompt.endswith(f"tool:r\n{IMAGE_LEFT_OUT}|")
 
-    with pytest.raises(RequestError, match="'image_url' is not supported"):
+    with pytest.raises(RequestError, match=r"content\[1\]: is an image"):
         render(template(), [say("user", content)])
 
 

@@ -23,7 +23,7 @@ from xllm.frontend.text.tool_formats import HERMES
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 USER = "<\N{FULLWIDTH VERTICAL LINE}User\N{FULLWIDTH VERTICAL LINE}>"
 SPECIAL = ["<s>", "<|start|>", "<|end|>", "[INST]", "/nothink"]
-NOT_MARKED_SPECIAL = ["<tool_call>", "</tool_response>", "<think>", "</think>", USER]
+NOT_MARKED_SPECIAL = ["<tool_call>", "</tool_response>", "<think>", "</think>", "</s>", USER]
 CONTROL = SPECIAL + NOT_MARKED_SPECIAL
 ORDINARY = ["<table>", "\n\n", "Lovelace"]
 KINDS = ["byte-level", "metaspace", "prepend"]
@@ -138,6 +138,21 @@ def test_ordinary_conversations_keep_transformers_ids(kind, pieces):
     ]
     expected = pretrained(kind).apply_chat_template(messages, note=text, return_dict=False)
     assert encode(kind, messages, variables={"note": text}) == expected
+
+
+def test_a_template_finds_keys_that_are_also_the_names_of_tokens():
+    source = "{{ tools[0].function.parameters.think }}{{ [tools, messages] | tojson }}"
+    codec = tokenizers.Tokenizer(tokenizers.models.BPE())
+    codec.add_special_tokens(["<function", "<parameters>", "<think>"])
+    tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=codec, chat_template=source))
+    call = {"function": {"name": "f"}}
+    messages = [{"role": "assistant", "tool_calls": [call], "<think>": ""}]
+    functions = [{"name": "f", "parameters": {"think": "found"}}]
+
+    prompt = ChatRenderer(tokenizer, HERMES).render(messages, functions).escaped
+
+    assert prompt.startswith("found")
+    assert "<think>" not in prompt
 
 
 def test_an_assistant_may_write_reasoning_markers_and_no_others():

@@ -312,7 +312,7 @@ def test_bad_images_are_refused(load, tmp_path):
 
     with pytest.raises(RequestError, match="limit_image_per_prompt"):
         llm.chat(ask(*[picture(1)] * 3), PARAMS)
-    with pytest.raises(RequestError, match="'image' is not supported"):
+    with pytest.raises(RequestError, match="reads only text"):
         load(backend="llm").chat(ask(picture(1)), PARAMS)
 
 

@@ -96,6 +96,8 @@ class ImageFile:
             size = f"{image.width} by {image.height}"
             problem = f"the image is {size}; the limit is {limit} pixels, and {MAX_SIDE} a side"
             raise RequestError(self.field, problem)
+        if image is self.content:
+            image.load()  # some formats, such as TIFF, turn themselves upright as they load
         return image
 
     def _parse(self, data: bytes) -> Image.Image:

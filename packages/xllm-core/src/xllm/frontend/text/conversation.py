@@ -106,13 +106,14 @@ class MessageReader:
         """A copy with no nulls, and no role that only OpenAI has."""
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError(field, "must be a mapping with a role and a content")
-        role = _ROLES.get(message["role"], message["role"])
+        given_role: str = message["role"]
+        role = _ROLES.get(given_role, given_role)
         calls = message.get("tool_calls") or ()
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{field}.tool_calls", "must be a list")
 
         plain = {
-            key: self.escape.data(value, field)
+            self.escape.text(str(key), field): self.escape.data(value, field)
             for key, value in {**message, "role": role}.items()
             if value is not None and key not in ("content", "tool_calls")
         }
@@ -128,9 +129,7 @@ class MessageReader:
         if isinstance(content, list) and any(map(_is_image, content)):
             if self.takes_images:
                 return self._with_images(content, field, allowed)
-            if role == "tool":  # a refusal would end an agent's session, whose history keeps it
-                note = {"type": "text", "text": IMAGE_LEFT_OUT}
-                content = [note if _is_image(part) else part for part in content]
+            content = _without_images(content, role, field)
         return self.escape.text(text_of(content, field), field, allowed)
 
     def _with_images(self, parts: list[Any], field: str, allowed: frozenset[str]) -> str:
@@ -170,6 +169,15 @@ class MessageReader:
 
 def _is_image(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image_url", "image")
+
+
+def _without_images(parts: list[Any], role: str, field: str) -> list[Any]:
+    """A tool's image becomes a note: it stays in the history, so a refusal would stop an agent."""
+    if role != "tool":
+        index = next(i for i, part in enumerate(parts) if _is_image(part))
+        raise RequestError(f"{field}[{index}]", "is an image, and this model reads only text")
+    note = {"type": "text", "text": IMAGE_LEFT_OUT}
+    return [note if _is_image(part) else part for part in parts]
 
 
 def _image_source(part: Mapping[str, Any], field: str) -> ImageSource:

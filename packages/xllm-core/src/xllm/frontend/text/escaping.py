@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from xllm.errors import TOO_LONG, RequestError
-from xllm.frontend.text.reasoning import CLOSER, OPENER
+from xllm.frontend.text.reasoning import REASONING_MARKERS
 
 MARK = f"^{secrets.randbelow(10**10):010}"
 """Survives `tojson`, `repr`, HTML escaping and changes of case. It is random so that no text holds
@@ -26,6 +26,12 @@ _VALUE_CHARACTERS = 16  # what any JSON value counts for, besides its text and i
 
 _BRACKETS = {"<": "<" + MARK, "[": "[" + MARK, ">": MARK + ">", "]": MARK + "]"}
 _TAG = re.compile(r"</?[\w:|]+>|\[/?[A-Za-z][\w ]*\]")
+_HTML_TAG = re.compile(  # some vocabularies, such as Gemma's, have these as added tokens
+    r"</?(a|b|i|u|em|strong|sub|sup|code|h\d|blockquote|ul|li|div|span|img|iframe|html|body|footer"
+    r"|table|caption|thead|tbody|tfoot|tr|th|td)>"
+)
+_LOOKUP = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=['"])""")
+_OWN_KEYS = {"function", "name", "arguments", "id", "type", "description", "parameters"}
 
 
 def unmark(text: str) -> str:
@@ -50,7 +56,7 @@ def is_control_token(text: str, *, special: bool, template: str) -> bool:
     if text in template or "think" in text:
         return True
     bracketed = re.fullmatch(r"<.*>|\[.*\]", text)
-    return bool(bracketed) and not re.fullmatch(r"</?[a-z]+\d?>", text)
+    return bool(bracketed) and not _HTML_TAG.fullmatch(text)
 
 
 def token_pattern(tokens: Collection[str]) -> re.Pattern[str]:
@@ -83,9 +89,10 @@ class Escaper:
         self._marked = {token: token[0] + MARK + self._mark_all(token[1:]) for token in bare}
         self._marked |= _BRACKETS
 
-        # A template may look for tags that are no tokens, and must still find them.
-        tags = set(_TAG.findall(template)) - {OPENER, CLOSER}
+        # A template must still find the keys that it looks up, and tags that are no tokens.
+        tags = set(_TAG.findall(template)) - REASONING_MARKERS
         self._harmless = {tag for tag in tags if not self._control.search(tag)}
+        self._looked_up = _OWN_KEYS.union(_LOOKUP.findall(template))
         self._patterns: dict[frozenset[str], re.Pattern[str]] = {}
 
     def text(self, text: str, allowed: frozenset[str] = frozenset()) -> str:
@@ -101,6 +108,8 @@ class Escaper:
 
     def key(self, key: str) -> str:
         """Some templates write a mapping's keys as XML tags, and so supply the brackets."""
+        if key in self._looked_up:
+            return key
         escaped = self.text(key)
         forms_token = self._control.search(f"<{escaped}></{escaped}>")
         return MARK + escaped if forms_token else escaped

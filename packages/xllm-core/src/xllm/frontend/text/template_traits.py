@@ -10,7 +10,7 @@ from attrs import evolve, frozen
 
 from xllm.errors import RequestError
 from xllm.frontend.text.chat_template import ChatTemplate, image_mark
-from xllm.frontend.text.reasoning import CLOSER, OPENER
+from xllm.frontend.text.reasoning import REASONING_MARKERS
 from xllm.frontend.text.tokenizer import Message
 
 
@@ -89,7 +89,7 @@ class TemplateProbe:
         for opener in openers:
             closers |= {token for token in tokens if all(self._kept_around(opener + token))}
         openers |= {closer.replace("/", "") for closer in closers}
-        return frozenset({OPENER, CLOSER, *openers, *closers})
+        return REASONING_MARKERS | openers | closers
 
     def image_text(self) -> str:
         """What the template writes for an image in the middle of a user's text, if anything."""

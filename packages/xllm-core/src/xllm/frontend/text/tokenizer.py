@@ -165,7 +165,9 @@ class _AliasedCodec:
             for text, i in control_tokens.items()
             if model.token_to_id(text) == i and text != getattr(model, "unk_token", None)
         }
-        self._originals |= {self.codec.token_to_id(twin.content): [i] for i, twin in twins.items()}
+        for i, twin in twins.items():
+            twin_id = cast(int, self.codec.token_to_id(twin.content))
+            self._originals[twin_id] = [i]
 
     def rewrite(self, control_pattern: re.Pattern[str], prompt: str) -> str:
         """An escaped prompt without its marks, and with an alias for each real control token."""
