@@ -55,11 +55,11 @@ def generate(llm, **params):
 @pytest.mark.parametrize(
     ("params", "reason"),
     [
-        ({"json_schema": chained_definitions(1500)}, "does not compile"),
+        ({"json_schema": chained_definitions(1500)}, "inside more than 200 arrays"),
         ({"grammar": "start: %json " + json.dumps(chained_definitions(1500))}, "nest too deeply"),
         ({"regex": "a?b?" * 50_000}, "more than the limit"),
         ({"regex": "a" * 1_000_001}, "the limit is 1000000"),
-        ({"choice": ["a"] * 1_000_001}, "the limit is 1000000"),
+        ({"choice": ["a" * 100] * 10_001}, "the limit is 1000000"),
         ({"grammar": "root ::= " + "(" * 5000 + '"a"' + ")" * 5000}, "does not compile"),
     ],
 )

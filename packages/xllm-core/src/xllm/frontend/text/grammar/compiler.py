@@ -4,10 +4,10 @@ import threading
 import weakref
 from collections.abc import Collection
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from cachetools import LRUCache, cachedmethod
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from xllm.errors import RequestError
 from xllm.frontend.text.grammar.lexer import MAX_TOTAL_BYTES, Ledger, Lexer
@@ -94,7 +94,7 @@ class GrammarCompiler:
         lexer = self._reserve(grammar.field, verdict.bytes)
         lark = verdict.lark or grammar.lark
         parser = self._set_guard.wrap(new_parser(self._tokenizer, lark), lark)
-        return Matcher(cast("LLMatcher", parser), grammar.field, lexer)
+        return Matcher(parser, grammar.field, lexer)
 
     @cachedmethod(lambda self: self._verdicts, lambda _, key: key, lock=lambda self: self._guard)
     def _verdict(self, grammar: Grammar) -> Verdict:

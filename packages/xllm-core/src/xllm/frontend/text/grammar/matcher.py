@@ -7,6 +7,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from xllm.errors import GenerationError
 from xllm.frontend.text.grammar.lexer import Lexer, MaskCost, touched_bytes
+from xllm.frontend.text.json_schema.sets import GuardedParser
 
 MAX_MASK_SECONDS = 0.4
 """CPU time for one token's mask, during which the engine serves nobody."""
@@ -22,14 +23,14 @@ def new_parser(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
     return LLMatcher(tokenizer, lark, log_level=0, limits=_PARSER_LIMITS)
 
 
-def parser_error(parser: LLMatcher) -> str:
+def parser_error(parser: LLMatcher | GuardedParser) -> str:
     return parser.get_error().replace("<non-verbose/>", "").strip()
 
 
 class Matcher:
     """A compiled grammar in some state: the engine's `Constraint`."""
 
-    def __init__(self, parser: LLMatcher, field: str, lexer: Lexer) -> None:
+    def __init__(self, parser: LLMatcher | GuardedParser, field: str, lexer: Lexer) -> None:
         self.lexer = lexer
         self._parser = parser
         self._field = field

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llguidance import regex_to_lark
 
 from xllm.errors import RequestError, describe
-from xllm.frontend.text.json_schema import json_rule
+from xllm.frontend.text.json_schema import SchemaError, json_rule
 from xllm.params import GRAMMARS, SamplingParams
 
 MAX_GRAMMAR_LENGTH = 1_000_000
@@ -62,5 +62,7 @@ def _write(field: str, params: SamplingParams) -> Grammar:
         if field == "regex":
             return Grammar(field, f"start: /{regex_to_lark(given, 'd')}/")  # \d is 0 to 9 only
         return Grammar(field, f"start: {json_rule(given)}")
+    except SchemaError as error:
+        raise RequestError(field, f"cannot be enforced: {error}") from error
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(field, f"does not compile: {describe(error)}") from error
