@@ -65,7 +65,7 @@ def test_scoring_gives_an_entry_for_each_prompt_token_also_on_a_repeat(llm):
         ([-1], "outside the vocabulary"),
         ([1, 2.5], "token ids"),
         ([5] * 1100, "1100 tokens.*1024"),
-        ("word " * 1_000_000, "5000000 characters"),
+        ("word " * 1_000_000, r"prompt\[1\]: has at least .* tokens"),
         ("a\ud800", "surrogate"),
         ({"prompt": "a", "audio": b""}, "audio"),
     ],

@@ -7,13 +7,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import textwrap
 from contextlib import ExitStack
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
+from torch import distributed
 
+from support import faulty_graphs
 from support.checkpoints import PROSE, REAL, logprob_errors
 from support.plugins import register
 from support.ranks import free_address, reading_about_half
@@ -24,7 +25,7 @@ from xllm.errors import GenerationError
 LONG = SamplingParams(max_tokens=1000, n=64, ignore_eos=True)
 
 
-def workers():
+def followers():
     return [
         child
         for child in psutil.Process().children()
@@ -39,15 +40,15 @@ def test_a_real_model_on_two_pinned_processes_that_listen_on_loopback_until_one_
         llm = LLM(REAL, device="cpu", dtype="float32", tp_size=2)
     assert max(logprob_errors(llm, REAL, PROSE[5000:6000])) < 0.001
 
-    [worker] = workers()
-    sockets = [*worker.net_connections(), *psutil.Process().net_connections()]
+    [follower] = followers()
+    sockets = [*follower.net_connections(), *psutil.Process().net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
-    own, theirs = os.sched_getaffinity(llm._loop._thread.native_id), set(worker.cpu_affinity())
+    own, theirs = os.sched_getaffinity(llm._loop._thread.native_id), set(follower.cpu_affinity())
     assert os.sched_getaffinity(0) == own | theirs == allowed
     assert not own & theirs or len(allowed) == 1
 
     next(deltas := llm.stream("a", LONG))
-    worker.kill()
+    follower.kill()
     with pytest.raises(GenerationError, match="rank 1 has ended"):
         list(deltas)
 
@@ -55,41 +56,93 @@ def test_a_real_model_on_two_pinned_processes_that_listen_on_loopback_until_one_
 def test_a_rank_that_hangs_is_given_up_and_killed(tiny):
     llm = LLM(tiny, device="reference", tp_size=2, rank_timeout=4)
     next(deltas := llm.stream("a", LONG))
-    [worker] = workers()
-    worker.send_signal(signal.SIGSTOP)
+    [follower] = followers()
+    follower.send_signal(signal.SIGSTOP)
     with pytest.raises(GenerationError, match="rank 1 has been silent for 4 s"):
         list(deltas)
-    until(lambda: not worker.is_running())
+    until(lambda: not follower.is_running())
 
 
-def test_torchrun_runs_one_program_as_all_ranks_on_a_vendors_collective(tiny, llm, tmp_path):
-    """To torch, `cpu:gloo` is one more collective, so it takes the way that nccl, hccl and cncl take."""
-    plugin = """
-        from xllm.backend import Capabilities, Detection, hookimpl
-        API_VERSION = 1
-        @hookimpl
-        def xllm_detect():
-            return Detection(priority=-5, devices=("vendor",), capabilities=Capabilities(collective="cpu:gloo"))
-    """
-    (tmp_path / "vendor.py").write_text(textwrap.dedent(plugin))
-    register(tmp_path, "vendor", "vendor")
-    (tmp_path / "main.py").write_text(
-        f"from xllm import *\nllm = LLM({str(tiny)!r}, device='vendor', tp_size=2)\n"
-        "print(llm.generate('a', SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].token_ids)"
-    )
+@pytest.fixture
+def faulty(tmp_path, monkeypatch):
+    """The name of a backend whose graph captures fail where `faulty_graphs` says."""
+    register(tmp_path / "plugins", "faulty", faulty_graphs.__name__)
+    monkeypatch.syspath_prepend(tmp_path / "plugins")
+    return "faulty"
+
+
+def greedy_tokens(llm, prompt_length):
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+    return llm.generate(list(range(9, 9 + prompt_length)), params)[0].outputs[0].token_ids
+
+
+def test_ranks_agree_on_a_failed_capture_or_all_stop(tiny, llm, faulty):
+    ranks = LLM(tiny, device=faulty, tp_size=2, rank_timeout=4)
+    [follower] = followers()
+    for length in (faulty_graphs.FAILS_AT_THE_END_ON_RANK_1, faulty_graphs.FAILS_PART_WAY_ON_ALL):
+        assert greedy_tokens(ranks, length) == greedy_tokens(llm, length)
+    assert ranks.stats().device.eager_steps["capture_failed"] == 2
+
+    with pytest.raises(GenerationError, match=r"out of step.*on rank 1.*planted fault"):
+        greedy_tokens(ranks, faulty_graphs.FAILS_PART_WAY_ON_RANK_1)
+    until(lambda: not follower.is_running())
+    distributed.destroy_process_group()
+
+
+FORKING_PROGRAM = """
+import json, os, sys
+from xllm import LLM, SamplingParams, XllmError
+
+llm = LLM(sys.argv[1], device="faulty", tp_size=2)
+params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+deltas = llm.stream([9], SamplingParams(max_tokens=200, ignore_eos=True))
+next(deltas)
+if not os.fork():
+    os.environ.pop("FREED_GRAPHS")
+    for call in (lambda: list(deltas), lambda: llm.generate("a"), lambda: LLM(sys.argv[1])):
+        try:
+            call()
+        except XllmError as error:
+            print(json.dumps(str(error)))
+    sys.exit()
+print(os.wait()[1])
+deltas.close()
+print(llm.generate([9, 10], params)[0].outputs[0].token_ids)
+"""
+
+
+def test_a_program_under_torchrun_forks_and_frees_its_graphs_before_their_group(
+    tiny, llm, faulty, tmp_path
+):
+    program = tmp_path / "main.py"
+    program.write_text(FORKING_PROGRAM)
     host, port = free_address().split(":")
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        f"--master-addr={host}",
-        f"--master-port={port}",
-    ]
-    output = subprocess.check_output([sys.executable, *launcher, tmp_path / "main.py"], timeout=300)
-    assert (
-        json.loads(output)
-        == llm.generate("a", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].token_ids
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [*torchrun, f"--master-addr={host}", f"--master-port={port}", program, tiny]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "FREED_GRAPHS": str(tmp_path),
+    }
+    output = subprocess.check_output(command, env=environment, timeout=300)
+
+    *errors, child_status, tokens = map(json.loads, output.splitlines())
+    assert ["spawn" in error for error in errors] == [True] * 3
+    assert child_status == 0
+    assert tokens == greedy_tokens(llm, 2)
+    for rank in (0, 1):
+        assert set((tmp_path / f"rank{rank}").read_text().split()) == {"before"}
+
+
+def test_a_forked_child_leaves_its_parents_ranks_alone(tiny, tmp_path):
+    """Here the parent has the store and the other rank's process, which torchrun has above."""
+    program = FORKING_PROGRAM.replace('"faulty"', '"reference"')
+    environment = child_environment() | {"FREED_GRAPHS": str(tmp_path)}
+    output = subprocess.check_output(
+        [sys.executable, "-c", program, tiny], env=environment, timeout=120
     )
+    *_, child_status, tokens = map(json.loads, output.splitlines())
+    assert child_status == 0
+    assert len(tokens) == 4
 
 
 class Network:

@@ -3,10 +3,12 @@
 import copy
 import math
 import os
+import re
 import time
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -15,9 +17,10 @@ from xllm.config import EngineConfig
 from xllm.console import progress_bar
 from xllm.distributed.follower import follow
 from xllm.distributed.placement import follows, placement_of
+from xllm.engine.loop import FORKED, EngineLoop, forks
 from xllm.engine.stats import EngineStats
-from xllm.errors import RequestError
-from xllm.frontend.input_processor import InputProcessor, Prompt
+from xllm.errors import BackendError, RequestError, renaming_fields
+from xllm.frontend.input_processor import InputProcessor, Prompt, process_list
 from xllm.frontend.output_processor import RequestBatch, RequestState
 from xllm.frontend.retrieval import Embedding, Reranking
 from xllm.frontend.text.conversation import ChatOptions
@@ -32,41 +35,48 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model. Its methods may be called from several threads, whose requests then share steps.
+    """A loaded model. Calls from several threads share its steps, each with a fair share.
 
-    The keywords are the fields of `EngineConfig`. Where a program runs as several ranks, only rank 0
-    gets one: the others do their share within this call, and exit when it closes.
+    The keywords are the fields of `EngineConfig`. Where a program runs as several ranks, only
+    rank 0 gets one: the others do their part within this call, and exit when it closes.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        if forks.in_child:
+            raise BackendError(FORKED)
         if "devices" in settings:
             settings.setdefault("device", settings.pop("devices"))
         config = EngineConfig(model=os.fspath(model), **settings)
         if follows(config):
             follow(config, placement_of(config))
             raise SystemExit(0)
-        plugin, index = select(discover(), config.device)
+
+        plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
         checkpoint = Checkpoint(config.model, config.backend)
-        self.name, self.kind = checkpoint.location.name, checkpoint.kind
+        self.name = checkpoint.location.name
+        self.kind = checkpoint.kind
         self.tokenizer = load_tokenizer(
             checkpoint.folder,
             checkpoint.config,
             base=checkpoint.base.folder,
             optional=config.load_format == "dummy",
         )
-        device, self._loop, admission = start(
+
+        worker, self._scheduler, admission, self._loop = start(
             config, checkpoint, plugin, index, self.tokenizer.eos_tokens
         )
-        self._close = weakref.finalize(self, self._loop.close)
-        self.config, self.backend, self.model_size = (
-            device.config,
-            device.backend,
-            device.models.main.size,
-        )
-        self.input_processor = InputProcessor(
-            config, checkpoint, self.tokenizer, admission, device.models.main.vision
-        )
-        self._device_stats = device.stats
+        self.config = worker.config
+        self.backend = worker.backend
+        self.model_size = worker.models.main.size
+        self._device_stats = worker.stats
+        try:
+            self.input_processor = InputProcessor(
+                config, checkpoint, self.tokenizer, admission, worker.models.main.vision
+            )
+        except BaseException:
+            self._loop.close()
+            raise
+        self._close = weakref.finalize(self, _close, self._loop, self.input_processor)
 
     def generate(
         self,
@@ -75,14 +85,14 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Complete one prompt or many, with one set of parameters or one for each. `use_tqdm` shows progress."""
-        return self._run(
-            [
-                self.input_processor.completion(*pair)
-                for pair in _paired(_many(prompts), sampling_params)
-            ],
-            use_tqdm,
-        )
+        """Complete one prompt or many, with one set of parameters or one for each.
+
+        `use_tqdm` shows progress.
+        """
+        inputs = self._inputs()
+        pairs = _with_params(_as_list(prompts), sampling_params)
+        states = process_list("prompt", pairs, lambda pair: inputs.completion(*pair))
+        return self._run(states, use_tqdm)
 
     def chat(
         self,
@@ -93,12 +103,17 @@ class LLM:
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or many. The options are the fields of `ChatOptions`."""
-        many: Any = messages if isinstance(next(iter(messages), None), list | tuple) else [messages]
-        shared = ChatOptions(**options)
-        return self._run(
-            [self.input_processor.chat(*pair, shared) for pair in _paired(many, sampling_params)],
-            use_tqdm,
-        )
+        inputs = self._inputs()
+        chat_options = ChatOptions(**options)
+        is_many = isinstance(next(iter(messages), None), list | tuple)
+        pairs = _with_params(messages if is_many else [messages], sampling_params)
+
+        states = []
+        for i, (conversation, params) in enumerate(pairs):
+            name = f"messages[{i}]" if len(pairs) > 1 else "messages"
+            with renaming_fields(partial(re.sub, "^messages", name)):
+                states.append(inputs.chat(conversation, params, chat_options))
+        return self._run(states, use_tqdm)
 
     def embed(
         self,
@@ -107,8 +122,8 @@ class LLM:
         dimensions: int | None = None,
         use_tqdm: bool = True,
     ) -> list[list[float]]:
-        """A vector for each prompt, pooled as the checkpoint declares. `dimensions` keeps only the first so many."""
-        work = Embedding(self.input_processor, _many(prompts), dimensions)
+        """A vector for each prompt, pooled as the checkpoint declares and cut to `dimensions`."""
+        work = Embedding(self._inputs(), _as_list(prompts), dimensions)
         self._run(work.states, use_tqdm)
         return work.vectors()
 
@@ -121,7 +136,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[float]:
         """For each document, how well it answers the query. Higher is better."""
-        work = Reranking(self.input_processor, query, documents, instruction)
+        work = Reranking(self._inputs(), query, documents, instruction)
         self._run(work.states, use_tqdm)
         return work.scores()
 
@@ -129,9 +144,8 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[Delta, None, None]:
         """A completion as it is made. Closing the generator aborts it."""
-        return self._stream(
-            self.input_processor.completion(prompt, sampling_params or SamplingParams())
-        )
+        params = sampling_params or SamplingParams()
+        return self._stream(self._inputs().completion(prompt, params))
 
     def stream_chat(
         self,
@@ -139,35 +153,37 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         **options: Any,
     ) -> Generator[Delta, None, None]:
-        return self._stream(
-            self.input_processor.chat(
-                messages, sampling_params or SamplingParams(), ChatOptions(**options)
-            )
-        )
+        """A reply as it is made. Closing the generator aborts it."""
+        params = sampling_params or SamplingParams()
+        return self._stream(self._inputs().chat(messages, params, ChatOptions(**options)))
 
     def batch(self, states: list[RequestState]) -> RequestBatch:
+        """Requests from `input_processor`, to be run by iterating over the result."""
         return RequestBatch(self._loop, states)
 
     def failure(self, step_timeout: float = math.inf) -> str | None:
-        """Why the engine has stopped, if it has. It is given up if its current step has outlasted `step_timeout`."""
+        """Why the engine has stopped, if it has. A step longer than `step_timeout` stops it."""
         self._loop.check_progress(step_timeout)
         return self._loop.failure
 
     def stats(self) -> EngineStats:
-        scheduler = self._loop.engine.scheduler
+        scheduler = self._scheduler
         return EngineStats(
             running=scheduler.running,
             waiting=scheduler.waiting,
             preempted=len(scheduler.preempted),
             preemptions=scheduler.preemptions,
-            used_pages=scheduler.pool.size - scheduler.pool.free,
+            used_pages=len(scheduler.pool.holders),
             total_pages=scheduler.pool.size,
             backend=self.backend.counters(),
             device=copy.deepcopy(self._device_stats),
         )
 
     def close(self) -> None:
-        """Stop the engine, failing what is in flight. Dropping the last reference does the same."""
+        """Stop the engine, fail what is in flight, and free the model's memory.
+
+        Dropping the last reference does the same.
+        """
         self._close()
 
     finish = close
@@ -178,13 +194,18 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _inputs(self) -> InputProcessor:
+        self._loop.check_running()
+        return self.input_processor
+
     def _stream(self, state: RequestState) -> Generator[Delta, None, None]:
         with closing(iter(self.batch([state]))) as deltas:
             yield from (delta for _, delta in deltas)
 
     def _run(self, states: list[RequestState], show_progress: bool) -> list[RequestOutput]:
+        choices = sum(state.request.params.n for state in states)
         with progress_bar(show=show_progress) as bar, closing(iter(self.batch(states))) as deltas:
-            task = bar.add_task("Generating", total=sum(state.request.params.n for state in states))
+            task = bar.add_task("Generating", total=choices)
             started = time.perf_counter()
             for tokens, (_, delta) in enumerate(deltas, 1):
                 if delta.finish_reason:
@@ -193,16 +214,23 @@ class LLM:
         return [state.output for state in states]
 
 
-def _many(prompts: Any) -> Sequence[Prompt]:
-    single = isinstance(prompts, str | Mapping) or (
-        len(prompts) and isinstance(prompts[0], Integral)
-    )
-    return [prompts] if single else list(prompts)
+def _close(loop: EngineLoop, input_processor: InputProcessor) -> None:
+    if forks.in_child:  # the ranks and helper processes are the parent's
+        return
+    input_processor.close()
+    loop.close()
 
 
-def _paired(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
+def _as_list(prompts: Any) -> list[Prompt]:
+    is_text = isinstance(prompts, str | Mapping)
+    is_single = is_text or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+    return [prompts] if is_single else list(prompts)
+
+
+def _with_params(items: Sequence[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
     if params is None or isinstance(params, SamplingParams):
-        return [(item, params or SamplingParams()) for item in items]
+        shared = params or SamplingParams()
+        return [(item, shared) for item in items]
     if len(params) != len(items) or not all(isinstance(each, SamplingParams) for each in params):
         raise RequestError(
             "sampling_params",

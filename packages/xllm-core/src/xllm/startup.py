@@ -3,14 +3,15 @@
 import random
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import cast
+from functools import partial
+from typing import NamedTuple, cast
 
 from attrs import evolve
 
+from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin
 from xllm.config import EngineConfig, dtype_name
 from xllm.console import log, size
-from xllm.distributed import serialization
 from xllm.distributed.executor import DistributedExecutor
 from xllm.distributed.placement import placement_of
 from xllm.distributed.rank_group import RankGroup
@@ -25,106 +26,201 @@ from xllm.engine.step import Executor
 from xllm.errors import ConfigError
 from xllm.models.checkpoint import Checkpoint
 from xllm.params import SamplingParams
-from xllm.worker.worker import Worker, load_worker, start_backend
+from xllm.worker.memory import host_growth
+from xllm.worker.worker import Worker, load_worker, return_memory, starting_backend
 
-_GUESSES = 7
+_DEFAULT_DRAFT_TOKENS = 7
+
+
+class Started(NamedTuple):
+    """The parts of a running engine. Whoever keeps `worker` keeps the model in memory."""
+
+    worker: Worker
+    scheduler: Scheduler
+    admission: Admission
+    loop: EngineLoop
 
 
 def start(
     config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int, eos: frozenset[int]
-) -> tuple[Worker, EngineLoop, Admission]:
+) -> Started:
     """A running engine, on however many ranks the settings ask for."""
-    if plugin.detection.capabilities.mesh and (config.nnodes > 1 or config.ep_size > 1):
+    is_mesh = plugin.detection.capabilities.mesh
+    if is_mesh and (config.nnodes > 1 or config.ep_size > 1):
         raise ConfigError(
-            f"backend {plugin.name} shards within one process, so it takes neither nnodes nor ep_size"
+            f"backend {plugin.name} shards within one process, "
+            "so it takes neither nnodes nor ep_size"
         )
-    if config.tp_size == 1 or plugin.detection.capabilities.mesh:
-        device = load_worker(config, checkpoint, start_backend(config, checkpoint, plugin, index))
-        engine, admission = load_engine(device, device.runners, checkpoint, eos)
-        return device, EngineLoop(engine), admission
+
+    if config.tp_size == 1 or is_mesh:
+        with starting_backend(config, checkpoint, plugin, index) as backend:
+            worker = load_worker(config, checkpoint, backend)
+            started = _start_engine(worker, worker.runners, checkpoint, eos)
+        started.loop.on_exit = partial(_shut_down, backend, None)
+        return started
+
     rank_group = RankGroup(config, plugin, index, placement_of(config))
-    with rank_group.loading(checkpoint) as device:
-        leaders = [
+    with rank_group.loading(checkpoint) as worker:
+        executors = [
             DistributedExecutor(rank_group, number, runner)
-            for number, runner in enumerate(device.runners)
+            for number, runner in enumerate(worker.runners)
         ]
-        engine, admission = load_engine(device, leaders, checkpoint, eos)
-        _tie(loop := EngineLoop(engine), rank_group)
-    return device, loop, admission
+        started = _start_engine(worker, executors, checkpoint, eos)
+    started.loop.on_exit = partial(_shut_down, worker.backend, rank_group)
+    _fail_together(started.loop, rank_group)
+    return started
 
 
-def _tie(loop: EngineLoop, rank_group: RankGroup) -> None:
-    """When either ends, so does the other."""
-
-    def end(failure: str | None) -> None:
-        if failure:
-            rank_group.rendezvous.report(failure)
-        else:
-            with suppress(RuntimeError):
-                serialization.send(rank_group.orders, {})
-        rank_group.close(cleanly=not failure)
-
-    loop.on_end, rank_group.rendezvous.on_failure = (
-        end,
-        lambda failure: loop.fail(f"the engine has failed: {failure}"),
-    )
-    if rank_group.rendezvous.failure:
-        rank_group.rendezvous.on_failure(rank_group.rendezvous.failure)
+def _fail_together(loop: EngineLoop, rank_group: RankGroup) -> None:
+    heartbeat = rank_group.rendezvous.heartbeat
+    loop.on_failure = rank_group.abort
+    heartbeat.on_failure = lambda failure: loop.fail(f"the engine has failed: {failure}")
+    if heartbeat.failure:
+        heartbeat.on_failure(heartbeat.failure)
 
 
-def load_engine(
-    device: Worker, executors: Sequence[Executor], checkpoint: Checkpoint, eos: frozenset[int]
-) -> tuple[Engine, Admission]:
-    """`executors` stand for the device's runners, and those of any other ranks."""
-    config, backend, (main, draft, pages, _) = device.config, device.backend, device.models
-    vocab_size = checkpoint.text_config.vocab_size
-    policy = Policy(
+def _shut_down(backend: Backend, rank_group: RankGroup | None, cleanly: bool) -> None:
+    if rank_group and cleanly:
+        with suppress(RuntimeError):  # a rank has gone already
+            rank_group.commands.send(None)
+        rank_group.close()
+    backend.close()
+    if cleanly:
+        return_memory(backend.target.device)
+
+
+def _start_engine(
+    worker: Worker, executors: Sequence[Executor], checkpoint: Checkpoint, eos: frozenset[int]
+) -> Started:
+    """`executors` stand for the worker's runners, and those of any other ranks."""
+    config = worker.config
+    policy = _policy(config)
+    scheduler = Scheduler(_page_pool(worker), policy)
+    admission = _admission(worker, checkpoint, eos)
+    for executor in executors:
+        _warm_up(Engine(scheduler, executor), admission, checkpoint)
+
+    proposers = {} if checkpoint.pooling else _proposers(worker, executors, policy)
+    speculator = None
+    if proposers:
+        speculator = Speculator(
+            scheduler=scheduler,
+            proposers=proposers,
+            most=config.num_speculative_tokens or _DEFAULT_DRAFT_TOKENS,
+            adaptive=config.enable_adaptive_speculation,
+            stats=worker.stats,
+        )
+    overlap = config.enable_schedule_overlap
+    if overlap is None:
+        overlap = worker.backend.capabilities.asynchronous
+
+    _log_loaded(worker, checkpoint, admission, list(proposers))
+    engine = Engine(scheduler, executors[0], overlap=overlap, speculator=speculator)
+    return Started(worker, scheduler, admission, EngineLoop(engine))
+
+
+def _policy(config: EngineConfig) -> Policy:
+    max_chunk = config.max_tokens_per_chunk_for_prefill if config.enable_chunked_prefill else None
+    return Policy(
         page_size=cast(int, config.block_size),
         max_tokens=cast(int, config.max_tokens_per_batch),
         max_sequences=config.max_seqs_per_batch,
-        max_chunk=config.max_tokens_per_chunk_for_prefill
-        if config.enable_chunked_prefill
-        else None,
+        max_chunk=max_chunk,
         prefix_cache=config.enable_prefix_cache,
         max_prompt_beside_streams=cast(int, config.max_prefill_tokens_beside_decode),
     )
-    admission = Admission(
+
+
+def _page_pool(worker: Worker) -> PagePool:
+    config = worker.config
+    models = worker.models
+    if not worker.backend.capabilities.on_host:
+        return PagePool(models.pages)
+
+    page_bytes = models.main.decoder.attention.bytes_per_page
+    if models.draft and config.draft_model:
+        page_bytes += models.draft.decoder.attention.bytes_per_page
+    ranks_here = config.tp_size // config.nnodes
+    growth = host_growth(config, worker.backend.memory_info, page_bytes * ranks_here)
+    return PagePool(models.pages, growth)
+
+
+def _admission(worker: Worker, checkpoint: Checkpoint, eos: frozenset[int]) -> Admission:
+    config = worker.config
+    vocab_size = checkpoint.text_config.vocab_size
+    eos_tokens = {token for token in checkpoint.eos_tokens | eos if 0 <= token < vocab_size}
+    return Admission(
         vocab_size=vocab_size,
         context=cast(int, config.max_model_len),
-        pool_tokens=pages * policy.page_size,
-        eos_tokens=frozenset(
-            token for token in checkpoint.eos_tokens | eos if 0 <= token < vocab_size
-        ),
+        pool_tokens=worker.models.pages * cast(int, config.block_size),
+        eos_tokens=frozenset(eos_tokens),
         sampling_defaults=checkpoint.sampling_defaults,
         seeds=random.Random(config.random_seed),
     )
-    scheduler = Scheduler(PagePool(pages), policy)
-    for (
-        executor
-    ) in executors:  # compiles the kernels, so that a backend which cannot run fails here
-        engine, trial = (
-            Engine(scheduler, executor),
-            admission.admit([0], SamplingParams(max_tokens=0, seed=0)),
-        )
-        engine.add(evolve(trial, pooling="last") if checkpoint.pooling else trial)
-        engine.step()
 
-    proposers = {} if checkpoint.pooling else _proposers(device, executors, policy)
-    speculator = Speculator(
-        scheduler=scheduler,
-        proposers=proposers,
-        most=config.num_speculative_tokens or _GUESSES,
-        adaptive=config.enable_adaptive_speculation,
-        stats=device.stats,
+
+def _warm_up(engine: Engine, admission: Admission, checkpoint: Checkpoint) -> None:
+    """Run one step, which compiles the kernels, so that a backend which cannot run fails here."""
+    request = admission.admit([0], SamplingParams(max_tokens=0, seed=0))
+    engine.add(evolve(request, pooling="last") if checkpoint.pooling else request)
+    engine.step()
+
+
+def _proposers(
+    worker: Worker, executors: Sequence[Executor], policy: Policy
+) -> dict[str, Proposer]:
+    """Unasked, only a batch-invariant backend speculates: there the output cannot tell."""
+    config = worker.config
+    is_asked = bool(
+        config.num_speculative_tokens
+        or config.draft_model
+        or config.speculative_algorithm != "auto"
     )
+    if config.num_speculative_tokens == 0 or not (is_asked or worker.backend.batch_invariant):
+        return {}
+
+    proposers: dict[str, Proposer] = {}
+    if worker.models.draft:
+        name = "draft_model" if config.draft_model else "quantized"
+        proposers[name] = _draft_proposer(worker, executors[1], policy)
+    if config.speculative_algorithm != "quantized":
+        proposers["lookup"] = PromptLookup()
+    return proposers
+
+
+def _draft_proposer(worker: Worker, executor: Executor, policy: Policy) -> DraftModel:
+    main = worker.models.main
+    draft = worker.models.draft
+    assert draft is not None
+    is_copy = not worker.config.draft_model
+    return DraftModel(
+        executor=executor,
+        policy=policy,
+        vocab_size=draft.decoder.design.config.vocab_size,
+        shares_cache=is_copy,
+        chance=0.95 if is_copy else 0.75,
+        cost=Cost(
+            reading=draft.bytes / main.bytes,
+            arithmetic=(draft.size.body + draft.size.head) / (main.size.body + main.size.head),
+        ),
+    )
+
+
+def _log_loaded(
+    worker: Worker, checkpoint: Checkpoint, admission: Admission, proposers: list[str]
+) -> None:
+    config = worker.config
+    backend = worker.backend
+    draft = worker.models.draft
     log.info(
         "model loaded",
         model=config.model,
         kind=checkpoint.kind,
         device=f"{backend.name}:{backend.target.index}",
+        **({"extensions": backend.extensions} if backend.extensions else {}),
         **({"tp_size": config.tp_size} if config.tp_size > 1 else {}),
         dtype=dtype_name(backend.target.dtype),
-        weights=size(main.bytes),
+        weights=size(worker.models.main.bytes),
         speculation=",".join(proposers) or None,
         **({"draft_weights": size(draft.bytes)} if draft else {}),
         context=admission.context,
@@ -137,36 +233,3 @@ def load_engine(
         log.warning(
             "the KV cache is smaller than the context", longest_request=admission.pool_tokens
         )
-    asked = config.enable_schedule_overlap
-    overlap = backend.capabilities.asynchronous if asked is None else asked
-    return Engine(
-        scheduler, executors[0], overlap=overlap, speculator=speculator if proposers else None
-    ), admission
-
-
-def _proposers(
-    device: Worker, executors: Sequence[Executor], policy: Policy
-) -> dict[str, Proposer]:
-    """Unasked, only a backend whose bits do not depend on the batch guesses: there the output cannot tell."""
-    config, (main, draft, *_) = device.config, device.models
-    asked = (
-        config.num_speculative_tokens
-        or config.draft_model
-        or config.speculative_algorithm != "auto"
-    )
-    proposers: dict[str, Proposer] = {}
-    if config.num_speculative_tokens == 0 or not (asked or device.backend.batch_invariant):
-        return proposers
-    if draft:
-        name, chance = ("draft_model", 0.75) if config.draft_model else ("quantized", 0.95)
-        vocab_size = draft.decoder.design.config.vocab_size
-        cost = Cost(
-            draft.bytes / main.bytes,
-            (draft.size.body + draft.size.head) / (main.size.body + main.size.head),
-        )
-        proposers[name] = DraftModel(
-            executors[1], policy, vocab_size, not config.draft_model, chance, cost
-        )
-    if config.speculative_algorithm != "quantized":
-        proposers["lookup"] = PromptLookup()
-    return proposers

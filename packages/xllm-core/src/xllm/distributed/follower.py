@@ -1,70 +1,81 @@
-"""Every rank but 0. Run as a program, this is a worker, which reads its job from standard input."""
+"""Every rank but 0. Run as a program, it reads its settings from standard input."""
 
-import gc
 import json
 import os
 import sys
 import threading
 import time
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from xllm.backend.discovery import discover, select
 from xllm.config import EngineConfig
 from xllm.console import configure_logging, log
 from xllm.distributed.placement import Placement
+from xllm.distributed.serialization import Forward, damaged
+from xllm.worker import heap
 
 if TYPE_CHECKING:
+    from xllm.distributed.channel import CommandChannel
     from xllm.distributed.rank_group import RankGroup
     from xllm.worker.model_runner import ModelRunner
 
 
-def follow(config: EngineConfig, place: Placement) -> None:
-    """Returns when rank 0 closes."""
-    from xllm.distributed.rank_group import RankGroup
-    from xllm.models.checkpoint import Checkpoint
+def follow(config: EngineConfig, placement: Placement) -> None:
+    """Load this rank's part of the model, and run rank 0's commands until it closes."""
+    with ExitStack() as stack:
+        with heap.loading():
+            # These bring in torch, which is faster without the garbage collector.
+            from xllm.distributed.rank_group import RankGroup
+            from xllm.models.checkpoint import Checkpoint
 
-    checkpoint, rank_group = (
-        Checkpoint(config.model, config.backend),
-        RankGroup(config, *select(discover(), config.device), place),
-    )
-
-    def abandon(failure: str) -> NoReturn:
-        log.error("exiting", rank=place.rank, reason=failure)
-        rank_group.rendezvous.report(failure)
-        rank_group.close(cleanly=False)
-        os._exit(1)  # the main thread may be stuck in a collective
-
-    rank_group.rendezvous.on_failure = abandon
-    with rank_group.loading(checkpoint) as device:
-        gc.freeze()
-        gc.enable()
-        log.info("following rank 0", rank=place.rank)
-        _obey(rank_group, device.runners)
-    rank_group.close(cleanly=True)
+            checkpoint = Checkpoint(config.model, config.backend)
+            plugin, index = select(
+                discover(), config.device, config.extensions, config.plugin_options
+            )
+            rank_group = RankGroup(config, plugin, index, placement)
+            rank_group.rendezvous.heartbeat.on_failure = partial(_abandon, rank_group)
+            worker = stack.enter_context(rank_group.loading(checkpoint))
+        log.info("following rank 0", rank=placement.rank)
+        _run_commands(rank_group.commands, worker.runners)
+    rank_group.close()
+    worker.backend.close()
 
 
-def _obey(rank_group: "RankGroup", runners: list["ModelRunner"]) -> None:
-    from xllm.distributed import serialization
+def _abandon(rank_group: "RankGroup", failure: str) -> NoReturn:
+    log.error("exiting", rank=rank_group.rendezvous.rank, reason=failure)
+    rank_group.abort(failure)
+    os._exit(1)  # the main thread may be stuck in a collective
 
-    unchecked = None
-    while order := serialization.receive(rank_group.orders):
-        runner = runners[int(order.pop("runner")[0])]
-        if "tokens" in order:
-            runner.forward(serialization.to_step(order))
+
+def _run_commands(commands: "CommandChannel", runners: list["ModelRunner"]) -> None:
+    uncollected = None
+    while command := commands.receive():
+        if not 0 <= command.runner < len(runners):
+            raise damaged(f"there is no runner {command.runner}")
+        runner = runners[command.runner]
+        if isinstance(command, Forward):
+            runner.forward(command.step)
             continue
-        if unchecked:
-            unchecked.collect()  # for the device's status
-        (unchecked := runner).sample(serialization.to_samplings(order), [])
+        if uncollected:
+            uncollected.collect()  # for the device's status
+        runner.sample(command.samplings, [])
+        uncollected = runner
 
 
-def _work() -> None:
-    """Its input stays open for as long as the process that started it lives."""
+def _exit_with_parent() -> None:
+    """Standard input stays open for as long as the process that started this one lives."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _main() -> None:
     job = json.loads(sys.stdin.readline())
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     configure_logging("critical")  # its failures are rank 0's to report
-    gc.disable()
     try:
-        follow(EngineConfig(**job["config"]), Placement(**job["place"]))
+        follow(EngineConfig(**job["config"]), Placement(**job["placement"]))
     except Exception:
         time.sleep(1)  # so that the reason is read from the store before the exit is noticed
         raise
@@ -72,4 +83,4 @@ def _work() -> None:
 
 
 if __name__ == "__main__":
-    _work()
+    _main()

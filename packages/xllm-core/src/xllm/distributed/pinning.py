@@ -9,28 +9,23 @@ from pathlib import Path
 import torch
 
 from xllm.backend import host_threads
+from xllm.backend.topology import cpu_folder, physical_cores
 from xllm.models.sharding import share, team_of
 
 
-def cores_of(place: int, places: int, allowed: set[int], root: Path = Path("/")) -> set[int]:
-    """A rank stays within one NUMA node, or takes whole ones. A core's hardware threads stay together."""
-    nodes: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for cpu in sorted(allowed):
-        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
-        siblings = folder / "topology/thread_siblings_list"
-        node = next((each.name for each in folder.glob("node*")), "")
-        nodes[node][siblings.read_text() if siblings.exists() else str(cpu)].add(cpu)
-    by_node = [list(cores.values()) for cores in nodes.values()]
-    if places <= len(by_node):
-        return {
-            cpu
-            for node in share(len(by_node), place, places)
-            for core in by_node[node]
-            for cpu in core
-        }
-    home, place, places = team_of(place, places, len(by_node))
-    own = share(len(by_node[home]), place, places)
-    return {cpu for core in own or [own.start] for cpu in by_node[home][core]}
+def cores_of(index: int, ranks: int, allowed: set[int], root: Path = Path("/")) -> set[int]:
+    """The CPUs for one of so many ranks.
+
+    A rank stays within one NUMA node, or takes whole ones. A core's hardware threads stay together.
+    """
+    nodes = _numa_nodes(allowed, root)
+    if ranks <= len(nodes):
+        cores = [core for node in share(len(nodes), index, ranks) for core in nodes[node]]
+    else:
+        home, index_in_node, ranks_in_node = team_of(index, ranks, len(nodes))
+        own = share(len(nodes[home]), index_in_node, ranks_in_node)
+        cores = [nodes[home][core] for core in own or [own.start]]
+    return {cpu for core in cores for cpu in core}
 
 
 def allowed_cpus() -> list[int]:
@@ -38,16 +33,30 @@ def allowed_cpus() -> list[int]:
 
 
 @contextmanager
-def pinned(place: int, places: int) -> Iterator[None]:
-    """Pin this thread for a while, and for good the threads that it starts meanwhile. Memory follows first use."""
-    if places == 1 or not (allowed := set(allowed_cpus())):
+def pinned(index: int, ranks: int) -> Iterator[None]:
+    """Pin this thread for a while, and for good the threads that it starts meanwhile.
+
+    Memory follows first use. The thread's affinity and torch's thread count are restored.
+    """
+    allowed = set(allowed_cpus())
+    if ranks == 1 or not allowed:
         yield
         return
+
     threads = torch.get_num_threads()
-    os.sched_setaffinity(0, cores_of(place, places, allowed))
-    torch.set_num_threads(host_threads())
+    os.sched_setaffinity(0, cores_of(index, ranks, allowed))
+    torch.set_num_threads(min(threads, host_threads()))
     try:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
         torch.set_num_threads(threads)
+
+
+def _numa_nodes(cpus: set[int], root: Path) -> list[list[list[int]]]:
+    """The cores of each node."""
+    nodes = defaultdict(list)
+    for core in physical_cores(cpus, root):
+        node = next((link.name for link in cpu_folder(core[0], root).glob("node*")), "")
+        nodes[node].append(core)
+    return list(nodes.values())

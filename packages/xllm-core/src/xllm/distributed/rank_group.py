@@ -1,21 +1,21 @@
-"""One rank's life: start its workers, meet the others, load its part, and leave no process behind."""
+"""One rank's life: start its local ranks, meet the others, load its part, and shut down."""
 
-import json
-import os
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import asdict, evolve
 from importlib_metadata import version
 from torch import distributed
 
+from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin
-from xllm.config import TORCH_ENVIRONMENT, EngineConfig
+from xllm.config import EngineConfig
+from xllm.distributed.capture import CaptureVote
+from xllm.distributed.channel import CommandChannel
+from xllm.distributed.launcher import Launcher
 from xllm.distributed.pinning import allowed_cpus, pinned
 from xllm.distributed.placement import Placement
 from xllm.distributed.process_groups import gloo_group, vendor_group
@@ -24,123 +24,125 @@ from xllm.errors import BackendError, describe
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.sharding import Shard
 from xllm.worker.loader import Ranks
-from xllm.worker.worker import Worker, load_worker, start_backend
+from xllm.worker.worker import Worker, load_worker, starting_backend
 
-_OWN_SETTINGS = {
-    "model",
-    "draft_model",
-    "device",
-    "node_rank",
-    "master_node_addr",
-}  # which may differ between ranks
+_SETTINGS_THAT_MAY_DIFFER = {"model", "draft_model", "device", "node_rank", "master_node_addr"}
 _EXIT_SECONDS = 5
 
 
 class RankGroup:
-    def __init__(self, config: EngineConfig, plugin: Plugin, index: int, place: Placement) -> None:
-        self._config, self._plugin, self._place = config, plugin, place
-        self._on_host, devices = (
-            plugin.detection.capabilities.torch_device == "cpu",
-            len(plugin.detection.devices),
+    """This process's membership in the ranks that run one model."""
+
+    commands: CommandChannel
+    """From `loading` on."""
+
+    def __init__(
+        self, config: EngineConfig, plugin: Plugin, index: int, placement: Placement
+    ) -> None:
+        self._config = config
+        self._plugin = plugin
+        self._placement = placement
+        self._on_host = plugin.detection.capabilities.on_host
+        self._index = index if self._on_host else index + placement.local_rank
+        self._worker: Worker | None = None
+        self._has_global_group = False
+        self._check_devices()
+
+        self.rendezvous = Rendezvous(placement, config.tp_size, config.rank_timeout)
+        self._launcher = Launcher(
+            evolve(config, device=f"{plugin.name}:{index}"),
+            evolve(placement, port=self.rendezvous.port),
         )
-        self._index = index if self._on_host else index + place.local_rank
-        if not self._on_host and (needed := self._index + place.workers + 1) > devices:
-            raise BackendError(
-                f"tp_size {config.tp_size} needs {needed} {plugin.name} devices here, but there are {devices}"
-            )
-        self.rendezvous = Rendezvous(place, config.tp_size, config.rank_timeout)
-        self.orders: Any = None
-        """The group over which rank 0 sends its orders."""
-        self._global_group: Any = None
-        self._workers = {place.rank + i: self._start(i, index) for i in range(1, place.workers + 1)}
-        self.rendezvous.suspect = self._dead_worker
+        self.rendezvous.heartbeat.suspect = self._launcher.failure
 
     @contextmanager
     def loading(self, checkpoint: Checkpoint) -> Iterator[Worker]:
-        """Threads that start within this stay on the rank's cores. A failure within it ends every rank."""
+        """Threads that start within this stay on the rank's cores. A failure ends every rank."""
         rendezvous = self.rendezvous
         try:
             with rendezvous.explaining():
-                rendezvous.begin()
-                rendezvous.agree(self._facts(checkpoint))
-                machines = rendezvous.gather(here := [socket.gethostname(), allowed_cpus()])
-                rivals = [rank for rank, machine in enumerate(machines) if machine == here]
-                with pinned(rivals.index(rendezvous.rank), len(rivals) if self._on_host else 1):
-                    yield self._load(checkpoint, sum(machine[0] == here[0] for machine in machines))
+                rendezvous.join(self._facts(checkpoint))
+                here = [socket.gethostname(), allowed_cpus()]
+                everywhere = rendezvous.gather(here)
+                on_this_machine = sum(host == here[0] for host, _ in everywhere)
+                on_these_cpus = [rank for rank, where in enumerate(everywhere) if where == here]
+                sharing = len(on_these_cpus) if self._on_host else 1
+                with (
+                    pinned(on_these_cpus.index(rendezvous.rank), sharing),
+                    starting_backend(
+                        self._config, checkpoint, self._plugin, self._index
+                    ) as backend,
+                ):
+                    self._worker = self._load(checkpoint, backend, on_this_machine)
+                    yield self._worker
         except BaseException as error:
             rendezvous.report(describe(error))
-            if self._place.hosts_store and not self._place.all_local:
+            if self._placement.hosts_store and not self._placement.all_local:
                 time.sleep(0.5)  # for other machines to read why
-            self.close(cleanly=False)
+            self._leave(grace_seconds=0)
             raise
 
-    def close(self, *, cleanly: bool) -> None:
-        """If `cleanly`, the workers have been told to stop."""
-        self.rendezvous.suspect = lambda: None
-        deadline = time.monotonic() + _EXIT_SECONDS * cleanly
-        for worker in self._workers.values():
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(max(deadline - time.monotonic(), 0))
-            with worker:  # which closes its input and waits
-                worker.kill()
-        self.rendezvous.end()
-        if self._global_group is not None and cleanly:
-            distributed.destroy_process_group()
+    def close(self) -> None:
+        """Shut down in good order, once the command to stop has been sent or received."""
+        self.rendezvous.heartbeat.suspect = lambda: None
+        try:
+            # NCCL does not finish destroying a communicator while a graph holds calls to it.
+            if self._worker:
+                self._worker.free_graphs()
+            if self._has_global_group:
+                distributed.destroy_process_group()
+        finally:
+            self._leave(_EXIT_SECONDS)
 
-    def _load(self, checkpoint: Checkpoint, on_this_machine: int) -> Worker:
-        config, rendezvous = self._config, self.rendezvous
-        backend = start_backend(config, checkpoint, self._plugin, self._index)
-        group = self.orders = gloo_group(rendezvous, self._place)
-        if (collective := backend.capabilities.collective) != "gloo":
+    def abort(self, failure: str) -> None:
+        """Tell the others why, and leave without touching the device, which may be hung."""
+        self.rendezvous.report(failure)
+        self._leave(grace_seconds=0)
+
+    def _leave(self, grace_seconds: float) -> None:
+        self._worker = None
+        self.rendezvous.heartbeat.suspect = lambda: None
+        self._launcher.stop(grace_seconds)
+        self.rendezvous.close()
+
+    def _check_devices(self) -> None:
+        present = len(self._plugin.detection.devices)
+        needed = self._index + self._placement.children + 1
+        if not self._on_host and needed > present:
+            raise BackendError(
+                f"tp_size {self._config.tp_size} needs {needed} {self._plugin.name} devices here, "
+                f"but there are {present}"
+            )
+
+    def _load(self, checkpoint: Checkpoint, backend: Backend, on_this_machine: int) -> Worker:
+        config = self._config
+        rendezvous = self.rendezvous
+        group = gloo_group(rendezvous, self._placement)
+        self.commands = CommandChannel(group)
+        if backend.capabilities.collective != "gloo":
             with backend.stream.scope():
-                group = self._global_group = vendor_group(rendezvous, self._place, collective)
+                group = vendor_group(rendezvous, self._placement, backend.capabilities.collective)
+            self._has_global_group = True
+
+        vote = CaptureVote(rendezvous, config.rank_timeout)
+        collectives = vote.counted(backend.collectives(group))
         shard = Shard(rendezvous.rank, config.tp_size, config.ep_size)
-        ranks = Ranks(shard, group, on_this_machine, rendezvous.gather, rendezvous.agree)
-        return load_worker(config, checkpoint, backend, ranks)
+        ranks = Ranks(shard, collectives, on_this_machine, rendezvous.gather, rendezvous.agree)
+        return load_worker(config, checkpoint, backend, ranks, vote)
 
     def _facts(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        settings = {
-            name: value for name, value in asdict(self._config).items() if name not in _OWN_SETTINGS
+        """What must be the same on all ranks."""
+        facts = {
+            name: value
+            for name, value in asdict(self._config).items()
+            if name not in _SETTINGS_THAT_MAY_DIFFER
         }
-        model = {
-            f"the model's {name}": value
-            for name, value in checkpoint.settings.items()
-            if name[0] != "_"
-        }
-        versions = {f"the version of {name}": version(name) for name in ("xllm-core", "torch")}
-        others = {"the backend": self._plugin.name, "draft_model": bool(self._config.draft_model)}
-        return settings | model | versions | others
-
-    def _start(self, offset: int, index: int) -> subprocess.Popen[bytes]:
-        """In a session of its own, so that Ctrl-C lets rank 0 finish its requests."""
-        place = evolve(
-            self._place,
-            rank=self._place.rank + offset,
-            local_rank=offset,
-            port=self.rendezvous.port,
-        )
-        config = evolve(self._config, device=f"{self._plugin.name}:{index}")
-        job = {
-            "config": asdict(config),
-            "place": asdict(evolve(place, hosts_store=False, workers=0)),
-        }
-        environment = {
-            **TORCH_ENVIRONMENT,
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "PYTHONSAFEPATH": "1",
-        }
-        command = [sys.executable, "-m", "xllm.distributed.follower"]
-        worker = subprocess.Popen(
-            command, stdin=subprocess.PIPE, env=environment, start_new_session=True
-        )
-        assert worker.stdin is not None
-        worker.stdin.write(json.dumps(job).encode() + b"\n")
-        worker.stdin.flush()
-        return worker
-
-    def _dead_worker(self) -> str | None:
-        dead = (
-            (rank, worker.returncode) for rank, worker in self._workers.items() if worker.poll()
-        )
-        return next((f"rank {rank} has ended with status {status}" for rank, status in dead), None)
+        for name, value in checkpoint.settings.items():
+            if not name.startswith("_"):
+                facts[f"the model's {name}"] = value
+        for name in ("xllm-core", "torch"):
+            facts[f"the version of {name}"] = version(name)
+        facts["the backend"] = self._plugin.name
+        facts["the extensions"] = [extension.name for extension in self._plugin.extensions]
+        facts["draft_model"] = bool(self._config.draft_model)
+        return facts

@@ -17,6 +17,9 @@ from xllm.engine.step import Step
 from xllm.errors import describe
 from xllm.worker.stream import CheckedStream
 
+CaptureVerdict = Callable[[str | None], str | None]
+"""From why a capture has failed here, if it has, to why its graph may not be used, if at all."""
+
 
 class _Graph(NamedTuple):
     buffers: Tensor
@@ -39,6 +42,7 @@ class GraphRunner:
     config: EngineConfig
     page_size: int
     stats: DeviceStats
+    capture_verdict: CaptureVerdict
     _captured: dict[Bucket, _Graph | None] = field(factory=dict, init=False)
     """`None` where capture has failed, which is not tried again."""
     _sampled: list[Tensor] = field(init=False)
@@ -53,6 +57,9 @@ class GraphRunner:
             outputs = self.model(self._inputs(step, self._buffers(len(step.tokens)), None))
         hidden, self.caches[:] = outputs
         return hidden
+
+    def free_graphs(self) -> None:
+        self._captured.clear()
 
     def _replay(self, step: Step) -> StepOutputs | str:
         """The outputs, or the reason to run eagerly."""
@@ -76,20 +83,20 @@ class GraphRunner:
         return graph.replay(self._inputs(step, graph.buffers, bucket))
 
     def _capture(self, graphs: Graphs, step: Step, bucket: Bucket) -> _Graph | None:
+        failure = None
         try:
             buffers = self._buffers(bucket.tokens)
-            graph = _Graph(
-                buffers, graphs.capture(self.model, self._inputs(step, buffers, bucket), bucket)
-            )
+            replay = graphs.capture(self.model, self._inputs(step, buffers, bucket), bucket)
         except Exception as error:
+            failure = describe(error)
+
+        if reason := self.capture_verdict(failure):
             log.warning(
-                "graph capture failed, so these steps run eagerly",
-                bucket=bucket,
-                reason=describe(error),
+                "graph capture failed, so these steps run eagerly", bucket=bucket, reason=reason
             )
             return None
         self.stats.graph_captures += 1
-        return graph
+        return _Graph(buffers, replay)
 
     def _buffers(self, rows: int) -> Tensor:
         return torch.empty(2, rows, dtype=torch.int32, device=self.device)

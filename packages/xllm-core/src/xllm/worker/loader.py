@@ -8,7 +8,7 @@ import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import NDArray
 
-from xllm.backend import Attention, AttentionSpec, Code, MemoryInfo
+from xllm.backend import Attention, AttentionSpec, Code, Collectives, MemoryInfo
 from xllm.backend.active import Backend
 from xllm.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from xllm.config import EngineConfig
@@ -32,8 +32,7 @@ class Ranks(NamedTuple):
     """This process's place among several that run one model."""
 
     shard: Shard
-    group: Any
-    """A process group on the backend's collective."""
+    collectives: Collectives
     on_this_machine: int
     gather: Callable[[Any], list[Any]]
     """What each rank gives, which must be JSON."""
@@ -180,9 +179,13 @@ class Loader:
             not (weights.tied or checkpoint.pooling),
         )
         if ranks:
-            collectives = backend.collectives(ranks.group)
             build = ShardBuilder(
-                backend, weights, kind, shard=ranks.shard, whole=whole, collectives=collectives
+                backend,
+                weights,
+                kind,
+                shard=ranks.shard,
+                whole=whole,
+                collectives=ranks.collectives,
             )
         with progress_bar(show=not (ranks and ranks.shard.rank)) as bar:
             task = bar.add_task(

@@ -1,5 +1,7 @@
 """One device, loaded and ready to run steps. Every rank has one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -15,13 +17,15 @@ from xllm.engine.stats import DeviceStats
 from xllm.errors import BackendError
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.rope import usual_context
-from xllm.worker.graph_runner import GraphRunner
+from xllm.worker.graph_runner import CaptureVerdict, GraphRunner
 from xllm.worker.loader import Loader, Model, Models, Ranks
 from xllm.worker.model_runner import ModelRunner
 from xllm.worker.stream import CheckedStream
 
 
 class Worker(NamedTuple):
+    """A backend with the models that are loaded on it, and their runners."""
+
     config: EngineConfig
     """With nothing left open."""
     backend: Backend
@@ -30,22 +34,46 @@ class Worker(NamedTuple):
     runners: list[ModelRunner]
     """The model's, and then the draft's if there is one."""
 
+    def free_graphs(self) -> None:
+        """Once the device has finished what is queued."""
+        stream = self.runners[0].stream
+        with stream.scope():
+            stream.fetch()
+            for runner in self.runners:
+                runner.model.free_graphs()
 
-def start_backend(
+
+@contextmanager
+def starting_backend(
     config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int
-) -> Backend:
+) -> Iterator[Backend]:
+    """A backend, which is shut down again if the block fails."""
     able = plugin.detection.capabilities
-    if checkpoint.kind == "vlm" and able.static_shapes:
+    if checkpoint.kind == "vlm" and not able.images:
         raise BackendError(
             f"backend {plugin.name} cannot run images; --backend llm serves this model's text alone"
         )
-    return Backend(
-        plugin, index, config.dtype, checkpoint.dtype, config.tp_size if able.mesh else 1
-    )
+    devices = config.tp_size if able.mesh else 1
+    backend = Backend(plugin, index, config.dtype, checkpoint.dtype, devices)
+    try:
+        yield backend
+    except BaseException:
+        backend.close()
+        raise
+
+
+def return_memory(device: torch.device) -> None:
+    """Hand the driver what torch's allocator has kept of the tensors that are gone."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
 
 
 def load_worker(
-    config: EngineConfig, checkpoint: Checkpoint, backend: Backend, ranks: Ranks | None = None
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    ranks: Ranks | None = None,
+    capture_verdict: CaptureVerdict = lambda failure: failure,
 ) -> Worker:
     text, able, stats = checkpoint.text_config, backend.capabilities, DeviceStats()
     config = config.resolved(
@@ -77,6 +105,7 @@ def load_worker(
             config=config,
             page_size=cast(int, config.block_size),
             stats=stats,
+            capture_verdict=capture_verdict,
         )
         same = decoder.design.config.vocab_size == text.vocab_size
         head = decoder.logits if same else partial(_resized, decoder.logits, text.vocab_size)
