@@ -139,6 +139,7 @@ def test_json_that_is_unusual_but_clear_is_a_call(body, call):
         ("hermes", function("now")),
         ("llama3", '{"name": "Ada", "arguments": {}}'),
         ("llama3", '{"arguments": {}, "name": "Ada"}'),
+        ("llama3", '{"name": "find"}'),
         ("llama3", '{"name": "find", "age": 3}'),
         ("llama3", f"Write {NOW}"),
         ("llama3", "<|python_tag|>print(1)"),

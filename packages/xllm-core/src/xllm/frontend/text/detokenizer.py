@@ -19,6 +19,9 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Container[int]) -> None:
         self._decode = tokenizer.decode
         self._hidden = hidden
+        self._window: list[int] = []
+        self._sent_tokens = 0
+        self._sent_characters = 0
 
         context = [token for token in prompt[-_CONTEXT:] if token not in hidden]
         while self._decode(context).startswith(_REPLACEMENT):

@@ -16,7 +16,6 @@ class ReasoningFormat(NamedTuple):
 THINK = ReasoningFormat("<think>", "</think>")
 MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
 REASONING_MARKERS = frozenset(THINK + MISTRAL)
-OPENER, CLOSER = THINK
 _THINK_FAMILIES = ("think", "deepseek", "qwen", "glm", "step3")
 
 

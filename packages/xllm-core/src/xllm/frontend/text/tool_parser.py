@@ -3,6 +3,7 @@
 import json
 import secrets
 import string
+from collections.abc import Sequence
 
 from xllm.frontend.text.scanner import Reading, Scanner, Trimmer
 from xllm.frontend.text.tool_arguments import dump_json
@@ -56,22 +57,26 @@ class ToolParser:
             self._parts.append(space)
 
     def _starts_with_call(self) -> Reading[bool]:
-        """Whether the first key is a call's, so that an answer in JSON streams. Reads nothing."""
-        scanner = self._scanner
-        values = {
-            '"name"': [json.dumps(name) for name in self._tools],
-            '"type"': ['"function"'],
-            '"arguments"': ["{"],
-            '"parameters"': ["{"],
-        }
-        found = (
-            (yield from scanner.accept_word("{"))
-            and (key := (yield from scanner.accept_word(*values)))
-            and (yield from scanner.accept_word(":"))
-            and (yield from scanner.accept_word(*values[key]))
-        )
-        scanner.rewind()
-        return bool(found)
+        """Whether the reply begins as a call does, so that an answer in JSON streams."""
+        names = [json.dumps(name) for name in self._tools]
+        arguments = ['"arguments"', '"parameters"']
+        beginnings = [
+            (["{"], ['"name"'], [":"], names, [","], arguments),
+            (["{"], ['"type"'], [":"], ['"function"']),
+            (["{"], arguments, [":"], ["{"]),
+        ]
+        for words in beginnings:
+            if (yield from self._comes_next(words)):
+                return True
+        return False
+
+    def _comes_next(self, words: Sequence[list[str]]) -> Reading[bool]:
+        """Whether the reply starts with one of each of these lists, in turn. Reads nothing."""
+        found = True
+        for alternatives in words:
+            found = found and bool((yield from self._scanner.accept_word(*alternatives)))
+        self._scanner.rewind()
+        return found
 
     def _read_calls(self, *, announced: bool) -> Reading[None]:
         """One call or several, perhaps in a JSON list, up to a closer or to what is not a call."""
