@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.servers import connect, in_thread, post_head, until
 from xllm.server import bodies, handler, json_chunks
-from xllm.server.bodies import MAX_KEYS_AND_CONTAINERS, MAX_VALUES, SMALL_BODY_BYTES
+from xllm.server.bodies import MAX_STRINGS_AND_CONTAINERS, MAX_VALUES, SMALL_BODY_BYTES
 from xllm.server.errors import to_json
 
 PATH = "/v1/completions"
@@ -28,8 +28,8 @@ def punctuation_of(value):
     if isinstance(value, list):
         return "[" + ",".join(map(punctuation_of, value)) + "]"
     if isinstance(value, dict):
-        return "{" + ",".join(":" + punctuation_of(each) for each in value.values()) + "}"
-    return ""
+        return "{" + ",".join('"' + punctuation_of(each) for each in value.values()) + "}"
+    return '"' if isinstance(value, str) else ""
 
 
 @given(json_values)
@@ -51,7 +51,7 @@ def test_long_lists_and_strings_are_split():
 
 
 @pytest.mark.parametrize(
-    ("item", "limit"), [(b"1,", MAX_VALUES), (b"{},", MAX_KEYS_AND_CONTAINERS)]
+    ("item", "limit"), [(b"1,", MAX_VALUES), (b"{},", MAX_STRINGS_AND_CONTAINERS)]
 )
 def test_too_many_values_are_refused_with_the_limit(client, item, limit):
     response = client.post(PATH, content=b'{"prompt": [' + item * limit + b"1]}", headers=JSON)
@@ -93,7 +93,7 @@ def test_large_bodies_share_a_limit_on_memory_that_small_ones_escape(llm, monkey
 @pytest.mark.parametrize(
     ("module", "function", "body"),
     [
-        (bodies, "parse_body", {"prompt": "a", "user": "a" * SMALL_BODY_BYTES}),
+        (bodies, "parse_large_body", {"prompt": "a", "user": "a" * SMALL_BODY_BYTES}),
         (handler, "json_chunks", {"prompt": [9] * 50, "echo": True, "logprobs": 100}),
     ],
     ids=["body", "reply"],

@@ -119,8 +119,12 @@ def loading() -> Iterator[None]:
 def load_model(arguments: argparse.Namespace) -> "LLM":
     settings = engine_settings(arguments)
     with loading():
+        import torch
+
+        from xllm.backend import host_threads
         from xllm.llm import LLM
 
+        torch.set_num_threads(host_threads())  # torch's default ignores a container's CPU quota
         return LLM(**settings)
 
 

@@ -14,18 +14,24 @@ from xllm.server.errors import ApiError
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 100
 MAX_VALUES = 4_000_000
-MAX_KEYS_AND_CONTAINERS = 500_000
-"""Keys, objects and arrays together. Each takes several times as long to parse as a number."""
+MAX_STRINGS_AND_CONTAINERS = 500_000
+"""Strings, keys, objects and arrays together. They take more time and memory than numbers."""
 MAX_MEMORY_BYTES = 512 * 2**20
 """For the bodies of all requests in flight, as received and then as parsed."""
 SMALL_BODY_BYTES = 64 * 2**10
 """A body up to this size is parsed on the event loop, and never refused for lack of memory."""
 
 _BYTES_PER_VALUE = 48
-_BYTES_PER_KEY_OR_CONTAINER = 128
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{}",:'))
+_BYTES_PER_STRING_OR_CONTAINER = 128
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{}",'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _JSON_CONTENT_TYPE = re.compile(r"application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
+
+_QUICK_DECODER = json.JSONDecoder()
+# The decoder is one C call, which holds the GIL to its end unless it calls back into Python.
+_YIELDING_DECODER = json.JSONDecoder(
+    parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits)
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -77,21 +83,21 @@ def check_structure(document: bytes) -> int:
     """
     punctuation = _punctuation(document)
     containers = punctuation.count(b"[") + punctuation.count(b"{")
-    keys = punctuation.count(b":")
+    strings = punctuation.count(b'"')
     values = punctuation.count(b",") + 1
 
     # Brackets past these close more than was opened, and the parser stops there.
-    steps = punctuation.translate(_DEPTH_STEPS, b",:")[: 2 * MAX_KEYS_AND_CONTAINERS]
+    steps = punctuation.translate(_DEPTH_STEPS, b'",')[: 2 * MAX_STRINGS_AND_CONTAINERS]
     depths = np.frombuffer(steps, np.int8).cumsum(dtype=np.int32)
     if depths.max(initial=0) > MAX_NESTING:
         raise ApiError(400, f"the body nests deeper than the limit of {MAX_NESTING} levels")
     if values > MAX_VALUES:
         raise ApiError(400, f"the body has {values} values; the limit is {MAX_VALUES}")
-    if keys + containers > MAX_KEYS_AND_CONTAINERS:
+    if strings + containers > MAX_STRINGS_AND_CONTAINERS:
         raise ApiError(
             400,
-            f"the body has {keys + containers} keys, objects and arrays; "
-            f"the limit is {MAX_KEYS_AND_CONTAINERS}",
+            f"the body has {strings + containers} strings, objects and arrays; "
+            f"the limit is {MAX_STRINGS_AND_CONTAINERS}",
         )
 
     # One wide character makes Python store its whole string with four bytes to a character.
@@ -99,7 +105,7 @@ def check_structure(document: bytes) -> int:
     return (
         len(document) * bytes_per_character
         + values * _BYTES_PER_VALUE
-        + (keys + containers) * _BYTES_PER_KEY_OR_CONTAINER
+        + (strings + containers) * _BYTES_PER_STRING_OR_CONTAINER
     )
 
 
@@ -107,13 +113,17 @@ def parse_small_body(kind: type[Model], document: bytes) -> Model:
     """Of the limits on structure, a small body can pass only the one on nesting."""
     if document.count(b"[") + document.count(b"{") > MAX_NESTING:
         check_structure(document)
-    return parse_body(kind, document)
+    return _parse(kind, document, _QUICK_DECODER)
 
 
-def parse_body(kind: type[Model], document: bytes) -> Model:
-    """For a document that has passed `check_structure`."""
+def parse_large_body(kind: type[Model], document: bytes) -> Model:
+    """For a document that has passed `check_structure`. Other threads run meanwhile."""
+    return _parse(kind, document, _YIELDING_DECODER)
+
+
+def _parse(kind: type[Model], document: bytes, decoder: json.JSONDecoder) -> Model:
     try:
-        value = json.loads(document.decode("utf-8-sig"))
+        value = decoder.decode(document.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ApiError(400, f"the body is not valid UTF-8, at byte {error.start}") from None
     except ValueError as error:
@@ -137,9 +147,8 @@ def _not_an_object() -> ApiError:
 
 
 def _punctuation(document: bytes) -> bytes:
-    """The brackets, commas and colons that are outside strings."""
+    """The brackets and commas that are outside strings, and each string's closing quote."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_PUNCTUATION), np.uint8)
-    is_quote = marks == ord('"')
-    in_string = np.logical_xor.accumulate(is_quote)
-    return bytes(marks[~(in_string | is_quote)])
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    return bytes(marks[~in_string])

@@ -121,7 +121,9 @@ class RequestHandler(Response, ABC, Generic[Model]):
             return bodies.parse_small_body(self._kind, document)
         parsed_size = await self._run_in(service.body_parser, bodies.check_structure, document)
         self._reservation.resize(parsed_size)
-        return await self._run_in(service.body_parser, bodies.parse_body, self._kind, document)
+        return await self._run_in(
+            service.body_parser, bodies.parse_large_body, self._kind, document
+        )
 
     async def _run_in(self, executor: Executor, job: Callable[..., Result], *args: Any) -> Result:
         work = executor.submit(job, *args)
@@ -293,10 +295,7 @@ class GenerationHandler(RequestHandler[Body]):
         if self._work.done() or not self._reply:
             return
         if self._writer.silent_seconds >= KEEP_ALIVE_SECONDS / 2:
-            ping = 'event: ping\ndata: {"type":"ping"}\n\n'
-            await self._writer.send_events(
-                ping if self._path == "/v1/messages" else ": keep-alive\n\n"
-            )
+            await self._writer.send_events(self._reply.keep_alive)
 
     async def _send_error(self, error: ApiError) -> None:
         if self._reply and self._writer.streaming:

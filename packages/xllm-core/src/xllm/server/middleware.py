@@ -6,12 +6,8 @@ from collections.abc import Iterable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from xllm.server.bodies import MAX_BODY_BYTES, check_structure
 from xllm.server.errors import ApiError
 from xllm.server.refusals import log_refusal
-
-check_nesting = check_structure
-__all__ = ["MAX_BODY_BYTES", "ApiKeyMiddleware", "check_nesting"]
 
 
 class ApiKeyMiddleware:
