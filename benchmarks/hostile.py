@@ -106,7 +106,7 @@ def start_server(model: str, arguments: argparse.Namespace) -> Iterator[Client]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (connections.OPEN_FILES, most_files))  # inherited
     with serve(model, *flags) as server:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        yield Client(server, patience=15 if arguments.short else 30)
+        yield Client(server, patience=6 if arguments.short else 30)
 
 
 def run_while_alive(client: Client, runs: list[tuple[str, int]], *, check_times: bool) -> int:

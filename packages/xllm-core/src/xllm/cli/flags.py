@@ -124,7 +124,8 @@ def load_model(arguments: argparse.Namespace) -> "LLM":
         from xllm.backend import host_threads
         from xllm.llm import LLM
 
-        torch.set_num_threads(host_threads())  # torch's default ignores a container's CPU quota
+        # torch's default ignores a container's CPU quota.
+        torch.set_num_threads(min(torch.get_num_threads(), host_threads()))
         return LLM(**settings)
 
 
