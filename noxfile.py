@@ -125,7 +125,7 @@ def cpu(session: nox.Session) -> None:
 @nox.session
 def hostile(session: nox.Session) -> None:
     """The short form of the benchmark that sends a server hostile requests."""
-    python(session, "benchmarks/hostile", "--short")
+    python(session, "benchmarks/hostile.py", "--short")
 
 
 def accelerator(session: nox.Session) -> None:

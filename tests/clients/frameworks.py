@@ -19,7 +19,7 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 
 QUESTION = "What is the weather in Paris?"
-FACT = "Alice is 31 years old."
+FACT = "Give the name and the age of this person: Alice is 31 years old."
 TOO_LONG = "word " * 5000
 
 cities = []
@@ -73,14 +73,14 @@ def test_anthropic_tool_runner():
     check_loop(runner.until_done().content[0].text)
 
 
-@pytest.mark.parametrize("model", ["openai:gpt-5", "openai-chat:gpt-5", "anthropic:claude"])
+@pytest.mark.parametrize("model", ["openai:local", "openai-chat:local", "anthropic:claude"])
 def test_pydantic_ai_tool_loop(model):
     agent = pydantic_ai.Agent(model, tools=[get_weather])
     check_loop(agent.run_sync(QUESTION).output)
 
 
 def test_pydantic_ai_typed_answer():
-    agent = pydantic_ai.Agent("openai:gpt-5", output_type=Person)
+    agent = pydantic_ai.Agent("openai:local", output_type=Person)
     assert agent.run_sync(FACT).output == Person(name="Alice", age=31)
 
 

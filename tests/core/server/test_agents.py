@@ -227,6 +227,15 @@ def test_an_empty_reply_is_accepted_as_history(scripted, llm):
     assert prompt(*HELLO, empty) == prompt(*HELLO)
 
 
+def test_a_thread_may_be_created_but_is_never_found(client):
+    body = {"messages": HELLO, "max_tokens": 1}
+    first = post(client, "/v1/messages", {**body, "thread": {"type": "create"}})
+
+    thread = {"type": "continue", "previous_message_id": first["id"]}
+    error = client.post("/v1/messages", json={**body, "thread": thread}).json()["error"]
+    assert error["details"] == {"error_code": "thread_not_found"}
+
+
 def test_reasoning_can_be_left_out(scripted):
     body = {"messages": HELLO, "include_reasoning": False}
     reply = post(scripted("<think>\nHm.\n</think>\n\nOk."), "/v1/chat/completions", body)

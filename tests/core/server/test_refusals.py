@@ -73,7 +73,7 @@ BAD_VALUES = [
     (CHAT, {"response_format": {"type": "json_schema", "json_schema": BROKEN}}, "response_format"),
     (RESPOND, {"text": {"format": BROKEN}}, "text.format"),
     (MESSAGES, {"output_config": {"format": BROKEN}}, "output_config.format"),
-    (CHAT, forced({"type": 3}), "tools[0].function"),
+    (CHAT, forced({"type": 3}), "tools[0].function.parameters"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (RESPOND, {"tools": [SEARCH], "tool_choice": SEARCH}, "tool_choice"),
     (RESPOND, {"tools": [SEARCH], "tool_choice": "required"}, "tool_choice"),
@@ -93,6 +93,15 @@ BAD_ITEMS = [
     (RESPOND, {"instructions": "a", "input": said("\ud800")}, "input[0]"),
     (RESPOND, {"tools": [SEARCH, {"type": "local_shell"}]}, "tools[1]"),
     (RESPOND, {"tools": [SEARCH, {"type": "function", "name": "a b"}]}, "tools[1].name"),
+    (
+        MESSAGES,
+        {
+            "tools": [SERVER_SEARCH, {"name": "f", "input_schema": BROKEN["schema"]}],
+            "tool_choice": {"type": "any"},
+        },
+        "tools[1].input_schema",
+    ),
+    (RESPOND, {"input": [*HELLO, *part("input_image")]}, "input[1].content[0]"),
     (COUNT, {"system": "a", "messages": part("document")}, "messages[0].content[0]"),
     (COUNT, {"tools": [SERVER_SEARCH, {"type": "bash_20250124", "name": "bash"}]}, "tools[1]"),
 ]

@@ -89,7 +89,8 @@ class ApiError(Exception):
         if path.startswith("/v1/messages"):
             general = "api_error" if failed else "invalid_request_error"
             kind = _ANTHROPIC_TYPES.get(self.status, general)
-            return {"type": "error", "error": {"type": kind, "message": self.message}}
+            details = {"details": {"error_code": self.code}} if self.code else {}
+            return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
 
         general = "server_error" if failed else "invalid_request_error"
         kind = _OPENAI_TYPES.get(self.status, general)

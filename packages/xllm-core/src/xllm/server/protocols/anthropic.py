@@ -71,6 +71,13 @@ class OutputConfig(Fields):
     format: ResponseFormat | None = None
 
 
+class Thread(Fields):
+    """A conversation for the server to hold. None is held, so the SDK is told to send it again."""
+
+    type: Literal["create", "continue"] = "create"
+    previous_message_id: str | None = None
+
+
 class CountBody(ModelBody):
     """All that shapes the prompt."""
 
@@ -93,13 +100,20 @@ class CountBody(ModelBody):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json = {}
+    thread: Thread = Thread()
+
+    def check(self, served: Served) -> None:
+        super().check(served)
+        if self.thread.type == "continue":
+            problem = "is not stored; send the whole conversation in messages"
+            raise RequestError("thread", problem, "thread_not_found")
 
     def count(self, served: Served) -> Json:
         self.check(served)
         return {"input_tokens": len(self.conversation(self.toolset()).tokenize(served))}
 
     def toolset(self) -> Toolset:
-        toolset = Toolset()
+        toolset = Toolset(schema_key="input_schema")
         for index, tool in enumerate(self.tools):
             field = f"tools[{index}]"
             if tool.get("type") in (None, "custom"):

@@ -60,11 +60,22 @@ class _Declared:
 class Toolset:
     """A request's tools in the form of chat completions, and the way back for their calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, schema_key: str = "parameters") -> None:
         self.tools: list[Json] = []
-        self.origins: dict[str, str] = {}
-        """The request's own field for each of `tools`."""
+        self._schema_key = schema_key
         self._declared: dict[str, _Declared] = {}
+        self._fields: dict[str, str] = {}
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """The request's own field for each of `tools`, and for its name and its schema."""
+        origins = {}
+        for index, tool in enumerate(self.tools):
+            field = self._fields[tool["function"]["name"]]
+            origins[f"tools[{index}]"] = field
+            origins[f"tools[{index}].function.name"] = f"{field}.name"
+            origins[f"tools[{index}].function.parameters"] = f"{field}.{self._schema_key}"
+        return origins
 
     def add_function(self, function: Any, field: str, namespace: str | None = None) -> None:
         self._add(function, field, namespace, custom=False)
@@ -120,19 +131,17 @@ class Toolset:
         full_name = function_name(name, namespace)
         if self._declared.setdefault(full_name, declared) != declared:
             raise RequestError(field, "has the name of another tool")
-        self.origins[f"tools[{len(self.tools)}]"] = field
+        self._fields[full_name] = field
         self.tools.append({"type": "function", "function": {**function, "name": full_name}})
 
     def _keep(self, references: list[Mapping[str, Any]]) -> None:
         names = {_chosen_name(each) for each in references if each.get("type") in _CALLABLE}
 
-        kept = []
-        for tool, origin in zip(self.tools, self.origins.values(), strict=True):
+        def allowed(tool: Json) -> bool:
             name = tool["function"]["name"]
-            if name in names or self._declared[name].namespace in names:
-                kept.append((tool, origin))
-        self.tools = [tool for tool, _ in kept]
-        self.origins = {f"tools[{index}]": origin for index, (_, origin) in enumerate(kept)}
+            return name in names or self._declared[name].namespace in names
+
+        self.tools = list(filter(allowed, self.tools))
 
 
 def function_name(name: Any, namespace: object) -> Any:

@@ -15,7 +15,7 @@ from xllm.server.protocols.base import Served
 from xllm.server.protocols.limits import RequestBudget
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_ITEM = re.compile(r"\w+\[\d+](\.(content|tool_calls)\[\d+])?")
+_ITEM = re.compile(r"\w+\[\d+](\.(content|tool_calls)\[\d+]|\.function\.\w+)?")
 
 
 @frozen
@@ -46,9 +46,7 @@ class Conversation:
     def _own_fields(self) -> AbstractContextManager[None]:
         def origin(field: str) -> str:
             item = _ITEM.match(field)
-            if not item or item[0] not in self.origins:
-                return field
-            return self.origins[item[0]] + (".name" if field.endswith(".name") else "")
+            return self.origins.get(item[0], field) if item else field
 
         return renaming_fields(origin)
 

@@ -47,7 +47,6 @@ PROMPT = {
     **_refused(
         "previous_response_id",
         "conversation",
-        "thread",
         "session_params",
         instead=("input", "messages"),
     ),
