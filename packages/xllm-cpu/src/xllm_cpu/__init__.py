@@ -12,6 +12,7 @@ API_VERSION = 1
 def xllm_detect() -> Detection:
     if platform.system() == "Windows":
         return Detection(priority=10, reason="its threads and memory need a POSIX system; use WSL")
+
     capabilities = Capabilities(
         dtypes=("float32", "bfloat16", "float16") if CONVERTS_FLOAT16 else ("float32", "bfloat16"),
         activation_dtype="float32",

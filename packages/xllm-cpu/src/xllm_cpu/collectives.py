@@ -1,9 +1,6 @@
-"""Exchanges between ranks. Each sends its part to every other, and all add up in order of rank.
+"""All-reduce and all-gather between ranks, by direct sends."""
 
-So a sum's bits do not depend on the batch, as those of a ring would. It is also half the latency of gloo's all-reduce.
-"""
-
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,15 +13,27 @@ from xllm_cpu.kernels.linear import Projection
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import floats_at
 
+_TAG = 0
+
 
 class DirectCollectives(GroupCollectives):
+    """Collectives in which each rank sends its part to every other, and all add in order of rank.
+
+    So a sum's bits do not depend on the batch, as those of a ring would. It also has half the
+    latency of gloo's all-reduce.
+    """
+
     def __init__(self, launch: Launcher, group: Any) -> None:
         super().__init__(group)
-        self._launch, self._rank = launch, group.rank()
+        self._launch = launch
+        self._rank = group.rank()
 
     def sum(self, x: Tensor) -> Tensor:
-        parts = self._exchange(x, [x.shape[1]] * self.group.size())
-        return reduce(lambda total, part: scale_add(self._launch, total, total, y=part), parts)
+        widths = [x.shape[1]] * self.group.size()
+        total, *others = self._exchange(x, widths)
+        for part in others:
+            scale_add(self._launch, total, total, y=part)
+        return total
 
     def look_up(self, table: Embedding, tokens: Tensor, own: range) -> Tensor:
         if not isinstance(table, Projection):
@@ -33,26 +42,31 @@ class DirectCollectives(GroupCollectives):
 
     def gather(self, x: Tensor, widths: list[int]) -> Tensor:
         out = torch.empty(len(x), sum(widths), dtype=torch.float32)
-        for target, part in zip(
-            out.split_with_sizes(widths, dim=1), self._exchange(x, widths), strict=True
-        ):
+        targets = out.split_with_sizes(widths, dim=1)
+        for target, part in zip(targets, self._exchange(x, widths), strict=True):
             scale_add(self._launch, target, part)
         return out
 
     def _exchange(self, x: Tensor, widths: list[int]) -> list[Tensor]:
+        """Every rank's `x`, in order of rank."""
         parts = [torch.empty(len(x), width, dtype=torch.float32) for width in widths]
         if x.is_contiguous():
             parts[self._rank] = x
         else:
             scale_add(self._launch, parts[self._rank], x)
-        self._launch.between(
-            partial(self._swap, [(part.data_ptr(), part.shape[1]) for part in parts]), len(x)
-        )
+
+        addresses = [part.data_ptr() for part in parts]
+        self._launch.call_on_host(partial(self._send_and_receive, addresses, widths), len(x))
         return parts
 
-    def _swap(self, parts: list[tuple[int, int]], rows: int) -> None:
-        tensors, group = [floats_at(address, rows * width) for address, width in parts], self.group
-        others = [rank for rank in range(len(parts)) if rank != self._rank]
-        works = [group.recv([tensors[rank]], rank, 0) for rank in others]
-        for work in [*(group.send([tensors[self._rank]], rank, 0) for rank in others), *works]:
+    def _send_and_receive(self, addresses: list[int], widths: list[int], rows: int) -> None:
+        parts = [
+            floats_at(address, rows * width)
+            for address, width in zip(addresses, widths, strict=True)
+        ]
+        peers = [rank for rank in range(len(parts)) if rank != self._rank]
+
+        receives = [self.group.recv([parts[peer]], peer, _TAG) for peer in peers]
+        sends = [self.group.send([parts[self._rank]], peer, _TAG) for peer in peers]
+        for work in sends + receives:
             work.wait()

@@ -1,14 +1,16 @@
-"""Graph capture: record a step's launches as a tape, and replay that in one native call. Collectives split it."""
+"""Graph capture: record a step's launches as a tape, and replay that in one native call."""
 
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
+from attrs import frozen
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,64 +18,80 @@ from torch.utils._pytree import tree_leaves
 from xllm.backend import BatchLayout, Bucket, CaptureError, StepFunction, StepInputs, StepOutputs
 from xllm.backend.accelerator import power_above
 from xllm_cpu.kernels.elementwise import scale_add
-from xllm_cpu.launcher import Launcher
+from xllm_cpu.launcher import HostCall, Launcher, Recording
 from xllm_cpu.memory import reserve
 from xllm_cpu.pool import ROWS
 
 _aten = torch.ops.aten
-_BLOCK_ROWS, _HEADROOM = (
-    2048,
-    8,
-)  # blocks are reserved larger than needed, so that buckets share them
+
+# Blocks are reserved larger than needed, so that buckets share them.
+_LEAST_BLOCK_ROWS = 2048
+_HEADROOM = 8
 
 
 class TapeGraphs:
-    """Buckets are powers of two. Padding is free: a replay runs each launch over the live rows only."""
+    """Graphs as tapes of launches, in buckets that are powers of two.
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
+    Padding is free: a replay runs each launch over the live rows only.
+    """
+
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
         self._blocks: dict[int, list[Tensor]] = defaultdict(list)
+        """The memory of all graphs' activations, by the bytes in a row."""
 
     def bucket(self, layout: BatchLayout) -> Bucket:
         return Bucket(power_above(layout.tokens))
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
-        recording = self._launcher.recording = []
-        try:
-            with _Capturing(self._launcher, self._blocks):
-                hidden = step(inputs).hidden
-        finally:
-            self._launcher.recording = None
+        with self._launch.record() as recording, _CaptureMode(self._launch, self._blocks):
+            hidden = step(inputs).hidden
+
+        stages = self._stages(recording, bucket)
+        return _Graph(stages, hidden, owners=(step, inputs, self._blocks))
+
+    def _stages(self, recording: Recording, bucket: Bucket) -> list[HostCall]:
+        """The recording as tapes, with the host's calls (the collectives) between them."""
         stages: list[Any] = []
-        for is_interlude, entries in groupby(recording, callable):
-            if is_interlude:
+        for on_host, entries in groupby(recording, callable):
+            if on_host:
                 stages += entries
                 continue
             tape = np.array(list(entries), np.int64)
-            tape[
-                :, ROWS
-            ] //= -bucket.tokens  # every launch of a step has a whole number of rows for each token
-            stages.append(partial(self._launcher.pool.run, tape))
-        owners = step, inputs, self._blocks
-
-        def replay(
-            inputs: StepInputs, _owners: object = owners
-        ) -> StepOutputs:  # the tape holds bare addresses
-            for stage in stages:
-                stage(inputs.live)
-            return StepOutputs(hidden, inputs.caches)
-
-        return replay
+            # Every launch of a step has a whole number of rows for each token.
+            rows_per_token = tape[:, ROWS] // bucket.tokens
+            tape[:, ROWS] = -rows_per_token
+            stages.append(partial(self._launch.pool.run, tape))
+        return stages
 
 
-class _Capturing(TorchDispatchMode):
-    """Serves allocations from blocks that all graphs share, turns a few torch ops into launches, and
-    refuses the others, which no tape would hold."""
+@frozen(eq=False)
+class _Graph:
+    """A captured step. Calling it replays it."""
+
+    stages: list[HostCall]
+    hidden: Tensor
+    owners: object
+    """What keeps the memory alive, since a tape holds bare addresses."""
+
+    def __call__(self, inputs: StepInputs) -> StepOutputs:
+        for stage in self.stages:
+            stage(inputs.live)
+        return StepOutputs(self.hidden, inputs.caches)
+
+
+class _CaptureMode(TorchDispatchMode):
+    """The dispatch mode that a step is captured under.
+
+    It serves allocations from blocks that all graphs share, turns a few torch ops into launches,
+    and refuses the others, which no tape would hold.
+    """
 
     def __init__(self, launch: Launcher, blocks: dict[int, list[Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._launch, self._blocks = launch, blocks
-        self._taken: set[int] = set()
+        self._launch = launch
+        self._blocks = blocks
+        self._in_use: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -83,46 +101,62 @@ class _Capturing(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is _aten.empty.memory_format:
             return self._allocate(args[0], kwargs.get("dtype") or torch.float32)
-        if (
-            func.is_view or func is _aten._unsafe_view.default
-        ):  # `reshape` and `to` count as views, and yet may copy
-            result = func(*args, **kwargs)
-            view = result if isinstance(result, Tensor) else result[0]
-            if view.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr():
-                return result
-        elif (result := self._as_launches(func, *args, **kwargs)) is not None:
-            return result
-        raise CaptureError(f"{func} is not a kernel of the CPU backend")
 
-    def _as_launches(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        if func.is_view or func is _aten._unsafe_view.default:
+            result = _as_view(func, args, kwargs)
+        else:
+            result = self._as_launches(func, args, kwargs)
+        if result is None:
+            raise CaptureError(f"{func} is not a kernel of the CPU backend")
+        return result
+
+    def _as_launches(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """The op's result, if `scale_add` can compute it."""
         tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
-        if kwargs.keys() - {"memory_format"} or not all(
-            x.dtype == torch.float32 and x.ndim in (2, 3) for x in tensors
-        ):
+        all_activations = all(x.dtype == torch.float32 and x.ndim in (2, 3) for x in tensors)
+        if kwargs.keys() - {"memory_format"} or not all_activations:
             return None
+
         if func is _aten.cat.default and args[1:] == (-1,):
-            widths = [x.shape[-1] for x in tensors]
-            out = self._allocate([*tensors[0].shape[:-1], sum(widths)], torch.float32)
-            for part, x in zip(out.split_with_sizes(widths, dim=-1), tensors, strict=True):
-                scale_add(self._launch, part, x)
-            return out
+            return self._concatenate(tensors)
         if func is _aten.clone.default or (func is _aten.mul.Tensor and len(tensors) == 1):
-            return scale_add(self._launch, self._allocate(args[0].shape, torch.float32), *args)
+            return scale_add(self._launch, self._allocate(args[0].shape), *args)
         if func is _aten.add.Tensor and len(tensors) == 2 and args[0].shape == args[1].shape:
-            return scale_add(
-                self._launch, self._allocate(args[0].shape, torch.float32), args[0], y=args[1]
-            )
+            x, y = tensors
+            return scale_add(self._launch, self._allocate(x.shape), x, y=y)
         return None
 
-    def _allocate(self, shape: list[int], dtype: torch.dtype) -> Tensor:
-        row_size = math.prod(shape[1:]) * dtype.itemsize
-        size, blocks = shape[0] * row_size, self._blocks[row_size]
-        block = next(
-            (each for each in blocks if len(each) >= size and id(each) not in self._taken), None
-        )
-        if block is None:
-            blocks.append(block := reserve(max(_HEADROOM * size, _BLOCK_ROWS * row_size)))
+    def _concatenate(self, tensors: list[Tensor]) -> Tensor:
+        widths = [x.shape[-1] for x in tensors]
+        out = self._allocate([*tensors[0].shape[:-1], sum(widths)])
+        for target, x in zip(out.split_with_sizes(widths, dim=-1), tensors, strict=True):
+            scale_add(self._launch, target, x)
+        return out
+
+    def _allocate(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        size = shape[0] * row_bytes
+        block = self._free_block(size, row_bytes)
+
         lease = block.numpy()[:size]  # lives as long as any view of the result
-        self._taken.add(id(block))
-        weakref.finalize(lease, self._taken.discard, id(block))
-        return torch.from_numpy(lease).view(dtype).view(shape)
+        self._in_use.add(id(block))
+        weakref.finalize(lease, self._in_use.discard, id(block))
+        return torch.from_numpy(lease).view(dtype).view(*shape)
+
+    def _free_block(self, size: int, row_bytes: int) -> Tensor:
+        blocks = self._blocks[row_bytes]
+        for block in blocks:
+            if len(block) >= size and id(block) not in self._in_use:
+                return block
+
+        block = reserve(max(_HEADROOM * size, _LEAST_BLOCK_ROWS * row_bytes))
+        blocks.append(block)
+        return block
+
+
+def _as_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The op's result, unless it made a copy: `reshape` and `to` count as views, and yet may."""
+    result = func(*args, **kwargs)
+    view = result if isinstance(result, Tensor) else result[0]
+    shares_memory = view.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+    return result if shares_memory else None

@@ -34,17 +34,20 @@ from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
 from xllm_cpu.kernels.linear import Experts, Projection
 from xllm_cpu.kernels.norm import RmsNorm
-from xllm_cpu.kernels.packing import packs
+from xllm_cpu.kernels.packing import can_pack
 from xllm_cpu.kernels.rope import Rotary
-from xllm_cpu.kernels.routing import Routes
+from xllm_cpu.kernels.routing import TopKRouter
 from xllm_cpu.kernels.sampler import RowSampler
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
 
 
 class CpuHooks:
+    """One engine's plugin object. All its ops share a thread pool and a store of weights."""
+
     def __init__(self) -> None:
-        self._launch, self._store = Launcher(host_threads()), WeightStore()
+        self._launch = Launcher(host_threads())
+        self._store = WeightStore()
 
     @hookimpl
     def xllm_stream(self) -> Stream:
@@ -64,12 +67,15 @@ class CpuHooks:
 
     @hookimpl
     def xllm_embedding(self, weight: Tensor | Quantized) -> Embedding | None:
-        in_order = isinstance(weight, Tensor) or weight.order is None
-        return self.xllm_linear(weight, None) if in_order else None
+        if isinstance(weight, Quantized) and weight.order is not None:
+            return None
+        return self.xllm_linear(weight, None)
 
     @hookimpl
     def xllm_linear(self, weight: Tensor | Quantized, bias: Tensor | None) -> Projection | None:
-        return Projection(self._launch, self._store, weight, bias) if packs(weight) else None
+        if not can_pack(weight):
+            return None
+        return Projection(self._launch, self._store, weight, bias)
 
     @hookimpl
     def xllm_head_linear(self, weight: Tensor) -> Linear:
@@ -79,12 +85,14 @@ class CpuHooks:
     def xllm_grouped_matmul(
         self, spec: GroupedSpec, weight: Tensor | Quantized
     ) -> GroupedMatmul | None:
-        activation = spec.activation and Gated(self._launch, spec.activation)
-        return Experts(self._launch, self._store, weight, activation) if packs(weight) else None
+        if not can_pack(weight):
+            return None
+        activation = Gated(self._launch, spec.activation) if spec.activation else None
+        return Experts(self._launch, self._store, weight, activation)
 
     @hookimpl
     def xllm_router(self, spec: RouterSpec, bias: Tensor) -> Router:
-        return Routes(self._launch, spec, bias)
+        return TopKRouter(self._launch, spec, bias)
 
     @hookimpl
     def xllm_norm(self, spec: NormSpec, weight: Tensor) -> Norm:

@@ -1,45 +1,59 @@
-"""Turn a kernel and Python arguments into a launch, and run it or record it.
+"""Kernel launches: a kernel and its arguments become a row of integers, to run or to record.
 
-A kernel is `kernel(arguments, start, stop, column, thread)`: `arguments[0]` is the tuple that it
-was launched with, and its task is rows `start:stop` in one column of the grid.
+A kernel is a function `kernel(task, *arguments)`. It gets tensors and arrays as pointers, and
+named tuples as named tuples of such.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from attrs import frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm_cpu.jit.compiler import native
+from xllm_cpu.jit.compiler import function, native
 from xllm_cpu.jit.language import PointerType
 from xllm_cpu.pool import LAUNCH_WORDS, Pool
 
 ALL_ROWS = 1 << 40
-"""As `rows_per_task`."""
+"""The `rows_per_task` of a launch whose tasks each take every row."""
 
 
-class Tagged(NamedTuple):
-    """A tensor with the name of its elements' kind, which torch need not have a type for."""
+class Task(NamedTuple):
+    """One cell of a launch's grid: rows `start:stop` in one column, and the thread that runs it."""
+
+    start: int
+    stop: int
+    column: int
+    thread: int
+
+
+@frozen(eq=False)
+class Tagged:
+    """A tensor with the name of its elements' type, which torch need not have."""
 
     tensor: Tensor
     element: str
 
 
-Kernel = Callable[[Any, int, int, int, int], None]
-Interlude = Callable[[int], None]
-"""Work that is no kernel, given the number of live rows."""
-Argument = Tensor | Tagged | NDArray[Any] | int | float
+Kernel = Callable[..., None]
+Argument = Tensor | Tagged | NDArray[Any] | int | float | tuple[Any, ...]
+HostCall = Callable[[int], None]
+"""Work that is no kernel. It is given the number of live rows."""
+Recording = list[list[int] | HostCall]
 
 
 class Launcher:
+    """The way to the thread pool: calling it launches a kernel."""
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.recording: list[list[int] | Interlude] | None = None
-        """While this is a list, launches go into it instead of running."""
+        self._recording: Recording | None = None
 
     @cached_property
     def pool(self) -> Pool:
@@ -53,46 +67,80 @@ class Launcher:
         rows_per_task: int = 1,
         columns: int = 1,
     ) -> None:
-        kinds, words = zip(*map(_encode, arguments), strict=True)
-        launch = [
-            _address(kernel, kinds),
-            rows,
-            rows_per_task,
-            columns,
-            *(word for each in words for word in each),
-        ]
+        words: list[int] = []
+        kinds = tuple([_encode(argument, words) for argument in arguments])
+        launch = [_address(kernel, kinds), rows, rows_per_task, columns, *words]
         launch += [0] * (LAUNCH_WORDS - len(launch))
-        if self.recording is None:
+
+        if self._recording is None:
             self.pool.run(np.array([launch], np.int64))
         else:
-            self.recording.append(launch)
+            self._recording.append(launch)
 
-    def between(self, interlude: Interlude, rows: int) -> None:
-        if self.recording is None:
-            interlude(rows)
+    def call_on_host(self, call: HostCall, rows: int) -> None:
+        """Run `call` between two launches, in a replay too."""
+        if self._recording is None:
+            call(rows)
         else:
-            self.recording.append(interlude)
+            self._recording.append(call)
+
+    @contextmanager
+    def record(self) -> Iterator[Recording]:
+        """Meanwhile launches go into a list, and do not run."""
+        self._recording = []
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
 
 
-def _encode(argument: Argument) -> tuple[Any, tuple[int, ...]]:
-    """The argument's kind, and its words as numba lays them out in a tuple."""
-    if isinstance(argument, Tensor):
-        strides = argument.stride()
-        if strides[-1] != 1 and argument.shape[-1] > 1:
-            raise ValueError("a kernel needs contiguous rows")
-        return argument.dtype, (argument.data_ptr(), strides[0])
-    if isinstance(argument, Tagged):
-        return argument.element, _encode(argument.tensor)[1]
-    if isinstance(argument, np.ndarray):
-        return argument.dtype, (argument.ctypes.data, argument.strides[0] // argument.itemsize)
+def _encode(argument: Argument, words: list[int]) -> Hashable:
+    """Append the argument's words as numba lays them out in a tuple, and return its kind."""
+    if isinstance(argument, int | np.integer):
+        words.append(argument)
+        return int
     if isinstance(argument, float):
-        return "float", struct.unpack("q", struct.pack("d", argument))
-    return "int", (argument,)
+        words += struct.unpack("q", struct.pack("d", argument))
+        return float
+    if isinstance(argument, np.ndarray):
+        row_stride = argument.strides[0] // argument.itemsize
+        words += [argument.ctypes.data, row_stride]
+        return argument.dtype
+    if isinstance(argument, tuple):
+        field_kinds = tuple([_encode(field, words) for field in argument])
+        return type(argument), field_kinds
+    if isinstance(argument, Tagged):
+        _encode(argument.tensor, words)
+        return argument.element
+
+    strides = argument.stride()
+    if strides[-1] != 1 and argument.shape[-1] > 1:
+        raise ValueError("a kernel needs contiguous rows")
+    words += [argument.data_ptr(), strides[0]]
+    return argument.dtype
+
+
+def _numba_type(kind: Hashable) -> Any:
+    if kind is int:
+        return numba.int64
+    if kind is float:
+        return numba.float64
+    if isinstance(kind, tuple):
+        named_tuple, field_kinds = kind
+        fields = [_numba_type(each) for each in field_kinds]
+        return numba.types.BaseTuple.from_types(fields, named_tuple)
+    return PointerType(str(kind).removeprefix("torch."))
 
 
 @cache
-def _address(kernel: Kernel, kinds: tuple[Any, ...]) -> int:
-    scalars = {"float": numba.float64, "int": numba.int64}
-    names = [str(kind).removeprefix("torch.") for kind in kinds]
-    arguments = numba.types.Tuple([scalars.get(name) or PointerType(name) for name in names])
-    return int(native(kernel, numba.types.CPointer(arguments), *[numba.int64] * 4).address)
+def _address(kernel: Kernel, kinds: tuple[Hashable, ...]) -> int:
+    """The address of the C function through which the pool runs a task of this kernel."""
+    body = function(kernel)
+
+    def entry(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
+        body(Task(start, stop, column, thread), *arguments[0])
+
+    entry.__qualname__ = f"{kernel.__module__}.{kernel.__qualname__}"  # names its symbol and file
+    argument_types = numba.types.Tuple([_numba_type(kind) for kind in kinds])
+    task_types = [numba.int64] * len(Task._fields)
+    return native(entry, numba.types.CPointer(argument_types), *task_types)

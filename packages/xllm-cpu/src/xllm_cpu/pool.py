@@ -1,153 +1,199 @@
-"""The threads, which run a tape of kernel launches in one native call.
+"""A work-stealing thread pool, which runs a tape of kernel launches in one native call.
 
-A tape is an int64 array with a row per launch: the header below, then the kernel's arguments.
-Negative `ROWS` are that many for each live row of the run. A launch is a grid of tasks.
-Each thread starts on its own stretch of the grid, which keeps its reads
-sequential, and then takes what others have left. Threads wait for tasks to be done, never for each
-other, so one that the system has put aside delays no more than the task that it holds.
+A tape is an int64 array with a row for each launch: a header, then the kernel's arguments. A launch
+is a grid of tasks. Each thread starts on its own stretch of the grid, which keeps its reads
+sequential, and then steals what others have left. Threads wait for tasks to be done, never for each
+other, so one that the system has descheduled delays no more than the task that it holds.
 """
 
+import ctypes
 import threading
 import weakref
+from collections.abc import Callable
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from xllm_cpu.jit.atomics import fetch_add, give_way, invoke, pause, read, write
-from xllm_cpu.jit.compiler import function, native
+from xllm_cpu.jit.atomics import fetch_add, invoke, pause, read, write, yield_core
+from xllm_cpu.jit.compiler import ceil_div, function, native
 
+# The words of a launch. Negative `ROWS` are that many for each live row of the run.
 KERNEL, ROWS, ROWS_PER_TASK, COLUMNS, ARGUMENTS = range(5)
 LAUNCH_WORDS = 64
+_WORD_BYTES = 8
 
-_JOB, _INSIDE, _THREADS, _TAPE, _LAUNCHES, _LIVE, _COUNTERS = range(7)
-_PAUSES = 64  # before a waiting thread starts to give way
-_IDLE_SPINS = 10_000  # a few milliseconds without a tape, after which a worker sleeps
+# The words of the control block, which the threads share.
+_JOB = 0  # the number of the run in progress, or 0
+_BUSY_WORKERS = 1  # how many may be reading the tape
+_THREADS = 2
+_TAPE = 3
+_LAUNCHES = 4
+_LIVE_ROWS = 5
+_COUNTERS = 6  # for each launch: the tasks claimed in each thread's stretch, and the tasks done
+_CONTROL_WORDS = 7
+
+_SPINS_BEFORE_YIELDING = 64
+_SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds without a tape
 
 
 @function
-def _relax(spins: int) -> int:
-    if spins < _PAUSES:
+def _spin(spins: int) -> int:
+    """One turn of a waiting loop."""
+    if spins < _SPINS_BEFORE_YIELDING:
         pause()
     else:
-        give_way()
+        yield_core()
     return spins + 1
 
 
 @function
-def _work(control: int, thread: int) -> None:
-    threads, launches, counters = (
-        read(control, _THREADS),
-        read(control, _LAUNCHES),
-        read(control, _COUNTERS),
-    )
-    for index in range(launches):
-        launch = read(control, _TAPE) + 8 * LAUNCH_WORDS * index
-        rows, height = read(launch, ROWS), read(launch, ROWS_PER_TASK)
-        rows = -rows * read(control, _LIVE) if rows < 0 else rows
-        blocks = (rows + height - 1) // height
-        tasks, done = blocks * read(launch, COLUMNS), threads * launches + index
-        for turn in range(threads):
-            if read(counters, done) == tasks:
+def _run_task(launch: int, rows: int, task: int, thread: int) -> None:
+    rows_per_task = read(launch, ROWS_PER_TASK)
+    column, row_block = divmod(task, ceil_div(rows, rows_per_task))
+    start = row_block * rows_per_task
+    stop = min(start + rows_per_task, rows)
+
+    arguments = launch + ARGUMENTS * _WORD_BYTES
+    invoke(read(launch, KERNEL), arguments, start, stop, column, thread)
+
+
+@function
+def _run_launch(control: int, index: int, thread: int) -> None:
+    """Run tasks of one launch while any are left, and wait until all are done."""
+    threads = read(control, _THREADS)
+    launches = read(control, _LAUNCHES)
+    counters = read(control, _COUNTERS)
+    launch = read(control, _TAPE) + index * LAUNCH_WORDS * _WORD_BYTES
+
+    rows = read(launch, ROWS)
+    if rows < 0:
+        rows = -rows * read(control, _LIVE_ROWS)
+    tasks = ceil_div(rows, read(launch, ROWS_PER_TASK)) * read(launch, COLUMNS)
+    done_counter = threads * launches + index
+
+    for turn in range(threads):
+        if read(counters, done_counter) == tasks:
+            break
+        owner = (thread + turn) % threads
+        first = tasks * owner // threads
+        end = tasks * (owner + 1) // threads
+        claimed_counter = owner * launches + index
+
+        finished = 0
+        while first + read(counters, claimed_counter) < end:
+            task = first + fetch_add(counters, claimed_counter, 1)
+            if task >= end:
                 break
-            owner, finished = (thread + turn) % threads, 0
-            first, end, cursor = (
-                tasks * owner // threads,
-                tasks * (owner + 1) // threads,
-                owner * launches + index,
-            )
-            while first + read(counters, cursor) < end:
-                task = first + fetch_add(counters, cursor, 1)
-                if task >= end:
-                    break
-                column, block = divmod(task, blocks)
-                start = block * height
-                invoke(
-                    read(launch, KERNEL),
-                    launch + 8 * ARGUMENTS,
-                    start,
-                    min(start + height, rows),
-                    column,
-                    thread,
-                )
-                finished += 1
-            if finished:
-                fetch_add(counters, done, finished)
-        spins = 0
-        while read(counters, done) < tasks:
-            spins = _relax(spins)
+            _run_task(launch, rows, task, thread)
+            finished += 1
+        if finished:
+            fetch_add(counters, done_counter, finished)
+
+    spins = 0
+    while read(counters, done_counter) < tasks:
+        spins = _spin(spins)
+
+
+@function
+def _run_tape(control: int, thread: int) -> None:
+    for index in range(read(control, _LAUNCHES)):
+        _run_launch(control, index, thread)
 
 
 def _lead(control: int, job: int) -> None:
+    """The caller's part: post the job, work on it, and wait until no worker reads the tape."""
     write(control, _JOB, job)
-    _work(control, 0)
+    _run_tape(control, 0)
     write(control, _JOB, 0)
+
     spins = 0
-    while read(control, _INSIDE):
-        spins = _relax(spins)
+    while read(control, _BUSY_WORKERS):
+        spins = _spin(spins)
 
 
 def _follow(control: int, thread: int) -> None:
-    seen = spins = 0
-    while spins < _IDLE_SPINS:
+    """A worker's part: join each job that is posted, until none has come for a while."""
+    last_job = 0
+    spins = 0
+    while spins < _SPINS_BEFORE_SLEEPING:
         job = read(control, _JOB)
-        if job == 0 or job == seen:
-            spins = _relax(spins)
+        if job == 0 or job == last_job:
+            spins = _spin(spins)
             continue
-        fetch_add(control, _INSIDE, 1)
+
+        fetch_add(control, _BUSY_WORKERS, 1)
         if read(control, _JOB) == job:  # else the leader has left, and the tape may be gone
-            _work(control, thread)
-        fetch_add(control, _INSIDE, -1)
-        seen, spins = job, 0
+            _run_tape(control, thread)
+        fetch_add(control, _BUSY_WORKERS, -1)
+        last_job = job
+        spins = 0
+
+
+def _without_gil(body: Callable[[int, int], None]) -> Callable[[int, int], None]:
+    """`body` compiled, and called through ctypes, which releases the GIL meanwhile."""
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+    return prototype(native(body, numba.int64, numba.int64))
 
 
 class _Worker(threading.Thread):
+    """A thread of the pool. It spins while tapes keep coming, and sleeps otherwise."""
+
     def __init__(self, control: NDArray[np.int64], number: int) -> None:
         super().__init__(name=f"xllm-cpu-{number}", daemon=True)
-        self.control, self.number, self.wake, self.stopping = (
-            control,
-            number,
-            threading.Event(),
-            False,
-        )
-        self.follow = native(_follow, numba.int64, numba.int64).ctypes
+        self._control = control
+        self._number = number
+        self._follow = _without_gil(_follow)
+        self._awake = threading.Event()
+        self._stopping = False
         self.start()
 
     def run(self) -> None:
-        while self.wake.wait():
-            self.wake.clear()
-            if self.stopping:
+        while self._awake.wait():
+            self._awake.clear()
+            if self._stopping:
                 return
-            self.follow(self.control.ctypes.data, self.number)
+            self._follow(self._control.ctypes.data, self._number)
+
+    def wake(self) -> None:
+        if not self._awake.is_set():
+            self._awake.set()
 
     def stop(self) -> None:
-        self.stopping = True
-        self.wake.set()
+        self._stopping = True
+        self._awake.set()
         if self is not threading.current_thread():
             self.join()
 
 
 class Pool:
-    """Its caller is thread 0, and only one may call at a time. ctypes releases the GIL meanwhile."""
+    """The threads. The caller of `run` is thread 0, and only one may call at a time."""
 
     def __init__(self, threads: int) -> None:
-        self.threads, self._jobs = threads, 0
-        self._control = np.zeros(_COUNTERS + 1, np.int64)
-        self._control[_THREADS] = threads
+        self._threads = threads
+        self._jobs = 0
         self._counters = np.zeros(0, np.int64)
-        self._lead = native(_lead, numba.int64, numba.int64).ctypes
+        self._lead = _without_gil(_lead)
+
+        self._control = np.zeros(_CONTROL_WORDS, np.int64)
+        self._control[_THREADS] = threads
         self._workers = [_Worker(self._control, number) for number in range(1, threads)]
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
 
     def run(self, tape: NDArray[np.int64], live_rows: int = 0) -> None:
-        words = (self.threads + 1) * len(tape)
-        if words > len(self._counters):
-            self._counters = np.empty(words, np.int64)
-        self._counters[:words] = 0
-        self._control[_TAPE:] = tape.ctypes.data, len(tape), live_rows, self._counters.ctypes.data
+        counters = (self._threads + 1) * len(tape)
+        if counters > len(self._counters):
+            self._counters = np.empty(counters, np.int64)
+        self._counters[:counters] = 0
+
+        control = self._control
+        control[_TAPE] = tape.ctypes.data
+        control[_LAUNCHES] = len(tape)
+        control[_LIVE_ROWS] = live_rows
+        control[_COUNTERS] = self._counters.ctypes.data
+
         for worker in self._workers:
-            if not worker.wake.is_set():
-                worker.wake.set()
+            worker.wake()
         self._jobs += 1
-        self._lead(self._control.ctypes.data, self._jobs)
+        self._lead(control.ctypes.data, self._jobs)

@@ -1,4 +1,4 @@
-"""What threads need to share work without the GIL. Addresses are plain integers, of int64 words."""
+"""What threads need to share work without the GIL. An address is the integer of an int64 array."""
 
 import platform
 
@@ -8,41 +8,41 @@ from numba import types
 from xllm_cpu.jit.language import I32, I64, Builder, Value, call, primitive
 
 
-def _word(b: Builder, address: Value, index: Value) -> Value:
-    return b.gep(b.inttoptr(address, I64.as_pointer()), [index])
+def _word(builder: Builder, address: Value, index: Value) -> Value:
+    words = builder.inttoptr(address, I64.as_pointer())
+    return builder.gep(words, [index])
 
 
 @primitive(types.int64)
-def read(b: Builder, address: Value, index: Value) -> Value:
-    return b.load_atomic(_word(b, address, index), "seq_cst", 8)
+def read(builder: Builder, address: Value, index: Value) -> Value:
+    return builder.load_atomic(_word(builder, address, index), "seq_cst", align=8)
 
 
 @primitive(types.void)
-def write(b: Builder, address: Value, index: Value, value: Value) -> None:
-    b.store_atomic(value, _word(b, address, index), "seq_cst", 8)
+def write(builder: Builder, address: Value, index: Value, value: Value) -> None:
+    builder.store_atomic(value, _word(builder, address, index), "seq_cst", align=8)
 
 
 @primitive(types.int64)
-def fetch_add(b: Builder, address: Value, index: Value, amount: Value) -> Value:
-    return b.atomic_rmw("add", _word(b, address, index), amount, "seq_cst")
+def fetch_add(builder: Builder, address: Value, index: Value, amount: Value) -> Value:
+    return builder.atomic_rmw("add", _word(builder, address, index), amount, "seq_cst")
 
 
 @primitive(types.void)
-def pause(b: Builder) -> None:
+def pause(builder: Builder) -> None:
     """Tell the core that this is a spin loop."""
     if platform.machine() == "x86_64":
-        call(b, "llvm.x86.sse2.pause", ir.VoidType())
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 @primitive(types.void)
-def give_way(b: Builder) -> None:
+def yield_core(builder: Builder) -> None:
     """Let any other runnable thread have this core."""
-    call(b, "sched_yield", I32)
+    call(builder, "sched_yield", I32)
 
 
 @primitive(types.void)
-def invoke(b: Builder, address: Value, *arguments: Value) -> None:
-    b.call(
-        b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer()),
-        arguments,
-    )
+def invoke(builder: Builder, address: Value, *arguments: Value) -> None:
+    """Call the C function at `address`, which takes integers and returns nothing."""
+    prototype = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    builder.call(builder.inttoptr(address, prototype.as_pointer()), arguments)

@@ -10,7 +10,9 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import platformdirs
+from numba.extending import register_jitable
 
+from xllm import backend
 from xllm_cpu import machine
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,21 +26,34 @@ def function(body: F) -> F:
     return cast(F, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(body))
 
 
+def inlined(body: F) -> F:
+    """A `function` that numba pastes into its caller.
+
+    LLVM compiles each `function` with all that it calls, so this saves compiling the register tile
+    once more for each function on the way to it.
+    """
+    return cast(F, numba.njit(inline="always", **_OPTIONS)(body))
+
+
+ceil_div: Callable[[int, int], int] = register_jitable(**_OPTIONS)(backend.ceil_div)
+"""The plugin API's, made callable in kernels too."""
+
+
 @cache
-def native(body: Callable[..., None], *arguments: Any) -> Any:
-    """A C function with these argument types, from the disk cache if it is there."""
+def native(body: Callable[..., None], *arguments: Any) -> int:
+    """The address of a C function with these argument types, from the disk cache if it is there."""
     with _config_lock:
         # numba has no cache folder per function; it reads this one when a function is declared.
         theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
         try:
-            return numba.cfunc(numba.void(*arguments), cache=True, **_OPTIONS)(body)
+            return numba.cfunc(numba.void(*arguments), cache=True, **_OPTIONS)(body).address
         finally:
             numba.config.CACHE_DIR = theirs
 
 
 @cache
 def _cache_folder() -> Path:
-    """numba notices changes to a function's own file only, so the name covers all else that shapes its code."""
+    """numba notices changes to a function's own file only, so the name covers all the others."""
     facts = (
         machine.CPU_NAME,
         machine.FEATURES,

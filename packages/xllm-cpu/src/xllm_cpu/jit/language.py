@@ -1,4 +1,4 @@
-"""Two new numba types, and a way to write functions on them as LLVM instructions."""
+"""Two new numba types, pointers and vectors, and a way to write functions on them in LLVM IR."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -18,14 +18,14 @@ Value: TypeAlias = Any
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 
-I8, I16, I32, I64, F32 = (
-    ir.IntType(8),
-    ir.IntType(16),
-    ir.IntType(32),
-    ir.IntType(64),
-    ir.FloatType(),
-)
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, WIDTH)
+INTS = ir.VectorType(I32, WIDTH)
+
 ELEMENTS = {
     "float32": F32,
     "float16": I16,
@@ -33,8 +33,12 @@ ELEMENTS = {
     "uint8": I8,
     "int32": I32,
     "int64": I64,
+    # Words of fixed-point weights, as `integer_tile` describes.
+    "fixed16": I32,
+    "fixed8": I32,
+    "fixed4": I32,
 }
-ELEMENTS |= dict.fromkeys(("fixed16", "fixed8", "fixed4"), I32)
+"""How each type of element lies in memory."""
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -63,35 +67,45 @@ register_model(PointerType)(_PointerModel)
 register_model(VectorType)(_VectorModel)
 VECTOR = VectorType("Vector")
 
+_ADDRESS_FIELD, _STRIDE_FIELD = range(2)
+
 
 class Address:
     """A pointer as code generators see it."""
 
-    def __init__(self, b: Builder, value: Value, element: str) -> None:
-        self.b, self.value, self.element = b, value, element
-        self.stride = b.extract_value(value, 1)
+    def __init__(self, builder: Builder, value: Value, element: str) -> None:
+        self._builder = builder
+        self.value = value
+        self.element = element
+        self.stride = builder.extract_value(value, _STRIDE_FIELD)
 
     def of(self, offset: Value, kind: Any = None) -> Value:
         """An LLVM pointer to the element at `offset`, or to a `kind` that starts there."""
-        start = self.b.bitcast(
-            self.b.extract_value(self.value, 0), ELEMENTS[self.element].as_pointer()
-        )
-        element = self.b.gep(start, [offset])
-        return element if kind is None else self.b.bitcast(element, kind.as_pointer())
+        builder = self._builder
+        address = builder.extract_value(self.value, _ADDRESS_FIELD)
+        elements = builder.bitcast(address, ELEMENTS[self.element].as_pointer())
+        element = builder.gep(elements, [offset])
+        return element if kind is None else builder.bitcast(element, kind.as_pointer())
 
     def moved(self, offset: Value) -> "Address":
-        return Address(
-            self.b, self.b.insert_value(self.value, self.of(offset, I8), 0), self.element
-        )
+        return self._with_field(_ADDRESS_FIELD, self.of(offset, I8))
 
-    def row(self, index: int) -> "Address":
-        return self.moved(self.b.mul(I64(index), self.stride))
+    def with_stride(self, stride: Value) -> "Address":
+        return self._with_field(_STRIDE_FIELD, stride)
+
+    def row(self, index: Value) -> "Address":
+        return self.moved(self._builder.mul(index, self.stride))
+
+    def _with_field(self, field: int, content: Value) -> "Address":
+        value = self._builder.insert_value(self.value, content, field)
+        return Address(self._builder, value, self.element)
 
 
-def call(b: Builder, name: str, result: Any, *arguments: Value) -> Value:
+def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
     """Call an LLVM intrinsic or a C library function."""
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return b.call(cgutils.get_or_insert_function(b.module, kind, name), arguments)
+    prototype = ir.FunctionType(result, [argument.type for argument in arguments])
+    callee = cgutils.get_or_insert_function(builder.module, prototype, name)
+    return builder.call(callee, arguments)
 
 
 def primitive(
@@ -109,20 +123,19 @@ def primitive(
             key = operator or emit
 
             def generic(self, kinds: tuple[Any, ...], keywords: Any) -> Any:
-                if patterns and not any(
-                    len(p) == len(kinds) and all(map(isinstance, kinds, p)) for p in patterns
-                ):
+                if patterns and not any(_matches(kinds, pattern) for pattern in patterns):
                     return None
                 plain = [types.unliteral(kind) for kind in kinds]
-                return signature(
-                    result if isinstance(result, types.Type) else result(*plain), *plain
-                )
+                returned = result if isinstance(result, types.Type) else result(*plain)
+                return signature(returned, *plain)
 
-        def lower(context: Any, b: Builder, sig: Any, values: list[Value]) -> Value:
-            value = emit(
-                b, *(_operand(context, b, *pair) for pair in zip(values, sig.args, strict=True))
-            )
-            return context.get_dummy_value() if sig.return_type == types.void else value
+        def lower(context: Any, builder: Builder, typed: Any, values: list[Value]) -> Value:
+            operands = [
+                _operand(context, builder, value, kind)
+                for value, kind in zip(values, typed.args, strict=True)
+            ]
+            returned = emit(builder, *operands)
+            return context.get_dummy_value() if typed.return_type == types.void else returned
 
         infer_global(Typing.key, types.Function(Typing))
         for pattern in patterns or [(types.VarArg(types.Any),)]:
@@ -132,11 +145,15 @@ def primitive(
     return define
 
 
-def _operand(context: Any, b: Builder, value: Value, kind: Any) -> Value:
+def _matches(kinds: tuple[Any, ...], pattern: tuple[Any, ...]) -> bool:
+    return len(kinds) == len(pattern) and all(map(isinstance, kinds, pattern))
+
+
+def _operand(context: Any, builder: Builder, value: Value, kind: Any) -> Value:
     if isinstance(kind, PointerType):
-        return Address(b, value, kind.element)
-    if isinstance(kind, types.Float | types.Integer):
-        return context.cast(
-            b, value, kind, types.float32 if isinstance(kind, types.Float) else types.int64
-        )
+        return Address(builder, value, kind.element)
+    if isinstance(kind, types.Float):
+        return context.cast(builder, value, kind, types.float32)
+    if isinstance(kind, types.Integer):
+        return context.cast(builder, value, kind, types.int64)
     return value

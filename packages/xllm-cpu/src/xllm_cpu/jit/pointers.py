@@ -1,4 +1,7 @@
-"""Pointers: `p + n`, `p[i]`, `p[i] = x` and `at(p, row)`. 16-bit floats read and write as float32."""
+"""Pointers in kernels: `p + n`, `p[i]`, `p[i] = x` and `at(p, row)`.
+
+16-bit floats are read and written as float32, and all integers as int64.
+"""
 
 import operator
 from typing import Any
@@ -21,74 +24,86 @@ from xllm_cpu.jit.language import (
 from xllm_cpu.machine import WIDTH
 
 
-def _same(pointer: PointerType, *others: Any) -> PointerType:
+def _same_type(pointer: PointerType, *others: Any) -> PointerType:
     return pointer
 
 
-def _scalar(pointer: PointerType, index: Any) -> Any:
+def _scalar_type(pointer: PointerType, index: Any) -> Any:
     return types.float32 if "float" in pointer.element else types.int64
 
 
-@primitive(_same, operator.add, (PointerType, types.Integer))
-def _add(b: Builder, p: Address, offset: Value) -> Value:
-    return p.moved(offset).value
+@primitive(_same_type, operator.add, (PointerType, types.Integer))
+def _add(builder: Builder, pointer: Address, offset: Value) -> Value:
+    return pointer.moved(offset).value
 
 
-@primitive(_same)
-def at(b: Builder, p: Address, row: Value) -> Value:
-    return p.moved(b.mul(row, p.stride)).value
+@primitive(_same_type)
+def at(builder: Builder, pointer: Address, row: Value) -> Value:
+    """The start of a row."""
+    return pointer.row(row).value
 
 
-@primitive(_same)
-def strided(b: Builder, p: Address, stride: Value) -> Value:
+@primitive(_same_type)
+def strided(builder: Builder, pointer: Address, stride: Value) -> Value:
     """The same address, with rows `stride` elements apart."""
-    return b.insert_value(p.value, stride, 1)
+    return pointer.with_stride(stride).value
 
 
-@primitive(_same)
-def every(b: Builder, p: Address, step: Value) -> Value:
+@primitive(_same_type)
+def every(builder: Builder, pointer: Address, step: Value) -> Value:
     """The same address, with only each `step`th row."""
-    return b.insert_value(p.value, b.mul(p.stride, step), 1)
+    return pointer.with_stride(builder.mul(pointer.stride, step)).value
 
 
 @primitive(PointerType("float32"))
-def as_floats(b: Builder, p: Address) -> Value:
-    return p.value
+def as_floats(builder: Builder, pointer: Address) -> Value:
+    """The same 32-bit words, as floats."""
+    return pointer.value
 
 
 @primitive(types.int64)
-def lane(b: Builder, p: Address, column: Value) -> Value:
+def lane(builder: Builder, pointer: Address, column: Value) -> Value:
     """Where a packed vector keeps a column.
 
     bfloat16 pairs each column of the first half with one of the second in a 32-bit word, so that
     either half widens with a single bit operation.
     """
-    if p.element != "bfloat16":
+    if pointer.element != "bfloat16":
         return column
-    half = I64(WIDTH // 2)
-    return b.add(b.shl(b.urem(column, half), I64(1)), b.udiv(column, half))
+    word = builder.urem(column, I64(WIDTH // 2))
+    half = builder.udiv(column, I64(WIDTH // 2))
+    return builder.add(builder.shl(word, I64(1)), half)
 
 
-@primitive(_scalar, operator.getitem, (PointerType, types.Integer))
-def _get(b: Builder, p: Address, index: Value) -> Value:
-    value = b.load(p.of(index))
-    if p.element == "bfloat16":
-        return b.bitcast(b.shl(b.zext(value, I32), I32(16)), F32)
-    if p.element == "float16":
-        return b.fpext(b.bitcast(value, ir.HalfType()), F32)
-    if p.element == "uint8":
-        return b.zext(value, I64)
-    return b.sext(value, I64) if value.type == I32 else value
+@primitive(_scalar_type, operator.getitem, (PointerType, types.Integer))
+def _get(builder: Builder, pointer: Address, index: Value) -> Value:
+    stored = builder.load(pointer.of(index))
+    if pointer.element == "bfloat16":
+        bits = builder.shl(builder.zext(stored, I32), I32(16))
+        return builder.bitcast(bits, F32)
+    if pointer.element == "float16":
+        return builder.fpext(builder.bitcast(stored, ir.HalfType()), F32)
+    if pointer.element == "uint8":
+        return builder.zext(stored, I64)
+    if stored.type == I32:
+        return builder.sext(stored, I64)
+    return stored
 
 
 @primitive(types.void, operator.setitem, (PointerType, types.Integer, types.Number))
-def _set(b: Builder, p: Address, index: Value, value: Value) -> None:
-    if p.element == "bfloat16":  # to nearest, ties to even
-        bits = b.bitcast(value, I32)
-        odd = b.and_(b.lshr(bits, I32(16)), I32(1))
-        value = b.trunc(b.lshr(b.add(b.add(bits, I32(0x7FFF)), odd), I32(16)), I16)
-    elif p.element == "float16":
-        value = b.bitcast(b.fptrunc(value, ir.HalfType()), I16)
-    elif ELEMENTS[p.element] == I32:
-        value = b.trunc(value, I32)
-    b.store(value, p.of(index))
+def _set(builder: Builder, pointer: Address, index: Value, value: Value) -> None:
+    if pointer.element == "bfloat16":
+        value = _to_bfloat16(builder, value)
+    elif pointer.element == "float16":
+        value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+    elif ELEMENTS[pointer.element] == I32:
+        value = builder.trunc(value, I32)
+    builder.store(value, pointer.of(index))
+
+
+def _to_bfloat16(builder: Builder, value: Value) -> Value:
+    """Round to nearest, ties to even."""
+    bits = builder.bitcast(value, I32)
+    is_odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+    rounded = builder.add(builder.add(bits, I32(0x7FFF)), is_odd)
+    return builder.trunc(builder.lshr(rounded, I32(16)), I16)

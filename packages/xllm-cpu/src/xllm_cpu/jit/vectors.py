@@ -14,6 +14,7 @@ from xllm_cpu.jit.language import (
     I16,
     I32,
     I64,
+    INTS,
     VECTOR,
     Address,
     Builder,
@@ -24,159 +25,207 @@ from xllm_cpu.jit.language import (
 )
 from xllm_cpu.machine import WIDTH
 
-INTS = ir.VectorType(I32, WIDTH)
-_MIXED = (VectorType, VectorType), (VectorType, types.Float), (types.Float, VectorType)
+ROUNDER = 1.5 * 2**23
+"""Adding this to a float32 rounds it to an integer, which then lies in the sum's low bits."""
+
+_MANTISSA_BITS = 23
+_EXPONENT_BIAS = 127
+_EXP_LIMIT = 80.0
+_EXP_DEGREE = 6
+_LN2_HIGH = 355 / 512  # short enough that its product with a small integer is exact
 
 
-def broadcast(b: Builder, scalar: Value) -> Value:
-    first = b.insert_element(ir.VectorType(scalar.type, WIDTH)(None), scalar, I32(0))
-    return b.shuffle_vector(first, first, INTS(None))
+def broadcast(builder: Builder, scalar: Value) -> Value:
+    zeros = ir.VectorType(scalar.type, WIDTH)(None)
+    first = builder.insert_element(zeros, scalar, I32(0))
+    return builder.shuffle_vector(first, first, INTS(None))
 
 
-def lanes(indices: range) -> Value:
-    return ir.VectorType(I32, len(indices))(list(indices))
+def select_lanes(builder: Builder, x: Value, lanes: range) -> Value:
+    return builder.shuffle_vector(x, x, _indices(lanes))
 
 
-@primitive(VECTOR)
-def splat(b: Builder, x: Value) -> Value:
-    return x if x.type == FLOATS else broadcast(b, x)
+def concatenate(builder: Builder, low: Value, high: Value) -> Value:
+    return builder.shuffle_vector(low, high, _indices(range(2 * low.type.count)))
 
 
-def _arithmetic(function: object, instruction: str) -> None:
-    primitive(VECTOR, function, *_MIXED)(
-        lambda b, x, y: getattr(b, instruction)(splat(b, x), splat(b, y))
-    )
-
-
-_arithmetic(operator.add, "fadd")
-_arithmetic(operator.sub, "fsub")
-_arithmetic(operator.mul, "fmul")
-_arithmetic(operator.truediv, "fdiv")
-
-
-@primitive(VECTOR)
-def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
-    return call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, splat(b, x), splat(b, y), splat(b, z))
+def _indices(lanes: range) -> Value:
+    return ir.VectorType(I32, len(lanes))(list(lanes))
 
 
 @primitive(VECTOR)
-def load(b: Builder, p: Address) -> Value:
+def splat(builder: Builder, x: Value) -> Value:
+    """A scalar in every lane. A vector stays as it is."""
+    return x if x.type == FLOATS else broadcast(builder, x)
+
+
+def _define_operator(python_operator: object, instruction: str) -> None:
+    operands = (VectorType, VectorType), (VectorType, types.Float), (types.Float, VectorType)
+
+    @primitive(VECTOR, python_operator, *operands)
+    def emit(builder: Builder, x: Value, y: Value) -> Value:
+        return getattr(builder, instruction)(splat(builder, x), splat(builder, y))
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@primitive(VECTOR)
+def fma(builder: Builder, x: Value, y: Value, z: Value) -> Value:
+    """`x * y + z`, fused."""
+    operands = [splat(builder, each) for each in (x, y, z)]
+    return call(builder, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, *operands)
+
+
+@primitive(VECTOR)
+def load(builder: Builder, source: Address) -> Value:
     """A whole vector, widened. One of bfloat16 must be in `lane` order."""
-    if p.element == "bfloat16":
+    if source.element == "bfloat16":
         words = ir.VectorType(I32, WIDTH // 2)
-        pairs = b.load(p.of(I64(0), words), align=2)
-        low, high = (
-            b.shl(pairs, words([16] * words.count)),
-            b.and_(pairs, words([-65536] * words.count)),
-        )
-        return b.bitcast(b.shuffle_vector(low, high, lanes(range(WIDTH))), FLOATS)
-    if p.element == "float16":
-        bits = b.load(p.of(I64(0), ir.VectorType(I16, WIDTH)), align=2)
-        return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), WIDTH)), FLOATS)
-    return b.load(p.of(I64(0), FLOATS), align=4)
+        pairs = builder.load(source.of(I64(0), words), align=2)
+        low = builder.shl(pairs, words(16))
+        high = builder.and_(pairs, words(~0xFFFF))
+        return builder.bitcast(concatenate(builder, low, high), FLOATS)
+    if source.element == "float16":
+        bits = builder.load(source.of(I64(0), ir.VectorType(I16, WIDTH)), align=2)
+        halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), WIDTH))
+        return builder.fpext(halves, FLOATS)
+    return builder.load(source.of(I64(0), FLOATS), align=4)
 
 
 @primitive(types.void)
-def store(b: Builder, p: Address, x: Value) -> None:
-    b.store(splat(b, x), p.of(I64(0), FLOATS), align=4)
+def store(builder: Builder, target: Address, x: Value) -> None:
+    builder.store(splat(builder, x), target.of(I64(0), FLOATS), align=4)
 
 
 @primitive(types.void)
-def copy(b: Builder, target: Address, source: Address) -> None:
-    """A vector as it is stored."""
+def copy(builder: Builder, target: Address, source: Address) -> None:
+    """Copy a vector as it is stored."""
     kind = ir.VectorType(ELEMENTS[source.element], WIDTH)
-    b.store(b.load(source.of(I64(0), kind), align=2), target.of(I64(0), kind), align=2)
+    stored = builder.load(source.of(I64(0), kind), align=2)
+    builder.store(stored, target.of(I64(0), kind), align=2)
 
 
-def _first(b: Builder, count: Value) -> Value:
-    return b.icmp_signed("<", lanes(range(WIDTH)), broadcast(b, b.trunc(count, I32)))
+def _first_lanes(builder: Builder, count: Value) -> Value:
+    """The mask of the first `count` lanes."""
+    counts = broadcast(builder, builder.trunc(count, I32))
+    return builder.icmp_signed("<", _indices(range(WIDTH)), counts)
 
 
 @primitive(VECTOR)
-def load_part(b: Builder, p: Address, count: Value) -> Value:
+def load_part(builder: Builder, source: Address, count: Value) -> Value:
     """At most `count` float32 values, then zeros."""
-    with b.if_else(b.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, part):
-        with whole:
-            full = load(b, p), b.block
-        with part:
-            name, zeros = f"llvm.masked.load.v{WIDTH}f32.p0", FLOATS(None)
-            tail = (
-                call(b, name, FLOATS, p.of(I64(0), FLOATS), I32(4), _first(b, count), zeros),
-                b.block,
-            )
-    result = b.phi(FLOATS)
-    result.add_incoming(*full)
-    result.add_incoming(*tail)
+    is_whole = builder.icmp_signed(">=", count, I64(WIDTH))
+    with builder.if_else(is_whole, likely=True) as (if_whole, if_part):
+        with if_whole:
+            whole = load(builder, source)
+            whole_block = builder.block
+        with if_part:
+            name = f"llvm.masked.load.v{WIDTH}f32.p0"
+            address = source.of(I64(0), FLOATS)
+            mask = _first_lanes(builder, count)
+            part = call(builder, name, FLOATS, address, I32(4), mask, FLOATS(None))
+            part_block = builder.block
+
+    result = builder.phi(FLOATS)
+    result.add_incoming(whole, whole_block)
+    result.add_incoming(part, part_block)
     return result
 
 
 @primitive(types.void)
-def store_part(b: Builder, p: Address, x: Value, count: Value) -> None:
-    with b.if_else(b.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, part):
-        with whole:
-            store(b, p, x)
-        with part:
+def store_part(builder: Builder, target: Address, x: Value, count: Value) -> None:
+    """Store at most `count` lanes."""
+    is_whole = builder.icmp_signed(">=", count, I64(WIDTH))
+    with builder.if_else(is_whole, likely=True) as (if_whole, if_part):
+        with if_whole:
+            store(builder, target, x)
+        with if_part:
             name = f"llvm.masked.store.v{WIDTH}f32.p0"
-            call(b, name, ir.VoidType(), x, p.of(I64(0), FLOATS), I32(4), _first(b, count))
+            address = target.of(I64(0), FLOATS)
+            call(builder, name, ir.VoidType(), x, address, I32(4), _first_lanes(builder, count))
 
 
 @primitive(VECTOR)
-def where_at_least(b: Builder, x: Value, bound: Value, then: Value, otherwise: Value) -> Value:
-    return b.select(b.fcmp_ordered(">=", x, splat(b, bound)), splat(b, then), splat(b, otherwise))
+def where_at_least(
+    builder: Builder, x: Value, bound: Value, then: Value, otherwise: Value
+) -> Value:
+    """`then` in the lanes where `x` reaches `bound`."""
+    reaches = builder.fcmp_ordered(">=", x, splat(builder, bound))
+    return builder.select(reaches, splat(builder, then), splat(builder, otherwise))
 
 
 @primitive(VECTOR)
-def where_bits(b: Builder, bits: Value, then: Value, otherwise: Value) -> Value:
+def where_bits(builder: Builder, bits: Value, then: Value, otherwise: Value) -> Value:
     """`then` in the lanes whose bit is set."""
-    chosen = b.and_(broadcast(b, b.trunc(bits, I32)), INTS([1 << i for i in range(WIDTH)]))
-    return b.select(b.icmp_unsigned("!=", chosen, INTS(None)), splat(b, then), splat(b, otherwise))
+    lane_bits = INTS([1 << lane for lane in range(WIDTH)])
+    own_bits = builder.and_(broadcast(builder, builder.trunc(bits, I32)), lane_bits)
+    is_set = builder.icmp_unsigned("!=", own_bits, INTS(None))
+    return builder.select(is_set, splat(builder, then), splat(builder, otherwise))
 
 
 @primitive(types.boolean)
-def any_at_least(b: Builder, x: Value, bound: Value) -> Value:
-    mask = ir.IntType(WIDTH)
-    return b.icmp_unsigned("!=", b.bitcast(b.fcmp_ordered(">=", x, splat(b, bound)), mask), mask(0))
+def any_at_least(builder: Builder, x: Value, bound: Value) -> Value:
+    reaches = builder.fcmp_ordered(">=", x, splat(builder, bound))
+    bits = builder.bitcast(reaches, ir.IntType(WIDTH))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
-def _larger(b: Builder, x: Value, y: Value) -> Value:
-    return b.select(b.fcmp_ordered(">", x, y), x, y)
-
-
-@primitive(VECTOR)
-def maximum(b: Builder, x: Value, y: Value) -> Value:
-    """`y` where either is NaN."""
-    return _larger(b, splat(b, x), splat(b, y))
-
-
-def _fold(b: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while (count := x.type.count) > 1:
-        halves = range(count // 2), range(count // 2, count)
-        x = combine(*(b.shuffle_vector(x, x, lanes(half)) for half in halves))
-    return b.extract_element(x, I32(0))
-
-
-@primitive(types.float32)
-def sum_of(b: Builder, x: Value) -> Value:
-    return _fold(b, x, b.fadd)
-
-
-@primitive(types.float32)
-def max_of(b: Builder, x: Value) -> Value:
-    return _fold(b, x, lambda left, right: _larger(b, left, right))
+def _larger(builder: Builder, x: Value, y: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
 
 
 @primitive(VECTOR)
-def exp(b: Builder, x: Value) -> Value:
-    """To 3e-7 relative. Exactly 1 at 0, exactly 0 below -80, which keeps subnormals away, and flat above 80."""
-    limit, rounder = splat(b, F32(80.0)), splat(b, F32(1.5 * 2**23))
-    x = b.select(b.fcmp_ordered("<", limit, x), limit, x)
-    rounded = fma(b, x, F32(math.log2(math.e)), rounder)  # its low bits are now the power of two
-    power = b.fsub(rounded, rounder)
-    ln2_high = 355 / 512  # short enough that its product with `power` is exact
-    rest = fma(b, power, F32(ln2_high - math.log(2)), fma(b, power, F32(-ln2_high), x))
-    series = F32(1 / math.factorial(6))
-    for term in reversed(range(6)):
-        series = fma(b, series, rest, F32(1 / math.factorial(term)))
-    scale = b.add(b.shl(b.bitcast(rounded, INTS), INTS([23] * WIDTH)), INTS([127 << 23] * WIDTH))
-    underflows = b.fcmp_ordered("<", x, splat(b, F32(-80.0)))
-    return b.select(underflows, FLOATS(None), b.fmul(series, b.bitcast(scale, FLOATS)))
+def maximum(builder: Builder, x: Value, y: Value) -> Value:
+    """The larger in each lane, and `y` where either is NaN."""
+    return _larger(builder, splat(builder, x), splat(builder, y))
+
+
+def _reduce(builder: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the two halves of a vector until one lane is left."""
+    while x.type.count > 1:
+        count = x.type.count
+        low = select_lanes(builder, x, range(count // 2))
+        high = select_lanes(builder, x, range(count // 2, count))
+        x = combine(low, high)
+    return builder.extract_element(x, I32(0))
+
+
+@primitive(types.float32)
+def sum_of(builder: Builder, x: Value) -> Value:
+    return _reduce(builder, x, builder.fadd)
+
+
+@primitive(types.float32)
+def max_of(builder: Builder, x: Value) -> Value:
+    return _reduce(builder, x, lambda low, high: _larger(builder, low, high))
+
+
+@primitive(VECTOR)
+def exp(builder: Builder, x: Value) -> Value:
+    """The exponential, to 3e-7 relative, as `2**power * exp(remainder)`.
+
+    It is exactly 1 at 0, exactly 0 below -80, which keeps subnormals away, and flat above 80.
+    """
+    limit = splat(builder, F32(_EXP_LIMIT))
+    x = builder.select(builder.fcmp_ordered("<", limit, x), limit, x)
+
+    rounder = splat(builder, F32(ROUNDER))
+    rounded = fma(builder, x, F32(math.log2(math.e)), rounder)
+    power = builder.fsub(rounded, rounder)
+    remainder = fma(builder, power, F32(-_LN2_HIGH), x)
+    remainder = fma(builder, power, F32(_LN2_HIGH - math.log(2)), remainder)
+
+    taylor_series = F32(1 / math.factorial(_EXP_DEGREE))
+    for degree in reversed(range(_EXP_DEGREE)):
+        taylor_series = fma(builder, taylor_series, remainder, F32(1 / math.factorial(degree)))
+
+    exponent = builder.shl(builder.bitcast(rounded, INTS), INTS(_MANTISSA_BITS))
+    exponent = builder.add(exponent, INTS(_EXPONENT_BIAS << _MANTISSA_BITS))
+    result = builder.fmul(taylor_series, builder.bitcast(exponent, FLOATS))
+
+    underflows = builder.fcmp_ordered("<", x, splat(builder, F32(-_EXP_LIMIT)))
+    return builder.select(underflows, FLOATS(None), result)

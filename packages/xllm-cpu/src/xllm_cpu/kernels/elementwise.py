@@ -3,42 +3,40 @@
 Each rounds as torch does, so a captured step has the same bits as an eager one.
 """
 
-from typing import Any
-
 from torch import Tensor
 
-from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import load_part, store_part
-from xllm_cpu.launcher import Launcher
+from xllm_cpu.kernels.heads import Heads, by_heads, head_at, head_count
+from xllm_cpu.launcher import Launcher, Task
 from xllm_cpu.machine import WIDTH
 
 
-def _scale_add(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    out, out_step, x, x_step, y, y_step, add, parts, width, scale = arguments[0]
-    for row in range(start, stop):
-        for part in range(parts):
+def _scale_add(
+    task: Task, out: Heads, x: Heads, scale: float, y: Heads, has_y: int, heads: int, width: int
+) -> None:
+    for row in range(task.start, task.stop):
+        for head in range(heads):
             for i in range(0, width, WIDTH):
-                value = load_part(at(x, row) + part * x_step + i, width - i) * scale
-                if add:
-                    value = value + load_part(at(y, row) + part * y_step + i, width - i)
-                store_part(at(out, row) + part * out_step + i, value, width - i)
+                count = width - i
+                value = load_part(head_at(x, row, head) + i, count) * scale
+                if has_y:
+                    value = value + load_part(head_at(y, row, head) + i, count)
+                store_part(head_at(out, row, head) + i, value, count)
 
 
 def scale_add(
     launch: Launcher, out: Tensor, x: Tensor, scale: float = 1.0, y: Tensor | None = None
 ) -> Tensor:
-    """`out = x * scale + y`, for one shape: `[rows, width]` or `[rows, parts, width]`."""
-    operands = [
-        each for tensor in (out, x, x if y is None else y) for each in (tensor, tensor.stride(1))
-    ]
-    parts = x.shape[1] if x.ndim == 3 else 1
+    """`out = x * scale + y`, all of one shape: `[rows, width]` or `[rows, heads, width]`."""
     launch(
         _scale_add,
-        *operands,
-        y is not None,
-        parts,
-        x.shape[-1],
+        by_heads(out),
+        by_heads(x),
         float(scale),
+        by_heads(x if y is None else y),
+        y is not None,
+        head_count(x),
+        x.shape[-1],
         rows=len(x),
         rows_per_task=4,
     )

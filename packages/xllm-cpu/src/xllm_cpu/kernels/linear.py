@@ -1,149 +1,200 @@
-"""Projections on weights packed in panels: plain, for each head, for each expert, and the token table."""
+"""Projections on packed weights: plain, for each head, for each expert, and the token table."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xllm.backend import GatedActivation, Quantized
-from xllm_cpu.jit.compiler import function
+from xllm_cpu.jit.compiler import ceil_div, inlined
 from xllm_cpu.jit.language import Pointer
+from xllm_cpu.jit.matmul import FEW_ROWS, Shape, matmul
 from xllm_cpu.jit.pointers import at, every
-from xllm_cpu.jit.tiles import SIDE_BY_SIDE_ROWS, STREAMS, product
+from xllm_cpu.jit.tiles import STREAMS
 from xllm_cpu.jit.vectors import load, store
+from xllm_cpu.kernels.heads import Heads, by_heads, head_at
 from xllm_cpu.kernels.packing import Panels
 from xllm_cpu.kernels.rounding import round_rows
-from xllm_cpu.launcher import ALL_ROWS, Launcher
+from xllm_cpu.launcher import ALL_ROWS, Launcher, Task
 from xllm_cpu.machine import WIDTH
 from xllm_cpu.memory import WeightStore
 
-_LEAD = 16 * WIDTH
+_PREFETCH_DISTANCE = 16 * WIDTH
 _ROWS_PER_TASK = 96
 
 
-@function
-def _multiply(
-    out: Pointer, x: Pointer, rows: int, packed: Pointer, task: int, shape: Any, add: bool
+class _Weights(NamedTuple):
+    """A stack of packed matrices, and how each is dealt out to tasks.
+
+    Slice `s` has panels `s`, `s + slices` and so on: one from each of `STREAMS` parts of the
+    matrix. So each of a thread's tasks reads on where the last one left off.
+    """
+
+    packed: Pointer
+    panels: int
+    slices: int
+    depth: int
+    group_size: int
+
+
+@inlined
+def _multiply_slice(
+    out: Pointer, x: Pointer, rows: int, weights: _Weights, matrix: int, index: int, add: bool
 ) -> None:
-    """A task has a panel from each part of the matrix, so that a thread's tasks read on where the last left off."""
-    panels, tasks, depth, group = shape
-    w, count = every(at(packed, task), tasks), (panels - task + tasks - 1) // tasks
-    # Few rows read their panels side by side and just once; more have time to fetch the next task's.
-    ahead = w + _LEAD if rows <= SIDE_BY_SIDE_ROWS else every(at(packed, task + 1), tasks)
-    product(out + task * WIDTH, x, rows, w, (count, tasks * WIDTH, depth, group), add, ahead)
+    """The product with slice `index` of one matrix."""
+    first_panel = at(weights.packed, matrix * weights.panels + index)
+    panels = every(first_panel, weights.slices)
+    panel_count = ceil_div(weights.panels - index, weights.slices)
+    shape = Shape(panel_count, weights.slices * WIDTH, weights.depth, weights.group_size)
+
+    # Few rows read their panels side by side and just once; more have time to fetch the next slice.
+    next_slice = every(at(first_panel, 1), weights.slices)
+    upcoming = panels + _PREFETCH_DISTANCE if rows <= FEW_ROWS else next_slice
+    matmul(out + index * WIDTH, x, rows, panels, shape, add, upcoming)
 
 
-def _project(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    out, x, head_stride, bias, biased, packed = arguments[0][:6]
-    panels, tasks, _, _ = shape = arguments[0][6:]
-    head, task = divmod(column, tasks)
-    out, x = at(out, start) + head * panels * WIDTH, at(x, start) + head * head_stride
-    if biased:
-        for row in range(stop - start):
-            for i in range(task * WIDTH, panels * WIDTH, tasks * WIDTH):
-                store(at(out, row) + i, load(bias + i))
-    _multiply(out, x, stop - start, at(packed, head * panels), task, shape, biased != 0)
+def _project(
+    task: Task, out: Pointer, x: Heads, weights: _Weights, bias: Pointer, has_bias: int
+) -> None:
+    head, index = divmod(task.column, weights.slices)
+    rows = task.stop - task.start
+    width = weights.panels * WIDTH
+    target = at(out, task.start) + head * width
+
+    if has_bias:
+        for row in range(rows):
+            for i in range(index * WIDTH, width, weights.slices * WIDTH):
+                store(at(target, row) + i, load(bias + i))
+    _multiply_slice(target, head_at(x, task.start, head), rows, weights, head, index, has_bias != 0)
 
 
-def _project_experts(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
+def _project_experts(
+    task: Task, out: Pointer, x: Pointer, weights: _Weights, counts: Pointer, experts: int
+) -> None:
     """The grid counts only the experts that have rows, so the others' weights are never read."""
-    out, x, counts, experts, packed = arguments[0][:5]
-    panels, tasks, _, _ = shape = arguments[0][5:]
-    skip, task = divmod(column, tasks)
+    busy_experts_before, index = divmod(task.column, weights.slices)
+    first_row = 0
     for expert in range(experts):
-        if counts[expert] and skip == 0:
-            weights = at(packed, expert * panels)
-            _multiply(at(out, start), at(x, start), counts[expert], weights, task, shape, False)
+        rows = counts[expert]
+        if rows == 0:
+            continue
+        if busy_experts_before == 0:
+            target = at(out, first_row)
+            _multiply_slice(target, at(x, first_row), rows, weights, expert, index, False)
             return
-        start, skip = start + counts[expert], skip - (counts[expert] > 0)
+        busy_experts_before -= 1
+        first_row += rows
 
 
-def _reorder(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    out, x, order, width = arguments[0]
-    for row in range(start, stop):
+def _reorder(task: Task, out: Pointer, x: Pointer, order: Pointer, width: int) -> None:
+    for row in range(task.start, task.stop):
         for i in range(width):
             at(out, row)[i] = at(x, row)[order[i]]
 
 
 class _Product:
-    def __init__(self, launch: Launcher, weights: WeightStore, weight: Tensor | Quantized) -> None:
-        self._launch, self._panels = launch, (panels := Panels(launch, weights, weight))
-        self._order = weight.order if isinstance(weight, Quantized) else None
-        self._width, self._tasks = panels.count * WIDTH, -(-panels.count // STREAMS)
-        self._weights = panels.packed, panels.count, self._tasks, panels.depth, panels.group
+    """What the projections share: packed weights, and the steps that ready the rows for them."""
 
-    def _prepared(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self._panels.inputs:
+    def __init__(self, launch: Launcher, store: WeightStore, weight: Tensor | Quantized) -> None:
+        self._launch = launch
+        self._order = weight.order if isinstance(weight, Quantized) else None
+        self._panels = panels = Panels(launch, store, weight)
+        self._padded_outputs = panels.count * WIDTH
+        self._weights = _Weights(
+            packed=panels.packed,
+            panels=panels.count,
+            slices=ceil_div(panels.count, STREAMS),
+            depth=panels.depth,
+            group_size=panels.group_size,
+        )
+
+    def _in_weight_order(self, x: Tensor) -> Tensor:
+        inputs = self._panels.inputs
+        if x.shape[-1] != inputs:
             raise ValueError(
-                f"rows of {x.shape[-1]} cannot go through a projection of {self._panels.inputs} inputs"
+                f"rows of {x.shape[-1]} cannot go through a projection of {inputs} inputs"
             )
-        if self._order is not None:
-            given, x = x, torch.empty(x.shape, dtype=torch.float32)
-            self._launch(_reorder, x, given, self._order, x.shape[1], rows=len(x))
-        return round_rows(self._launch, x, self._panels.group) if self._panels.group else x
+        if self._order is None:
+            return x
+
+        out = torch.empty(x.shape, dtype=torch.float32)
+        self._launch(_reorder, out, x, self._order, inputs, rows=len(x))
+        return out
+
+    def _for_tile(self, x: Tensor) -> Tensor:
+        group_size = self._panels.group_size
+        return round_rows(self._launch, x, group_size) if group_size else x
+
+    def _unpadded(self, out: Tensor) -> Tensor:
+        outputs = self._panels.outputs
+        return out if outputs == self._padded_outputs else out[..., :outputs]
 
 
 class Projection(_Product):
-    """Of `[rows, inputs]`, or with a stack of weights of `[rows, heads, inputs]`."""
+    """A linear layer on `[rows, inputs]`, or with a stack of weights on `[rows, heads, inputs]`."""
 
     def __init__(
         self,
         launch: Launcher,
-        weights: WeightStore,
+        store: WeightStore,
         weight: Tensor | Quantized,
         bias: Tensor | None = None,
     ) -> None:
-        super().__init__(launch, weights, weight)
-        self._biased = bias is not None
-        self._bias = torch.zeros(self._width if self._biased else 1, dtype=torch.float32)
+        super().__init__(launch, store, weight)
+        self._has_bias = bias is not None
+        self._bias = torch.zeros(self._padded_outputs if self._has_bias else 1, dtype=torch.float32)
         if bias is not None:
             self._bias[: len(bias)] = bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        out, x = torch.empty(*x.shape[:-1], self._width, dtype=torch.float32), self._prepared(x)
-        arguments, columns = (
-            (out, x, x.stride(1), self._bias, self._biased),
-            self._panels.matrices * self._tasks,
-        )
+        out = torch.empty(*x.shape[:-1], self._padded_outputs, dtype=torch.float32)
+        rows = self._for_tile(self._in_weight_order(x))
         self._launch(
             _project,
-            *arguments,
-            *self._weights,
+            out,
+            by_heads(rows),
+            self._weights,
+            self._bias,
+            self._has_bias,
             rows=len(x),
             rows_per_task=_ROWS_PER_TASK,
-            columns=columns,
+            columns=self._panels.matrices * self._weights.slices,
         )
-        return out if self._width == self._panels.outputs else out[..., : self._panels.outputs]
+        return self._unpadded(out)
 
-    def lookup(self, tokens: Tensor, first: int = 0) -> Tensor:
-        """The table starts at token `first`. Tokens that it lacks get zeros."""
-        return self._panels.rows(tokens, first)
+    def lookup(self, tokens: Tensor, first_token: int = 0) -> Tensor:
+        """The rows of a table that starts at `first_token`, and zeros for tokens that it lacks."""
+        return self._panels.rows(tokens, first_token)
 
 
 class Experts(_Product):
+    """A grouped matmul: each expert's projection of its own rows, and then the activation."""
+
     def __init__(
         self,
         launch: Launcher,
-        weights: WeightStore,
+        store: WeightStore,
         weight: Tensor | Quantized,
         activation: GatedActivation | None,
     ) -> None:
-        super().__init__(launch, weights, weight)
+        super().__init__(launch, store, weight)
         self._activation = activation
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        out, experts = torch.empty(len(x), self._width, dtype=torch.float32), self._panels.matrices
-        arguments, columns = (
-            (out, x := self._prepared(x), counts, experts),
-            min(experts, len(x)) * self._tasks,
-        )
+        out = torch.empty(len(x), self._padded_outputs, dtype=torch.float32)
+        rows = self._for_tile(self._in_weight_order(x))
+        experts = self._panels.matrices
+        most_busy_experts = min(experts, len(x))
         self._launch(
             _project_experts,
-            *arguments,
-            *self._weights,
+            out,
+            rows,
+            self._weights,
+            counts,
+            experts,
             rows=len(x),
             rows_per_task=ALL_ROWS,
-            columns=columns,
+            columns=most_busy_experts * self._weights.slices,
         )
-        out = out[:, : self._panels.outputs]
+        out = self._unpadded(out)
         return self._activation(out) if self._activation else out

@@ -1,6 +1,6 @@
-"""Weights into panels, and rows of a table back out of them."""
+"""Weights packed into panels, and rows of a token table read back out of them."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,153 +8,233 @@ from torch import Tensor
 from torch.nn import functional
 
 from xllm.backend import Quantized
-from xllm_cpu.jit.compiler import function
-from xllm_cpu.jit.fixed import ROUND, bits_of
+from xllm_cpu.jit.compiler import ceil_div, function
+from xllm_cpu.jit.integer_tile import ZERO_POINT_MASK, code_bits
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at, lane
+from xllm_cpu.jit.tiles import UNROLL
 from xllm_cpu.kernels.rounding import round_row, row_words
-from xllm_cpu.launcher import Argument, Kernel, Launcher, Tagged
+from xllm_cpu.launcher import Argument, Kernel, Launcher, Tagged, Task
 from xllm_cpu.machine import PAIR_PRODUCT, WIDTH
 from xllm_cpu.memory import WeightStore
 
 _LONGEST_GROUP = 256
+_TRANSPOSE_BLOCK = 64  # so that what is being transposed stays in the L1 cache
+
+
+class _Codes(NamedTuple):
+    """One quantized matrix, as `Quantized` has it."""
+
+    codes: Pointer
+    scales: Pointer
+    zeros: Pointer
+    group_size: int
+
+
+class _Scratch(NamedTuple):
+    """Room for each thread: a row of weights as floats, and a panel's rows as integers."""
+
+    floats: Pointer
+    rounded: Pointer
 
 
 @function
 def _transpose(panel: Pointer, source: Pointer, rows: int, depth: int) -> None:
-    for first in range(0, depth, 64):  # what is being transposed stays in the first cache level
+    for first in range(0, depth, _TRANSPOSE_BLOCK):
         for row in range(rows):
-            values, target = at(source, row), panel + lane(panel, row)
-            for k in range(first, min(first + 64, depth)):
-                target[k * WIDTH] = values[k]
+            values = at(source, row)
+            column = panel + lane(panel, row)
+            for k in range(first, min(first + _TRANSPOSE_BLOCK, depth)):
+                column[k * WIDTH] = values[k]
 
 
-def _pack_floats(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    packed, weight, depth = arguments[0]
-    _transpose(at(packed, start // WIDTH), at(weight, start), stop - start, depth)
+def _pack_floats(task: Task, panels: Pointer, weight: Pointer, inputs: int) -> None:
+    panel = at(panels, task.start // WIDTH)
+    _transpose(panel, at(weight, task.start), task.stop - task.start, inputs)
 
 
-def _pack_rounded(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    packed, weight, depth, group, vectors, all_wide, all_rounded = arguments[0]
-    wide, rounded = at(all_wide, thread), at(all_rounded, thread * WIDTH)
-    for row in range(stop - start):
-        source = at(weight, start + row)
-        for k in range(depth):
-            wide[k] = source[k]
-        round_row(at(rounded, row), wide, depth, group, np.bool_(True))
-    _transpose(at(packed, start // WIDTH), rounded, stop - start, vectors)
+def _pack_rounded(
+    task: Task, panels: Pointer, weight: Pointer, inputs: int, group_size: int, scratch: _Scratch
+) -> None:
+    floats = at(scratch.floats, task.thread)
+    rounded = at(scratch.rounded, task.thread * WIDTH)
+    rows = task.stop - task.start
+
+    for row in range(rows):
+        source = at(weight, task.start + row)
+        for k in range(inputs):
+            floats[k] = source[k]
+        round_row(at(rounded, row), floats, inputs, group_size, np.bool_(True))
+
+    words = ceil_div(inputs, group_size) * (1 + group_size // 2)  # all but the groups' sums
+    _transpose(at(panels, task.start // WIDTH), rounded, rows, words)
 
 
-def _pack_codes(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    packed, codes, scales, zeros, depth, group, stored_group = arguments[0]
-    bits = bits_of(packed)
-    for row in range(start, stop):
-        source, target = at(codes, row), at(packed, row // WIDTH) + row % WIDTH
-        for first in range(0, depth, group):
-            scale = np.float32(at(scales, row)[first // stored_group]).view(np.int32)
-            target[0] = scale + 128 & ~255 | at(zeros, row)[first // stored_group]
-            for k in range(first, first + group, 32 // bits):
-                word, target = 0, target + WIDTH
-                for i in range(32 // bits):
-                    word |= source[k + i] << i % 2 * 16 + i // 2 * bits
-                target[0] = word
+@function
+def _code_shift(k: int, bits: int) -> int:
+    """Where in its word the code of depth `k` lies."""
+    return (k % 2) * 16 + (k // 2 * bits) % 16
+
+
+def _pack_codes(task: Task, panels: Pointer, weight: _Codes, inputs: int, group_size: int) -> None:
+    bits = code_bits(panels)
+    codes_per_word = 32 // bits
+
+    for row in range(task.start, task.stop):
+        codes = at(weight.codes, row)
+        target = at(panels, row // WIDTH) + row % WIDTH
+        for first in range(0, inputs, group_size):
+            stored_group = first // weight.group_size
+            scale = np.float32(at(weight.scales, row)[stored_group]).view(np.int32)
+            rounded_scale = (scale + 128) & ~ZERO_POINT_MASK
+            target[0] = rounded_scale | at(weight.zeros, row)[stored_group]
             target = target + WIDTH
 
-
-def _look_up(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    out, tokens, first, count, packed, depth, group = arguments[0]
-    bits = bits_of(packed)
-    for row in range(start, stop):
-        token, target = tokens[row] - first, at(out, row)
-        source, held = at(packed, token // WIDTH) + lane(packed, token % WIDTH), 0 <= token < count
-        for k in range(depth):
-            if bits == 0 or not held:
-                target[k] = float(source[k * WIDTH]) if held else 0.0
-                continue
-            header, word = (
-                int(source[k // group * (group * bits // 32 + 1) * WIDTH]),
-                k * bits // 32 + k // group + 1,
-            )
-            code = int(source[word * WIDTH]) >> k % 2 * 16 + k // 2 * bits % 16 & 2**bits - 1
-            code = np.int16(code) if bits == 16 else code - (header & 255)
-            target[k] = code * np.int32(header & ~255).view(np.float32)
+            for k in range(first, first + group_size, codes_per_word):
+                word = 0
+                for i in range(codes_per_word):
+                    word |= codes[k + i] << _code_shift(i, bits)
+                target[0] = word
+                target = target + WIDTH
 
 
-def _group(weight: Tensor | Quantized) -> int | None:
-    """The size of the tile's groups, if any suits the weight's own."""
-    depth, (bits, stored) = (
-        weight.shape[-1],
-        (weight.bits, weight.group) if isinstance(weight, Quantized) else (16, None),
-    )
-    unit = max(ROUND * 32 // bits, WIDTH)
-    if stored is None or stored >= depth:
-        return -(-depth // (unit * -(-depth // _LONGEST_GROUP))) * unit
-    return next((size for size in range(_LONGEST_GROUP, 0, -unit) if stored % size == 0), None)
+@function
+def _weight_at(column: Pointer, k: int, group_size: int) -> float:
+    """The weight at depth `k` in one column of a panel."""
+    bits = code_bits(column)
+    if bits == 0:
+        return float(column[k * WIDTH])
+
+    group = k // group_size
+    group_words = 1 + group_size * bits // 32
+    header = int(column[group * group_words * WIDTH])
+    scale = np.int32(header & ~ZERO_POINT_MASK).view(np.float32)
+
+    headers_before = group + 1
+    word = int(column[(k * bits // 32 + headers_before) * WIDTH])
+    code = (word >> _code_shift(k, bits)) & ((1 << bits) - 1)
+    steps = np.int16(code) if bits == 16 else code - (header & ZERO_POINT_MASK)
+    return float(steps * scale)
 
 
-def packs(weight: Tensor | Quantized) -> bool:
-    return _group(weight) is not None
+def _look_up(
+    task: Task,
+    out: Pointer,
+    tokens: Pointer,
+    first_token: int,
+    panels: Pointer,
+    table_rows: int,
+    width: int,
+    group_size: int,
+) -> None:
+    for row in range(task.start, task.stop):
+        index = tokens[row] - first_token
+        is_held = 0 <= index < table_rows
+        column = at(panels, index // WIDTH) + lane(panels, index % WIDTH)
+        for k in range(width):
+            at(out, row)[k] = _weight_at(column, k, group_size) if is_held else 0.0
+
+
+def _group_size(weight: Tensor | Quantized) -> int | None:
+    """The size of the integer tile's groups, if any suits the weight's own."""
+    inputs = weight.shape[-1]
+    bits = weight.bits if isinstance(weight, Quantized) else 16
+    unit = max(UNROLL * 32 // bits, WIDTH)
+
+    if isinstance(weight, Quantized) and weight.group < inputs:
+        sizes = range(_LONGEST_GROUP, 0, -unit)
+        return next((size for size in sizes if weight.group % size == 0), None)
+    groups = ceil_div(inputs, _LONGEST_GROUP)
+    return ceil_div(inputs, groups * unit) * unit
+
+
+def can_pack(weight: Tensor | Quantized) -> bool:
+    return _group_size(weight) is not None
 
 
 class Panels:
-    """One matrix or a stack. The last panel of each is filled up with zeros.
+    """One matrix or a stack, packed for the tile. The last panel of each is padded with zeros.
 
     Quantized weights stay integers, and 16-bit floats become integers where that is faster.
     """
 
-    def __init__(self, launch: Launcher, store: WeightStore, weight: Tensor | Quantized) -> None:
-        self._launch, (self.matrices, self.outputs, self.inputs) = launch, (1, *weight.shape)[-3:]
-        self.count, self.group, self.depth = -(-self.outputs // WIDTH), 0, self.inputs
-        if isinstance(weight, Tensor) and not (PAIR_PRODUCT and weight.itemsize == 2):
-            packed = store.take((self.matrices * self.count, self.depth, WIDTH), weight.dtype)
-            self.packed = Tagged(packed, str(weight.dtype))
-            self._pack(_pack_floats, [weight], self.inputs)
-            return
-        bits, self.group = weight.bits if isinstance(weight, Quantized) else 16, _group(weight) or 0
-        self.depth = -(-self.inputs // self.group) * self.group
-        vectors = self.depth * bits // 32 + self.depth // self.group
-        self.packed = Tagged(
-            store.take((self.matrices * self.count, vectors, WIDTH), torch.int32), f"fixed{bits}"
-        )
-        if isinstance(weight, Quantized):
-            codes = (
-                functional.pad(weight.codes, (0, spare))
-                if (spare := self.depth - self.inputs)
-                else weight.codes
-            )
-            self._pack(
-                _pack_codes,
-                [codes, weight.scales, weight.zeros],
-                self.inputs,
-                self.group,
-                weight.group,
-            )
-        else:
-            wide = torch.empty(launch.threads, self.inputs, dtype=torch.float32)
-            rounded = torch.empty(
-                launch.threads * WIDTH, row_words(self.inputs, self.group), dtype=torch.int32
-            )
-            self._pack(_pack_rounded, [weight], self.inputs, self.group, vectors, wide, rounded)
+    packed: Tagged
 
-    def rows(self, tokens: Tensor, first: int) -> Tensor:
+    def __init__(self, launch: Launcher, store: WeightStore, weight: Tensor | Quantized) -> None:
+        self._launch = launch
+        self.matrices, self.outputs, self.inputs = (1, *weight.shape)[-3:]
+        self.count = ceil_div(self.outputs, WIDTH)
+        """The panels of each matrix."""
+        self.group_size = 0
+        """0 for panels of floats."""
+
+        if isinstance(weight, Quantized):
+            self._allocate_integers(store, weight, weight.bits)
+            self._pack_codes(weight)
+        elif PAIR_PRODUCT and weight.itemsize == 2:
+            self._allocate_integers(store, weight, 16)
+            self._pack_rounded(weight)
+        else:
+            self._pack_floats(weight, store.take(self._shape(self.inputs), weight.dtype))
+
+    @property
+    def depth(self) -> int:
+        """The inputs, padded to whole groups."""
+        unit = self.group_size or 1
+        return ceil_div(self.inputs, unit) * unit
+
+    def rows(self, tokens: Tensor, first_token: int) -> Tensor:
+        """The rows of a table that starts at `first_token`, and zeros for tokens that it lacks."""
         out = torch.empty(len(tokens), self.inputs, dtype=torch.float32)
         self._launch(
             _look_up,
             out,
             tokens,
-            first,
-            self.outputs,
+            first_token,
             self.packed,
+            self.outputs,
             self.inputs,
-            self.group,
+            self.group_size,
             rows=len(tokens),
         )
         return out
 
-    def _pack(self, kernel: Kernel, sources: list[Tensor], *rest: Argument) -> None:
-        stacks = (source.contiguous().view(self.matrices, self.outputs, -1) for source in sources)
-        for panels, *matrix in zip(
-            torch.split(self.packed.tensor, self.count), *stacks, strict=True
-        ):
-            target = Tagged(panels, self.packed.element)
-            self._launch(kernel, target, *matrix, *rest, rows=self.outputs, rows_per_task=WIDTH)
+    def _shape(self, vectors: int) -> tuple[int, int, int]:
+        return self.matrices * self.count, vectors, WIDTH
+
+    def _allocate_integers(self, store: WeightStore, weight: Tensor | Quantized, bits: int) -> None:
+        self.group_size = _group_size(weight) or 0
+        headers = self.depth // self.group_size
+        words = self.depth * bits // 32
+        self.packed = Tagged(store.take(self._shape(headers + words), torch.int32), f"fixed{bits}")
+
+    def _pack_floats(self, weight: Tensor, packed: Tensor) -> None:
+        self.packed = Tagged(packed, str(weight.dtype))
+        for index, matrix in enumerate(self._as_stack(weight)):
+            self._pack(_pack_floats, index, matrix, self.inputs)
+
+    def _pack_rounded(self, weight: Tensor) -> None:
+        threads = self._launch.threads
+        words = row_words(self.inputs, self.group_size)
+        scratch = _Scratch(
+            floats=torch.empty(threads, self.inputs, dtype=torch.float32),
+            rounded=torch.empty(threads * WIDTH, words, dtype=torch.int32),
+        )
+        for index, matrix in enumerate(self._as_stack(weight)):
+            self._pack(_pack_rounded, index, matrix, self.inputs, self.group_size, scratch)
+
+    def _pack_codes(self, weight: Quantized) -> None:
+        padding = self.depth - self.inputs
+        codes = functional.pad(weight.codes, (0, padding)) if padding else weight.codes
+        stacks = [self._as_stack(each) for each in (codes, weight.scales, weight.zeros)]
+        for index, (codes, scales, zeros) in enumerate(zip(*stacks, strict=True)):
+            matrix = _Codes(codes, scales, zeros, weight.group)
+            self._pack(_pack_codes, index, matrix, self.inputs, self.group_size)
+
+    def _as_stack(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous().view(self.matrices, self.outputs, -1)
+
+    def _pack(self, kernel: Kernel, matrix: int, *arguments: Argument) -> None:
+        """Run a packing kernel on one matrix, a panel to a task."""
+        panels = Tagged(self.packed.tensor[matrix * self.count :], self.packed.element)
+        self._launch(kernel, panels, *arguments, rows=self.outputs, rows_per_task=WIDTH)

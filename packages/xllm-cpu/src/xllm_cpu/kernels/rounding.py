@@ -1,82 +1,99 @@
-"""Rows of floats as groups of 16-bit integers, laid out as `jit.fixed` describes."""
+"""Rows of floats as groups of 16-bit integers, laid out as `jit.integer_tile` describes."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xllm_cpu.jit.compiler import function
-from xllm_cpu.jit.fixed import store_rounded
+from xllm_cpu.jit.compiler import ceil_div, function
+from xllm_cpu.jit.integer_tile import store_rounded
 from xllm_cpu.jit.language import Pointer
-from xllm_cpu.jit.pointers import as_floats, at
+from xllm_cpu.jit.pointers import as_floats
 from xllm_cpu.jit.vectors import fma, load_part, max_of, maximum, splat, sum_of
-from xllm_cpu.launcher import Launcher
+from xllm_cpu.kernels.heads import Heads, by_heads, head_at, head_count
+from xllm_cpu.launcher import Launcher, Task
 from xllm_cpu.machine import WIDTH
 
-# The longest that a group may be as a vector. By Cauchy-Schwarz, two such have a product that fits 32 bits.
-_LENGTH = 46_000.0
-_LARGEST = 32_767.0
-_LEAST_SCALE = 2.0**-100
+# By Cauchy-Schwarz, two groups of at most this Euclidean norm have a product that fits 32 bits.
+_LARGEST_NORM = 46_000.0
+_LARGEST_INTEGER = 32_767.0
+LEAST_SCALE = 2.0**-100
+
+_MANTISSA_MASK = 0x007FFFFF
+_EXPONENT_MASK = 0x7F800000
 
 
 @function
-def round_row(target: Pointer, row: Pointer, depth: int, group: int, by_twos: np.bool_) -> None:
-    """With scales that are powers of two, all but the smallest 16-bit floats stay exact."""
-    groups, words = (depth + group - 1) // group, group // 2 + 1
-    for g in range(groups):
-        source, count = row + g * group, min(group, depth - g * group)
-        squares, peaks, total = splat(0.0), splat(0.0), splat(0.0)
-        for i in range(0, count, WIDTH):
-            value = load_part(source + i, count - i)
-            squares, peaks = fma(value, value, squares), maximum(value * value, peaks)
-        by_length = math.sqrt(sum_of(squares)) / _LENGTH  # NaN if any is, and stays so
-        least = math.sqrt(max_of(peaks)) / _LARGEST + _LEAST_SCALE
-        scale = np.float32(least if by_length < least else by_length)
-        if by_twos and math.isfinite(scale):
-            scale = np.uint32(np.float32(scale).view(np.uint32) + 0x7FFFFF & 0x7F800000).view(
-                np.float32
-            )
-        for i in range(0, group, WIDTH):
-            value = load_part(source + i, count - i) * (1.0 / scale)
-            total = total + store_rounded(target + g * words + 1 + i // 2, value)
-        as_floats(target)[g * words], as_floats(target)[groups * words + g] = (
-            scale,
-            sum_of(total) * scale,
-        )
+def _group_scale(values: Pointer, count: int) -> np.float32:
+    """The least scale under which a group's integers and its norm stay within their bounds."""
+    squares = splat(0.0)
+    largest_squares = splat(0.0)
+    for i in range(0, count, WIDTH):
+        value = load_part(values + i, count - i)
+        squares = fma(value, value, squares)
+        largest_squares = maximum(value * value, largest_squares)
+
+    by_norm = math.sqrt(sum_of(squares)) / _LARGEST_NORM  # NaN if any value is, and stays so
+    by_peak = math.sqrt(max_of(largest_squares)) / _LARGEST_INTEGER + LEAST_SCALE
+    return np.float32(by_peak if by_norm < by_peak else by_norm)
 
 
-def _round(arguments: Any, start: int, stop: int, head: int, thread: int) -> None:
-    out, out_step, x, x_step, depth, group = arguments[0]
-    for row in range(start, stop):
-        round_row(
-            at(out, row) + head * out_step,
-            at(x, row) + head * x_step,
-            depth,
-            group,
-            np.bool_(False),
-        )
+@function
+def _up_to_power_of_two(scale: np.float32) -> np.float32:
+    bits = np.float32(scale).view(np.uint32)
+    return np.uint32((bits + _MANTISSA_MASK) & _EXPONENT_MASK).view(np.float32)
 
 
-def row_words(depth: int, group: int) -> int:
-    return -(-depth // group) * (group // 2 + 2)
+@function
+def round_row(
+    target: Pointer, row: Pointer, width: int, group_size: int, powers_of_two: np.bool_
+) -> None:
+    """With scales that are `powers_of_two`, all but a group's smallest 16-bit floats stay exact."""
+    groups = ceil_div(width, group_size)
+    group_words = 1 + group_size // 2
+    group_sums = as_floats(target) + groups * group_words
+
+    for group in range(groups):
+        values = row + group * group_size
+        count = min(group_size, width - group * group_size)
+        scale = _group_scale(values, count)
+        if powers_of_two and math.isfinite(scale):
+            scale = _up_to_power_of_two(scale)
+
+        words = target + group * group_words
+        total = splat(0.0)
+        for i in range(0, group_size, WIDTH):
+            scaled = load_part(values + i, count - i) * (1.0 / scale)
+            total = total + store_rounded(words + 1 + i // 2, scaled)
+        as_floats(words)[0] = scale
+        group_sums[group] = sum_of(total) * scale
 
 
-def round_rows(launch: Launcher, x: Tensor, group: int) -> Tensor:
-    """Of `[rows, depth]` or `[rows, heads, depth]`."""
-    depth, heads = x.shape[-1], x.shape[1] if x.ndim == 3 else 1
-    out = torch.empty(*x.shape[:-1], row_words(depth, group), dtype=torch.int32)
+def _round_activations(task: Task, out: Heads, x: Heads, width: int, group_size: int) -> None:
+    head = task.column
+    for row in range(task.start, task.stop):
+        target = head_at(out, row, head)
+        round_row(target, head_at(x, row, head), width, group_size, np.bool_(False))
+
+
+def row_words(width: int, group_size: int) -> int:
+    """The 32-bit words of a rounded row. Each group has its integers, a scale and a sum."""
+    return ceil_div(width, group_size) * (group_size // 2 + 2)
+
+
+def round_rows(launch: Launcher, x: Tensor, group_size: int) -> Tensor:
+    """Round activations of `[rows, width]` or `[rows, heads, width]`."""
+    width = x.shape[-1]
+    out = torch.empty(*x.shape[:-1], row_words(width, group_size), dtype=torch.int32)
     launch(
-        _round,
-        out,
-        out.stride(1),
-        x,
-        x.stride(1),
-        depth,
-        group,
+        _round_activations,
+        by_heads(out),
+        by_heads(x),
+        width,
+        group_size,
         rows=len(x),
         rows_per_task=4,
-        columns=heads,
+        columns=head_count(x),
     )
     return out

@@ -1,7 +1,7 @@
-"""Routing to experts."""
+"""Top-k routing to experts: choose, sort the rows by expert, and combine the results."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,146 +11,203 @@ from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import fma, load_part, splat, store_part
-from xllm_cpu.launcher import ALL_ROWS, Launcher
+from xllm_cpu.launcher import ALL_ROWS, Launcher, Task
 from xllm_cpu.machine import WIDTH
 
 
+class _Spec(NamedTuple):
+    """A `RouterSpec` in numbers."""
+
+    experts: int
+    chosen: int
+    softmax: int
+    normalize: int
+    scale: float
+    groups: int
+    chosen_groups: int
+    group_judges: int
+    first_held: int
+    held: int
+
+
+class Routes(NamedTuple):
+    """Where each token's copies went, and what their results weigh. Both are `[rows, chosen]`."""
+
+    destinations: Pointer
+    """First the experts, and after the sort the rows among the sorted copies."""
+    weights: Pointer
+
+
 @function
-def _first_best(values: Pointer, count: int) -> int:
+def _argmax(values: Pointer, count: int) -> int:
+    """The first of the largest."""
     best = 0
     for i in range(1, count):
-        best = i if values[i] > values[best] else best
+        if values[i] > values[best]:
+            best = i
     return best
 
 
 @function
-def _drop_groups(
-    merits: Pointer, totals: Pointer, groups: int, size: int, judges: int, kept: int
-) -> None:
-    """Rule out the experts of all but the `kept` best groups, each judged by its one or two best."""
-    for group in range(groups):
-        first = second = -math.inf
+def _softmax(out: Pointer, logits: Pointer, count: int) -> None:
+    peak = logits[_argmax(logits, count)]
+    total = 0.0
+    for i in range(count):
+        out[i] = math.exp(logits[i] - peak)
+        total += out[i]
+    for i in range(count):
+        out[i] /= total
+
+
+@function
+def _sigmoid(out: Pointer, logits: Pointer, count: int) -> None:
+    for i in range(count):
+        out[i] = 1.0 / (1.0 + math.exp(-logits[i]))
+
+
+@function
+def _drop_worst_groups(biased_scores: Pointer, scratch: Pointer, spec: _Spec) -> None:
+    """Group-limited routing: rule out all but the best groups, judged by their best one or two."""
+    size = spec.experts // spec.groups
+    negated_scores = scratch
+    for group in range(spec.groups):
+        best = -math.inf
+        second = -math.inf
         for i in range(group * size, (group + 1) * size):
-            first, second = max(first, merits[i]), max(second, min(first, merits[i]))
-        totals[group] = -(first + second if judges == 2 else first)
-    for _ in range(groups - kept):
-        worst = _first_best(totals, groups)
-        totals[worst] = -math.inf
+            second = max(second, min(best, biased_scores[i]))
+            best = max(best, biased_scores[i])
+        negated_scores[group] = -(best + second if spec.group_judges == 2 else best)
+
+    for _ in range(spec.groups - spec.chosen_groups):
+        worst = _argmax(negated_scores, spec.groups)
+        negated_scores[worst] = -math.inf
         for i in range(worst * size, (worst + 1) * size):
-            merits[i] = -math.inf
+            biased_scores[i] = -math.inf
 
 
-def _choose(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    choices, weights, logits, bias, scratch, experts, chosen, softmax, normalize, scale = arguments[
-        0
-    ][:10]
-    groups, judges, kept, first_held, held = arguments[0][10:]
-    scores, merits = at(scratch, thread), at(scratch, thread) + experts
-    for row in range(start, stop):
-        values, total = at(logits, row), 0.0
-        peak = values[_first_best(values, experts)]
-        for i in range(experts):
-            scores[i] = (
-                math.exp(values[i] - peak) if softmax else 1.0 / (1.0 + math.exp(-values[i]))
-            )
-            total += scores[i]
-        for i in range(experts):
-            scores[i] /= total if softmax else 1.0
-            merits[i] = scores[i] + bias[i]
-        _drop_groups(merits, merits + experts, groups, experts // groups, judges, kept)
+def _choose(
+    task: Task, routes: Routes, logits: Pointer, bias: Pointer, scratch: Pointer, spec: _Spec
+) -> None:
+    scores = at(scratch, task.thread)
+    biased_scores = scores + spec.experts
+
+    for row in range(task.start, task.stop):
+        if spec.softmax:
+            _softmax(scores, at(logits, row), spec.experts)
+        else:
+            _sigmoid(scores, at(logits, row), spec.experts)
+        for i in range(spec.experts):
+            biased_scores[i] = scores[i] + bias[i]
+        _drop_worst_groups(biased_scores, biased_scores + spec.experts, spec)
+
+        choices = at(routes.destinations, row)
         total = 1e-20
-        for k in range(chosen):
-            best = _first_best(merits, experts)
-            at(choices, row)[k], merits[best] = best, -math.inf
+        for k in range(spec.chosen):
+            best = _argmax(biased_scores, spec.experts)
+            choices[k] = best
+            biased_scores[best] = -math.inf
             total += scores[best]
-        for k in range(chosen):
-            expert = at(choices, row)[k]
-            at(choices, row)[k] = own = (
-                expert - first_held
-            ) % experts  # the experts on this device come first
-            at(weights, row)[k] = (
-                scores[expert] * (scale / total if normalize else scale) if own < held else 0.0
-            )
+
+        factor = spec.scale / total if spec.normalize else spec.scale
+        for k in range(spec.chosen):
+            expert = choices[k]
+            local = (expert - spec.first_held) % spec.experts  # this device's experts come first
+            choices[k] = local
+            at(routes.weights, row)[k] = scores[expert] * factor if local < spec.held else 0.0
 
 
-def _sort(arguments: Any, start: int, rows: int, column: int, thread: int) -> None:
-    """A counting sort, which turns each choice of an expert into a place among the sorted rows."""
-    choices, counts, ends, experts, chosen = arguments[0]
-    for i in range(experts):
-        counts[i] = 0
-    for i in range(rows * chosen):
+def _sort(task: Task, choices: Pointer, counts: Pointer, next_rows: Pointer, spec: _Spec) -> None:
+    """A counting sort, which turns each choice of an expert into a row among the sorted copies."""
+    copies = task.stop * spec.chosen
+    for expert in range(spec.experts):
+        counts[expert] = 0
+    for i in range(copies):
         counts[choices[i]] += 1
-    for i in range(experts):
-        ends[i] = ends[i - 1] + counts[i - 1] if i else 0
-    for i in range(rows * chosen):
+
+    first_row = 0
+    for expert in range(spec.experts):
+        next_rows[expert] = first_row
+        first_row += counts[expert]
+
+    for i in range(copies):
         expert = choices[i]
-        choices[i] = ends[expert]
-        ends[expert] += 1
+        choices[i] = next_rows[expert]
+        next_rows[expert] += 1
 
 
-def _spread(arguments: Any, start: int, stop: int, k: int, thread: int) -> None:
-    out, x, places, width = arguments[0]
-    for row in range(start, stop):
+def _scatter(task: Task, out: Pointer, x: Pointer, destinations: Pointer, width: int) -> None:
+    for row in range(task.start, task.stop):
+        target = at(out, at(destinations, row)[task.column])
         for i in range(0, width, WIDTH):
-            store_part(
-                at(out, at(places, row)[k]) + i, load_part(at(x, row) + i, width - i), width - i
-            )
+            count = width - i
+            store_part(target + i, load_part(at(x, row) + i, count), count)
 
 
-def _combine(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-    out, y, places, weights, chosen, width = arguments[0]
-    for row in range(start, stop):
+def _combine(task: Task, out: Pointer, y: Pointer, routes: Routes, chosen: int, width: int) -> None:
+    for row in range(task.start, task.stop):
+        sources = at(routes.destinations, row)
+        weights = at(routes.weights, row)
         for i in range(0, width, WIDTH):
+            count = width - i
             total = splat(0.0)
             for k in range(chosen):
-                if at(weights, row)[k] != 0:
-                    total = fma(
-                        load_part(at(y, at(places, row)[k]) + i, width - i),
-                        at(weights, row)[k],
-                        total,
-                    )
-            store_part(at(out, row) + i, total, width - i)
+                if weights[k] != 0:  # else the expert is on another device, and left no result
+                    total = fma(load_part(at(y, sources[k]) + i, count), weights[k], total)
+            store_part(at(out, row) + i, total, count)
 
 
-class Routes:
+class TopKRouter:
+    """The router of one layer's experts."""
+
     def __init__(self, launch: Launcher, spec: RouterSpec, bias: Tensor) -> None:
-        self._launch, self._spec, self._bias = launch, spec, bias.clone()
-        self._scratch = torch.empty(launch.threads, 3 * spec.experts + WIDTH, dtype=torch.float32)
-        self._counts, self._ends = torch.zeros(2, spec.experts, dtype=torch.int32)
+        held = spec.held or range(spec.experts)
+        self._launch = launch
+        self._bias = bias.clone()
+        self._spec = _Spec(
+            experts=spec.experts,
+            chosen=spec.chosen,
+            softmax=spec.scoring == "softmax",
+            normalize=spec.normalize,
+            scale=float(spec.scale),
+            groups=spec.groups,
+            chosen_groups=spec.chosen_groups,
+            group_judges=spec.group_judges,
+            first_held=held.start,
+            held=len(held),
+        )
 
-    def dispatch(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
-        spec, (rows, width) = self._spec, x.shape
-        places, weights = (
-            torch.empty(rows, spec.chosen, dtype=dtype) for dtype in (torch.int32, torch.float32)
-        )
-        data = places, weights, logits, self._bias, self._scratch, spec.experts, spec.chosen
-        scoring = spec.scoring == "softmax", spec.normalize, float(spec.scale)
-        held, groups = (
-            spec.held or range(spec.experts),
-            (spec.groups, spec.group_judges, spec.chosen_groups),
-        )
-        self._launch(
-            _choose, *data, *scoring, *groups, held.start, len(held), rows=rows, rows_per_task=4
-        )
-        self._launch(
+        # For each thread: the scores, the biased scores and the groups' scores.
+        self._scratch = torch.empty(launch.threads, 3 * spec.experts + WIDTH, dtype=torch.float32)
+        self._counts = torch.zeros(spec.experts, dtype=torch.int32)
+        self._next_rows = torch.zeros(spec.experts, dtype=torch.int32)
+
+    def dispatch(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Routes]:
+        launch = self._launch
+        spec = self._spec
+        rows, width = x.shape
+        destinations = torch.empty(rows, spec.chosen, dtype=torch.int32)
+        routes = Routes(destinations, torch.empty(rows, spec.chosen, dtype=torch.float32))
+
+        launch(_choose, routes, logits, self._bias, self._scratch, spec, rows=rows, rows_per_task=4)
+        launch(
             _sort,
-            places,
+            destinations,
             self._counts,
-            self._ends,
-            spec.experts,
-            spec.chosen,
+            self._next_rows,
+            spec,
             rows=rows,
             rows_per_task=ALL_ROWS,
         )
-        out = torch.empty(rows * spec.chosen, width, dtype=torch.float32)
-        self._launch(
-            _spread, out, x, places, width, rows=rows, rows_per_task=16, columns=spec.chosen
-        )
-        return out, self._counts[: len(held)], (places, weights)
 
-    def combine(self, y: Tensor, routes: tuple[Tensor, Tensor]) -> Tensor:
-        out = torch.empty(len(routes[0]), y.shape[1], dtype=torch.float32)
-        self._launch(
-            _combine, out, y, *routes, self._spec.chosen, y.shape[1], rows=len(out), rows_per_task=4
+        out = torch.empty(rows * spec.chosen, width, dtype=torch.float32)
+        launch(
+            _scatter, out, x, destinations, width, rows=rows, rows_per_task=16, columns=spec.chosen
         )
+        return out, self._counts[: spec.held], routes
+
+    def combine(self, y: Tensor, routes: Routes) -> Tensor:
+        rows, chosen = routes.weights.shape
+        width = y.shape[1]
+        out = torch.empty(rows, width, dtype=torch.float32)
+        self._launch(_combine, out, y, routes, chosen, width, rows=rows, rows_per_task=4)
         return out

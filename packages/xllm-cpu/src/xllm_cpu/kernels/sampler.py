@@ -1,159 +1,221 @@
-"""Sampling and logprobs, a row to a task."""
+"""Sampling and logprobs, a row to a task. `SampleBatch` defines what each setting means."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xllm.backend import SampleBatch, Sampled
+from xllm.backend import SampleBatch, Sampled, ceil_div
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import exp, load, load_part, splat, store, sum_of, where_bits
-from xllm_cpu.kernels.selection import LOWEST, cut, gather, kth_largest, largest
-from xllm_cpu.launcher import Launcher
+from xllm_cpu.kernels.selection import (
+    LOWEST,
+    Candidates,
+    keep_at_least,
+    kth_largest,
+    largest,
+    sorted_top,
+    threshold,
+)
+from xllm_cpu.launcher import Launcher, Task
 from xllm_cpu.machine import WIDTH
+
+_NO_TOKEN = -1
+_LOW_32_BITS = 0xFFFFFFFF
+
+
+class _Settings(NamedTuple):
+    """Each row's sampling settings."""
+
+    forced: Pointer
+    temperature: Pointer
+    top_k: Pointer
+    top_p: Pointer
+    min_p: Pointer
+    key: Pointer
+    logprobs: Pointer
+
+
+class _Edits(NamedTuple):
+    """The rows' penalties, logit biases and grammar masks."""
+
+    starts: Pointer
+    tokens: Pointer
+    scales: Pointer
+    shifts: Pointer
+    mask_rows: Pointer
+    masks: Pointer
+
+
+class _Scratch(NamedTuple):
+    """Rows as long as the vocabulary, for each thread."""
+
+    logits: Pointer
+    kept_logits: Pointer
+    kept_tokens: Pointer
 
 
 @function
-def _weigh(values: Pointer, count: int, peak: float, temperature: float, weights: Pointer) -> float:
-    """Unnormalised probabilities, and their sum."""
+def _exponentiate(
+    out: Pointer, logits: Pointer, count: int, peak: float, temperature: float
+) -> float:
+    """Store unnormalised probabilities, and return their sum."""
     total = splat(0.0)
     for i in range(0, count, WIDTH):
-        weight = exp((load(values + i) - peak) * (1.0 / temperature))
-        store(weights + i, weight)
+        weight = exp((load(logits + i) - peak) * (1.0 / temperature))
+        store(out + i, weight)
         total = total + weight
     return float(sum_of(total))
 
 
 @function
-def _mix(z: int) -> int:
-    z &= 0xFFFFFFFF
-    z = (z ^ z >> 16) * 0x85EBCA6B & 0xFFFFFFFF
-    z = (z ^ z >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
-    return z ^ z >> 16
+def _hash(z: int) -> int:
+    """MurmurHash3's 32-bit finaliser."""
+    z &= _LOW_32_BITS
+    z = ((z ^ (z >> 16)) * 0x85EBCA6B) & _LOW_32_BITS
+    z = ((z ^ (z >> 13)) * 0xC2B2AE35) & _LOW_32_BITS
+    return z ^ (z >> 16)
 
 
 @function
-def _draw(values: Pointer, vocab: int, kept: Pointer, tokens: Pointer, settings: Any) -> int:
-    """Overwrites `values`."""
-    temperature, top_k, top_p, min_p, key = settings
-    peak = largest(values, vocab)
-    if not math.isfinite(peak):
-        return -1
-    if temperature == 0:
-        gather(values, vocab, peak, kept, tokens)
-        return int(tokens[0])
-    bound = kth_largest(values, vocab, top_k, kept, tokens) if 0 < top_k < vocab else LOWEST
-    count, weights = gather(values, vocab, bound, kept, tokens), values
-    total = _weigh(kept, count, peak, float(temperature), weights)
-    if top_p < 1:
-        bound = cut(kept, weights, np.bool_(True), count, top_p * total)
-    choice, earliest = -1, 1e300
+def _race(
+    kept: Candidates, weights: Pointer, count: int, bound: float, min_p: float, key: Pointer
+) -> int:
+    """The Gumbel trick, as an exponential race: the token with the least wait wins."""
+    winner = _NO_TOKEN
+    least_wait = 1e300
     for i in range(count):
-        if kept[i] >= bound and weights[i] >= min_p:
-            u = (_mix(_mix(tokens[i] + key[0]) ^ key[1]) + 0.5) / 2.0**32
-            if u < earliest * weights[i]:  # the logarithm is larger still, so few tokens need it
-                wait = -math.log1p(-u) / weights[i]
-                if wait < earliest:
-                    choice, earliest = tokens[i], wait
-    return choice
+        if kept.values[i] >= bound and weights[i] >= min_p:
+            noise = _hash(_hash(kept.indices[i] + key[0]) ^ key[1])
+            uniform = (noise + 0.5) / 2.0**32
+            if uniform < least_wait * weights[i]:  # the logarithm is larger still, so few need it
+                wait = -math.log1p(-uniform) / weights[i]
+                if wait < least_wait:
+                    winner = kept.indices[i]
+                    least_wait = wait
+    return winner
 
 
 @function
-def _rank(values: Pointer, vocab: int, top: int, kept: Pointer, tokens: Pointer) -> int:
-    """Leave the `top` largest values in order at the start of `kept`, if there are as many."""
-    count = gather(values, vocab, kth_largest(values, vocab, top, kept, tokens), kept, tokens)
-    for i in range(1, count):
-        value, token, place = kept[i], tokens[i], min(i, top)
-        while place and kept[place - 1] < value:
-            kept[place], tokens[place] = kept[place - 1], tokens[place - 1]
-            place -= 1
-        kept[place], tokens[place] = value, token
-    return min(count, top)
+def _draw(logits: Pointer, vocab: int, kept: Candidates, settings: _Settings, row: int) -> int:
+    """Draw a token. This overwrites `logits`."""
+    peak = largest(logits, vocab)
+    if not math.isfinite(peak):
+        return _NO_TOKEN
+    temperature = settings.temperature[row]
+    if temperature == 0:
+        keep_at_least(logits, vocab, peak, kept)
+        return int(kept.indices[0])
+
+    top_k = settings.top_k[row]
+    bound = kth_largest(logits, vocab, top_k, kept) if 0 < top_k < vocab else LOWEST
+    count = keep_at_least(logits, vocab, bound, kept)
+
+    weights = logits
+    total = _exponentiate(weights, kept.values, count, peak, float(temperature))
+    top_p = settings.top_p[row]
+    if top_p < 1:
+        bound = threshold(kept.values, weights, np.bool_(True), count, top_p * total)
+    return _race(kept, weights, count, bound, settings.min_p[row], at(settings.key, row))
 
 
-def _sample(arguments: Any, row: int, stop: int, column: int, thread: int) -> None:
-    chosen, logprobs, top_tokens, top_logprobs, logits, vocab, all_values, all_kept, all_tokens = (
-        arguments[0][:9]
-    )
-    forced, temperature, top_k, top_p, min_p, key, wanted = arguments[0][9:16]
-    starts, edited, scales, shifts, mask_rows, masks = arguments[0][16:]
-    logits, values, kept, tokens = (
-        at(logits, row),
-        at(all_values, thread),
-        at(all_kept, thread),
-        at(all_tokens, thread),
-    )
+@function
+def _edit(logits: Pointer, vocab: int, edits: _Edits, row: int) -> None:
+    for i in range(edits.starts[row], edits.starts[row + 1]):
+        token = edits.tokens[i]
+        logit = logits[token]
+        penalized = logit / edits.scales[i] if logit > 0 else logit * edits.scales[i]
+        logits[token] = penalized + edits.shifts[i]
+
+    if edits.mask_rows[row] >= 0:
+        mask = at(edits.masks, edits.mask_rows[row])
+        for i in range(0, vocab, WIDTH):
+            allowed = mask[i // 32] >> (i % 32)
+            store(logits + i, where_bits(allowed, load(logits + i), -math.inf))
+
+
+def _sample(
+    task: Task,
+    out: Sampled,
+    all_logits: Pointer,
+    vocab: int,
+    settings: _Settings,
+    edits: _Edits,
+    scratch: _Scratch,
+) -> None:
+    row = task.start
+    unedited = at(all_logits, row)
+    logits = at(scratch.logits, task.thread)
+    kept = Candidates(at(scratch.kept_logits, task.thread), at(scratch.kept_tokens, task.thread))
     for i in range(0, vocab, WIDTH):
-        store(values + i, load_part(logits + i, vocab - i))
-    store(values + vocab, -math.inf)
+        store(logits + i, load_part(unedited + i, vocab - i))
+    store(logits + vocab, -math.inf)
 
     log_total = 0.0
-    if wanted[row] >= 0:
-        peak = largest(values, vocab)
-        log_total = peak + math.log(_weigh(values, vocab, peak, 1.0, kept))
-        for i in range(_rank(values, vocab, wanted[row], kept, tokens) if wanted[row] else 0):
-            at(top_tokens, row)[i], at(top_logprobs, row)[i] = tokens[i], kept[i] - log_total
-    for i in range(starts[row], starts[row + 1]):
-        value = values[edited[i]]
-        values[edited[i]] = (value / scales[i] if value > 0 else value * scales[i]) + shifts[i]
-    for i in range(0, vocab if mask_rows[row] >= 0 else 0, WIDTH):
-        store(
-            values + i,
-            where_bits(at(masks, mask_rows[row])[i // 32] >> i % 32, load(values + i), -math.inf),
-        )
+    top = settings.logprobs[row]
+    if top >= 0:
+        peak = largest(logits, vocab)
+        log_total = peak + math.log(_exponentiate(kept.values, logits, vocab, peak, 1.0))
+    if top > 0:
+        for i in range(sorted_top(logits, vocab, top, kept)):
+            at(out.top_tokens, row)[i] = kept.indices[i]
+            at(out.top_logprobs, row)[i] = kept.values[i] - log_total
 
-    token = forced[row]
+    _edit(logits, vocab, edits, row)
+    token = settings.forced[row]
     if not math.isfinite(log_total):
-        token = -1
+        token = _NO_TOKEN
     elif token < 0:
-        token = _draw(
-            values,
-            vocab,
-            kept,
-            tokens,
-            (temperature[row], top_k[row], top_p[row], min_p[row], at(key, row)),
-        )
-    chosen[row], logprobs[row] = token, logits[max(token, 0)] - log_total
+        token = _draw(logits, vocab, kept, settings, row)
+    out.tokens[row] = token
+    out.logprobs[row] = unedited[max(token, 0)] - log_total
 
 
 class RowSampler:
+    """The sampler. Each row's result depends on nothing but that row."""
+
     def __init__(self, launch: Launcher, vocab_size: int) -> None:
-        self._launch, self._vocab = launch, vocab_size
-        shape = launch.threads, -(-vocab_size // WIDTH) * WIDTH + 2 * WIDTH
-        self._scratch = [
-            torch.zeros(shape, dtype=dtype) for dtype in (torch.float32, torch.float32, torch.int32)
-        ]
+        self._launch = launch
+        self._vocab_size = vocab_size
+
+        padded = (ceil_div(vocab_size, WIDTH) + 2) * WIDTH
+        self._scratch = _Scratch(
+            logits=torch.zeros(launch.threads, padded, dtype=torch.float32),
+            kept_logits=torch.zeros(launch.threads, padded, dtype=torch.float32),
+            kept_tokens=torch.zeros(launch.threads, padded, dtype=torch.int32),
+        )
 
     def __call__(self, logits: Tensor, batch: SampleBatch) -> Sampled:
-        rows, top = len(logits), max(batch.most_logprobs, 0)
+        rows = len(logits)
+        top = max(batch.most_logprobs, 0)
         out = Sampled(
-            torch.empty(rows, dtype=torch.int32),
-            torch.empty(rows, dtype=torch.float32),
-            torch.zeros(rows, top, dtype=torch.int32),
-            torch.zeros(rows, top, dtype=torch.float32),
+            tokens=torch.empty(rows, dtype=torch.int32),
+            logprobs=torch.empty(rows, dtype=torch.float32),
+            top_tokens=torch.zeros(rows, top, dtype=torch.int32),
+            top_logprobs=torch.zeros(rows, top, dtype=torch.float32),
         )
-        settings = (
-            batch.forced,
-            batch.temperature,
-            batch.top_k,
-            batch.top_p,
-            batch.min_p,
-            batch.key,
-            batch.logprobs,
+        settings = _Settings(
+            forced=batch.forced,
+            temperature=batch.temperature,
+            top_k=batch.top_k,
+            top_p=batch.top_p,
+            min_p=batch.min_p,
+            key=batch.key,
+            logprobs=batch.logprobs,
         )
-        edits = (
-            batch.edit_starts,
-            batch.edit_tokens,
-            batch.edit_scales,
-            batch.edit_shifts,
-            batch.mask_rows,
-            batch.masks,
+        edits = _Edits(
+            starts=batch.edit_starts,
+            tokens=batch.edit_tokens,
+            scales=batch.edit_scales,
+            shifts=batch.edit_shifts,
+            mask_rows=batch.mask_rows,
+            masks=batch.masks,
         )
         self._launch(
-            _sample, *out, logits, self._vocab, *self._scratch, *settings, *edits, rows=rows
+            _sample, out, logits, self._vocab_size, settings, edits, self._scratch, rows=rows
         )
         return out
