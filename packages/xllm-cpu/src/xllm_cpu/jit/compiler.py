@@ -1,7 +1,8 @@
-"""Compile for the host, once per machine."""
+"""Compiling with numba for the host, once for each machine."""
 
 import hashlib
-import threading
+import pickle
+import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -9,16 +10,17 @@ from typing import Any, TypeVar, cast
 
 import llvmlite
 import numba
-import platformdirs
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from xllm import backend
 from xllm_cpu import machine
+from xllm_cpu.jit.disk_cache import DiskCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_config_lock = threading.Lock()
 
 
 def function(body: F) -> F:
@@ -39,31 +41,44 @@ ceil_div: Callable[[int, int], int] = register_jitable(**_OPTIONS)(backend.ceil_
 """The plugin API's, made callable in kernels too."""
 
 
-@cache
-def native(body: Callable[..., None], *arguments: Any) -> int:
-    """The address of a C function with these argument types, from the disk cache if it is there."""
-    with _config_lock:
-        # numba has no cache folder per function; it reads this one when a function is declared.
-        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
-        try:
-            return numba.cfunc(numba.void(*arguments), cache=True, **_OPTIONS)(body).address
-        finally:
-            numba.config.CACHE_DIR = theirs
+def _version() -> str:
+    """All that shapes a kernel's machine code: the CPU, the compilers and this package's source."""
+    source = hashlib.sha256()
+    for path in sorted(Path(machine.__file__).parent.rglob("*.py*")):
+        if path.parent.name != "__pycache__":
+            source.update(path.read_bytes())
+
+    cpu = machine.CPU_NAME, machine.FEATURES, numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    tile = machine.WIDTH, machine.TILE_ROWS, machine.PAIR_PRODUCT
+    compilers = sys.platform, sys.version_info[:2], numba.__version__, llvmlite.__version__
+    return repr((cpu, tile, compilers, int(numba.config.OPT), source.hexdigest()))
+
+
+# The source is read now, beside its import: an upgrade may replace it under a running process.
+_disk_cache = DiskCache(_version())
+_libraries: list[Any] = []
+"""The loaded machine code, kept alive."""
 
 
 @cache
-def _cache_folder() -> Path:
-    """numba notices changes to a function's own file only, so the name covers all the others."""
-    facts = (
-        machine.CPU_NAME,
-        machine.FEATURES,
-        machine.WIDTH,
-        machine.TILE_ROWS,
-        machine.PAIR_PRODUCT,
-        numba.__version__,
-        llvmlite.__version__,
-    )
-    digest = hashlib.sha256(repr(facts).encode())
-    for source in sorted(Path(machine.__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return platformdirs.user_cache_path("xllm") / "cpu" / digest.hexdigest()[:16]
+def native(body: Callable[..., None], *argument_types: Any) -> int:
+    """The address of `body` as a C function, from the disk cache if it is there.
+
+    numba's own cache is not used: it trusts its files, and needs a folder that it can write to.
+    """
+    key = f"{body.__module__}.{body.__qualname__}{argument_types}"
+    with global_compiler_lock:
+        payload = _disk_cache.read(key)
+        if payload is None:
+            compiled = numba.cfunc(numba.void(*argument_types), **_OPTIONS)(body)
+            symbol = compiled.native_name
+            library = compiled._library
+            _disk_cache.write(key, pickle.dumps((symbol, library.serialize_using_object_code())))
+        else:
+            symbol, object_code = pickle.loads(payload)
+            context = cpu_target.target_context
+            context.refresh()  # defines the runtime's symbols, which the code may refer to
+            library = context.codegen().unserialize_library(object_code)
+
+        _libraries.append(library)
+        return int(library.get_pointer_to_function(symbol))
