@@ -16,7 +16,8 @@ from attrs import frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm_cpu.jit.compiler import function, native
+from xllm_cpu.jit.atomics import invoke
+from xllm_cpu.jit.compiler import native
 from xllm_cpu.jit.language import PointerType
 from xllm_cpu.pool import LAUNCH_WORDS, Pool
 
@@ -69,7 +70,7 @@ class Launcher:
     ) -> None:
         words: list[int] = []
         kinds = tuple([_encode(argument, words) for argument in arguments])
-        launch = [_address(kernel, kinds), rows, rows_per_task, columns, *words]
+        launch = [rows, rows_per_task, columns, *_compile(kernel, kinds), *words]
         launch += [0] * (LAUNCH_WORDS - len(launch))
 
         if self._recording is None:
@@ -132,15 +133,18 @@ def _numba_type(kind: Hashable) -> Any:
     return PointerType(str(kind).removeprefix("torch."))
 
 
+def _trampoline(call: Any, start: int, stop: int, column: int, thread: int) -> None:
+    """What the pool runs for a task. `call` points at a launch's kernel and its arguments."""
+    kernel, arguments = call[0]
+    invoke(kernel, Task(start, stop, column, thread), arguments)
+
+
 @cache
-def _address(kernel: Kernel, kinds: tuple[Hashable, ...]) -> int:
-    """The address of the C function through which the pool runs a task of this kernel."""
-    body = function(kernel)
+def _compile(kernel: Kernel, kinds: tuple[Hashable, ...]) -> tuple[int, int]:
+    """The addresses of the trampoline and of the kernel, for arguments of these kinds."""
+    argument_types = [_numba_type(kind) for kind in kinds]
+    task_type = numba.typeof(Task(0, 0, 0, 0))
+    call_type = numba.types.Tuple([numba.int64, numba.types.Tuple(argument_types)])
 
-    def entry(arguments: Any, start: int, stop: int, column: int, thread: int) -> None:
-        body(Task(start, stop, column, thread), *arguments[0])
-
-    entry.__qualname__ = f"{kernel.__module__}.{kernel.__qualname__}"  # names its symbol and file
-    argument_types = numba.types.Tuple([_numba_type(kind) for kind in kinds])
-    task_types = [numba.int64] * len(Task._fields)
-    return native(entry, numba.types.CPointer(argument_types), *task_types)
+    trampoline = native(_trampoline, numba.types.CPointer(call_type), *task_type)
+    return trampoline, native(kernel, task_type, *argument_types)
