@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import weakref
 from functools import lru_cache
 
 import torch
@@ -20,11 +21,15 @@ _ALIGNMENT = 64
 
 def reserve(size: int, huge_pages: bool = True) -> Tensor:
     """A tensor of `size` bytes."""
+    return torch.frombuffer(_map(size, huge_pages), dtype=torch.uint8)
+
+
+def _map(size: int, huge_pages: bool) -> mmap.mmap:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the system may be built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    return memory
 
 
 @lru_cache(1024)
@@ -38,16 +43,22 @@ class WeightStore:
     """An allocator that puts weights end to end.
 
     Small weights then share huge pages, and a prefetch runs on from one weight into the next.
+    The store itself keeps no memory alive: a chunk goes with the last weight in it.
     """
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._chunk: weakref.ref[mmap.mmap] | None = None
+        self._used = 0
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
-            self._rest = reserve(max(size, _CHUNK_BYTES))
+        count = math.prod(shape)
+        size = count * dtype.itemsize
+        chunk = self._chunk() if self._chunk else None
+        if chunk is None or self._used + size > len(chunk):
+            chunk = _map(max(size, _CHUNK_BYTES), huge_pages=True)
+            self._chunk = weakref.ref(chunk)
+            self._used = 0
 
-        taken = self._rest[:size]
-        self._rest = self._rest[ceil_div(size, _ALIGNMENT) * _ALIGNMENT :]
-        return taken.view(dtype).view(shape)
+        taken = torch.frombuffer(chunk, dtype=dtype, count=count, offset=self._used)
+        self._used += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+        return taken.view(shape)

@@ -7,6 +7,7 @@ other, so one that the system has descheduled delays no more than the task that 
 """
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -160,6 +161,8 @@ class _Worker(threading.Thread):
             self._awake.set()
 
     def stop(self) -> None:
+        if not self.is_alive():  # as in a forked child, where the event's lock may be held forever
+            return
         self._stopping = True
         self._awake.set()
         if self is not threading.current_thread():
@@ -174,14 +177,20 @@ class Pool:
         self._jobs = 0
         self._counters = np.zeros(0, np.int64)
         self._lead = _without_gil(_lead)
+        self._start_workers()
 
+    def _start_workers(self) -> None:
+        self._process = os.getpid()
         self._control = np.zeros(_CONTROL_WORDS, np.int64)
-        self._control[_THREADS] = threads
-        self._workers = [_Worker(self._control, number) for number in range(1, threads)]
+        self._control[_THREADS] = self._threads
+        self._workers = [_Worker(self._control, number) for number in range(1, self._threads)]
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
 
     def run(self, tape: NDArray[np.int64], live_rows: int = 0) -> None:
+        if self._process != os.getpid():
+            self._start_workers()  # a forked child has none, though they may still count as busy
+
         counters = (self._threads + 1) * len(tape)
         if counters > len(self._counters):
             self._counters = np.empty(counters, np.int64)
