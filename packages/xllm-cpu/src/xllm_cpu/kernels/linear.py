@@ -1,5 +1,6 @@
 """Projections on packed weights: plain, for each head, for each expert, and the token table."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
@@ -92,13 +93,15 @@ def _reorder(task: Task, out: Pointer, x: Pointer, order: Pointer, width: int) -
             at(out, row)[i] = at(x, row)[order[i]]
 
 
-class _Product:
+class _Product(ABC):
     """What the projections share: packed weights, and the steps that ready the rows for them."""
 
     def __init__(self, launch: Launcher, store: WeightStore, weight: Tensor | Quantized) -> None:
         self._launch = launch
         self._order = weight.order if isinstance(weight, Quantized) else None
-        self._panels = panels = Panels(launch, store, weight)
+
+        panels = Panels(launch, store, weight)
+        self._panels = panels
         self._padded_outputs = panels.count * WIDTH
         self._weights = _Weights(
             packed=panels.packed,
@@ -108,26 +111,34 @@ class _Product:
             group_size=panels.group_size,
         )
 
-    def _in_weight_order(self, x: Tensor) -> Tensor:
-        inputs = self._panels.inputs
-        if x.shape[-1] != inputs:
+    @abstractmethod
+    def _multiply(self, out: Tensor, x: Tensor, counts: Tensor | None) -> None:
+        """Launch the tile on rows that are ready for it."""
+
+    def _product(self, x: Tensor, counts: Tensor | None = None) -> Tensor:
+        panels = self._panels
+        if x.shape[-1] != panels.inputs:
             raise ValueError(
-                f"rows of {x.shape[-1]} cannot go through a projection of {inputs} inputs"
+                f"rows of {x.shape[-1]} cannot go through a projection of {panels.inputs} inputs"
             )
+        out = torch.empty(*x.shape[:-1], self._padded_outputs, dtype=torch.float32)
+        x = self._in_weight_order(x)
+
+        rows = panels.outliers.zeroed_in(x, counts) if panels.outliers else x
+        if panels.group_size:
+            rows = round_rows(self._launch, rows, panels.group_size)
+        self._multiply(out, rows, counts)
+        if panels.outliers:
+            panels.outliers.add_product(out, x, counts)
+
+        return out if panels.outputs == self._padded_outputs else out[..., : panels.outputs]
+
+    def _in_weight_order(self, x: Tensor) -> Tensor:
         if self._order is None:
             return x
-
         out = torch.empty(x.shape, dtype=torch.float32)
-        self._launch(_reorder, out, x, self._order, inputs, rows=len(x))
+        self._launch(_reorder, out, x, self._order, x.shape[1], rows=len(x))
         return out
-
-    def _for_tile(self, x: Tensor) -> Tensor:
-        group_size = self._panels.group_size
-        return round_rows(self._launch, x, group_size) if group_size else x
-
-    def _unpadded(self, out: Tensor) -> Tensor:
-        outputs = self._panels.outputs
-        return out if outputs == self._padded_outputs else out[..., :outputs]
 
 
 class Projection(_Product):
@@ -147,12 +158,17 @@ class Projection(_Product):
             self._bias[: len(bias)] = bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = torch.empty(*x.shape[:-1], self._padded_outputs, dtype=torch.float32)
-        rows = self._for_tile(self._in_weight_order(x))
+        return self._product(x)
+
+    def lookup(self, tokens: Tensor, first_token: int = 0) -> Tensor:
+        """The rows of a table that starts at `first_token`, and zeros for tokens that it lacks."""
+        return self._panels.rows(tokens, first_token)
+
+    def _multiply(self, out: Tensor, x: Tensor, counts: Tensor | None) -> None:
         self._launch(
             _project,
             out,
-            by_heads(rows),
+            by_heads(x),
             self._weights,
             self._bias,
             self._has_bias,
@@ -160,11 +176,6 @@ class Projection(_Product):
             rows_per_task=_ROWS_PER_TASK,
             columns=self._panels.matrices * self._weights.slices,
         )
-        return self._unpadded(out)
-
-    def lookup(self, tokens: Tensor, first_token: int = 0) -> Tensor:
-        """The rows of a table that starts at `first_token`, and zeros for tokens that it lacks."""
-        return self._panels.rows(tokens, first_token)
 
 
 class Experts(_Product):
@@ -181,14 +192,17 @@ class Experts(_Product):
         self._activation = activation
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
-        out = torch.empty(len(x), self._padded_outputs, dtype=torch.float32)
-        rows = self._for_tile(self._in_weight_order(x))
+        out = self._product(x, counts)
+        return self._activation(out) if self._activation else out
+
+    def _multiply(self, out: Tensor, x: Tensor, counts: Tensor | None) -> None:
+        assert counts is not None
         experts = self._panels.matrices
         most_busy_experts = min(experts, len(x))
         self._launch(
             _project_experts,
             out,
-            rows,
+            x,
             self._weights,
             counts,
             experts,
@@ -196,5 +210,3 @@ class Experts(_Product):
             rows_per_task=ALL_ROWS,
             columns=most_busy_experts * self._weights.slices,
         )
-        out = self._unpadded(out)
-        return self._activation(out) if self._activation else out

@@ -1,5 +1,6 @@
 """Weights packed into panels, and rows of a token table read back out of them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,14 @@ from xllm_cpu.jit.integer_tile import ZERO_POINT_MASK, code_bits
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at, lane
 from xllm_cpu.jit.tiles import UNROLL
+from xllm_cpu.kernels.outliers import CENSUS_ROWS, Outliers, count_small_weights, find_outliers
 from xllm_cpu.kernels.rounding import round_row, row_words
 from xllm_cpu.launcher import Argument, Kernel, Launcher, Tagged, Task
 from xllm_cpu.machine import PAIR_PRODUCT, WIDTH
 from xllm_cpu.memory import WeightStore
 
 _LONGEST_GROUP = 256
+_MOST_OUTLIERS = 1 / 32  # of a matrix's inputs; with more, the float tile is the faster way
 _TRANSPOSE_BLOCK = 64  # so that what is being transposed stays in the L1 cache
 
 
@@ -49,25 +52,34 @@ def _transpose(panel: Pointer, source: Pointer, rows: int, depth: int) -> None:
 
 
 def _pack_floats(task: Task, panels: Pointer, weight: Pointer, inputs: int) -> None:
-    panel = at(panels, task.start // WIDTH)
-    _transpose(panel, at(weight, task.start), task.stop - task.start, inputs)
+    for first in range(task.start, task.stop, WIDTH):
+        rows = min(WIDTH, task.stop - first)
+        _transpose(at(panels, first // WIDTH), at(weight, first), rows, inputs)
 
 
 def _pack_rounded(
-    task: Task, panels: Pointer, weight: Pointer, inputs: int, group_size: int, scratch: _Scratch
+    task: Task,
+    panels: Pointer,
+    census: Pointer,
+    weight: Pointer,
+    inputs: int,
+    group_size: int,
+    scratch: _Scratch,
 ) -> None:
     floats = at(scratch.floats, task.thread)
     rounded = at(scratch.rounded, task.thread * WIDTH)
-    rows = task.stop - task.start
-
-    for row in range(rows):
-        source = at(weight, task.start + row)
-        for k in range(inputs):
-            floats[k] = source[k]
-        round_row(at(rounded, row), floats, inputs, group_size, np.bool_(True))
-
+    small_weights = at(census, task.start // CENSUS_ROWS)
     words = ceil_div(inputs, group_size) * (1 + group_size // 2)  # all but the groups' sums
-    _transpose(at(panels, task.start // WIDTH), rounded, rows, words)
+
+    for first in range(task.start, task.stop, WIDTH):
+        rows = min(WIDTH, task.stop - first)
+        for row in range(rows):
+            source = at(weight, first + row)
+            for k in range(inputs):
+                floats[k] = source[k]
+            round_row(at(rounded, row), floats, inputs, group_size, np.bool_(True))
+            count_small_weights(small_weights, floats, at(rounded, row), inputs, group_size)
+        _transpose(at(panels, first // WIDTH), rounded, rows, words)
 
 
 @function
@@ -76,9 +88,12 @@ def _code_shift(k: int, bits: int) -> int:
     return (k % 2) * 16 + (k // 2 * bits) % 16
 
 
-def _pack_codes(task: Task, panels: Pointer, weight: _Codes, inputs: int, group_size: int) -> None:
+def _pack_codes(
+    task: Task, panels: Pointer, census: Pointer, weight: _Codes, inputs: int, group_size: int
+) -> None:
     bits = code_bits(panels)
     codes_per_word = 32 // bits
+    zero_weights = at(census, task.start // CENSUS_ROWS)
 
     for row in range(task.start, task.stop):
         codes = at(weight.codes, row)
@@ -87,8 +102,12 @@ def _pack_codes(task: Task, panels: Pointer, weight: _Codes, inputs: int, group_
             stored_group = first // weight.group_size
             scale = np.float32(at(weight.scales, row)[stored_group]).view(np.int32)
             rounded_scale = (scale + 128) & ~ZERO_POINT_MASK
-            target[0] = rounded_scale | at(weight.zeros, row)[stored_group]
+            zero_point = at(weight.zeros, row)[stored_group]
+            target[0] = rounded_scale | zero_point
             target = target + WIDTH
+
+            for k in range(first, first + group_size):
+                zero_weights[k] += np.float32(codes[k] == zero_point)
 
             for k in range(first, first + group_size, codes_per_word):
                 word = 0
@@ -135,11 +154,14 @@ def _look_up(
             at(out, row)[k] = _weight_at(column, k, group_size) if is_held else 0.0
 
 
+def _bits(weight: Tensor | Quantized) -> int:
+    return weight.bits if isinstance(weight, Quantized) else 16
+
+
 def _group_size(weight: Tensor | Quantized) -> int | None:
     """The size of the integer tile's groups, if any suits the weight's own."""
     inputs = weight.shape[-1]
-    bits = weight.bits if isinstance(weight, Quantized) else 16
-    unit = max(UNROLL * 32 // bits, WIDTH)
+    unit = max(UNROLL * 32 // _bits(weight), WIDTH)
 
     if isinstance(weight, Quantized) and weight.group < inputs:
         sizes = range(_LONGEST_GROUP, 0, -unit)
@@ -155,7 +177,8 @@ def can_pack(weight: Tensor | Quantized) -> bool:
 class Panels:
     """One matrix or a stack, packed for the tile. The last panel of each is padded with zeros.
 
-    Quantized weights stay integers, and 16-bit floats become integers where that is faster.
+    Quantized weights stay integers. 16-bit floats become integers where that is faster, unless
+    they have many outlier channels.
     """
 
     packed: Tagged
@@ -167,13 +190,10 @@ class Panels:
         """The panels of each matrix."""
         self.group_size = 0
         """0 for panels of floats."""
+        self.outliers: Outliers | None = None
 
-        if isinstance(weight, Quantized):
-            self._allocate_integers(store, weight, weight.bits)
-            self._pack_codes(weight)
-        elif PAIR_PRODUCT and weight.itemsize == 2:
-            self._allocate_integers(store, weight, 16)
-            self._pack_rounded(weight)
+        if isinstance(weight, Quantized) or (PAIR_PRODUCT and weight.itemsize == 2):
+            self._pack_integers(store, weight)
         else:
             self._pack_floats(weight, store.take(self._shape(self.inputs), weight.dtype))
 
@@ -197,23 +217,47 @@ class Panels:
             self.group_size,
             rows=len(tokens),
         )
+        if self.outliers:
+            self.outliers.restore(out, tokens, first_token)
         return out
 
     def _shape(self, vectors: int) -> tuple[int, int, int]:
         return self.matrices * self.count, vectors, WIDTH
 
-    def _allocate_integers(self, store: WeightStore, weight: Tensor | Quantized, bits: int) -> None:
+    def _pack_integers(self, store: WeightStore, weight: Tensor | Quantized) -> None:
+        bits = _bits(weight)
         self.group_size = _group_size(weight) or 0
         headers = self.depth // self.group_size
         words = self.depth * bits // 32
         self.packed = Tagged(store.take(self._shape(headers + words), torch.int32), f"fixed{bits}")
 
-    def _pack_floats(self, weight: Tensor, packed: Tensor) -> None:
-        self.packed = Tagged(packed, str(weight.dtype))
+        blocks = ceil_div(self.outputs, CENSUS_ROWS)
+        census = torch.zeros(self.matrices, blocks, self.depth, dtype=torch.float32)
+        if isinstance(weight, Quantized):
+            self._pack_codes(weight, census)
+        else:
+            self._pack_rounded(weight, census)
+
+        is_outlier = find_outliers(census[..., : self.inputs], weight)
+        outliers = int(is_outlier.sum())
+        if isinstance(weight, Tensor) and outliers > _MOST_OUTLIERS * is_outlier.numel():
+            self._repack_as_floats(weight)
+        elif outliers:
+            self.outliers = Outliers(self._launch, weight, is_outlier)
+
+    def _repack_as_floats(self, weight: Tensor) -> None:
+        """Floats fit where the integers were, which have headers besides."""
+        shape = self._shape(self.inputs)
+        memory = self.packed.tensor.flatten().view(weight.dtype)[: math.prod(shape)]
+        self.group_size = 0
+        self._pack_floats(weight, memory.zero_().view(shape))
+
+    def _pack_floats(self, weight: Tensor, memory: Tensor) -> None:
+        self.packed = Tagged(memory, str(weight.dtype))
         for index, matrix in enumerate(self._as_stack(weight)):
             self._pack(_pack_floats, index, matrix, self.inputs)
 
-    def _pack_rounded(self, weight: Tensor) -> None:
+    def _pack_rounded(self, weight: Tensor, census: Tensor) -> None:
         threads = self._launch.threads
         words = row_words(self.inputs, self.group_size)
         scratch = _Scratch(
@@ -221,20 +265,22 @@ class Panels:
             rounded=torch.empty(threads * WIDTH, words, dtype=torch.int32),
         )
         for index, matrix in enumerate(self._as_stack(weight)):
-            self._pack(_pack_rounded, index, matrix, self.inputs, self.group_size, scratch)
+            self._pack(
+                _pack_rounded, index, census[index], matrix, self.inputs, self.group_size, scratch
+            )
 
-    def _pack_codes(self, weight: Quantized) -> None:
+    def _pack_codes(self, weight: Quantized, census: Tensor) -> None:
         padding = self.depth - self.inputs
-        codes = functional.pad(weight.codes, (0, padding)) if padding else weight.codes
-        stacks = [self._as_stack(each) for each in (codes, weight.scales, weight.zeros)]
+        padded = functional.pad(weight.codes, (0, padding)) if padding else weight.codes
+        stacks = [self._as_stack(each) for each in (padded, weight.scales, weight.zeros)]
         for index, (codes, scales, zeros) in enumerate(zip(*stacks, strict=True)):
             matrix = _Codes(codes, scales, zeros, weight.group)
-            self._pack(_pack_codes, index, matrix, self.inputs, self.group_size)
+            self._pack(_pack_codes, index, census[index], matrix, self.inputs, self.group_size)
 
     def _as_stack(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous().view(self.matrices, self.outputs, -1)
 
     def _pack(self, kernel: Kernel, matrix: int, *arguments: Argument) -> None:
-        """Run a packing kernel on one matrix, a panel to a task."""
+        """Run a packing kernel on one matrix. A task has one block of the census."""
         panels = Tagged(self.packed.tensor[matrix * self.count :], self.packed.element)
-        self._launch(kernel, panels, *arguments, rows=self.outputs, rows_per_task=WIDTH)
+        self._launch(kernel, panels, *arguments, rows=self.outputs, rows_per_task=CENSUS_ROWS)

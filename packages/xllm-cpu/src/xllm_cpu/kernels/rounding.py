@@ -25,7 +25,7 @@ _EXPONENT_MASK = 0x7F800000
 
 
 @function
-def _group_scale(values: Pointer, count: int) -> np.float32:
+def _least_scale(values: Pointer, count: int) -> np.float32:
     """The least scale under which a group's integers and its norm stay within their bounds."""
     squares = splat(0.0)
     largest_squares = splat(0.0)
@@ -57,7 +57,7 @@ def round_row(
     for group in range(groups):
         values = row + group * group_size
         count = min(group_size, width - group * group_size)
-        scale = _group_scale(values, count)
+        scale = _least_scale(values, count)
         if powers_of_two and math.isfinite(scale):
             scale = _up_to_power_of_two(scale)
 
@@ -68,6 +68,11 @@ def round_row(
             total = total + store_rounded(words + 1 + i // 2, scaled)
         as_floats(words)[0] = scale
         group_sums[group] = sum_of(total) * scale
+
+
+@function
+def scale_of_group(rounded: Pointer, group: int, group_size: int) -> float:
+    return float(as_floats(rounded)[group * (1 + group_size // 2)])
 
 
 def _round_activations(task: Task, out: Heads, x: Heads, width: int, group_size: int) -> None:
