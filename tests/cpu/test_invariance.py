@@ -1,4 +1,4 @@
-"""Same request, same answer: tokens and logprobs have the same bits however the request is run."""
+"""Batch invariance: tokens and logprobs have the same bits however a request is run."""
 
 import pytest
 from hypothesis import given, settings
@@ -67,21 +67,40 @@ def alone(request, tiny):
 @settings(max_examples=25)
 @given(st.lists(st.tuples(prompts, params), min_size=1, max_size=8), engines)
 def test_alone_or_in_a_crowd(tiny, alone, requests, engine):
-    requests = list(zip(*requests, strict=True))
-    expected = answers(alone.generate(*requests))
+    all_prompts, all_params = zip(*requests, strict=True)
+    expected = answers(alone.generate(all_prompts, all_params))
+
     with LLM(tiny, device="cpu", dtype=alone.config.dtype, **engine) as llm:
-        for _ in range(2):
-            assert answers(llm.generate(*requests)) == expected
+        assert answers(llm.generate(all_prompts, all_params)) == expected
+        assert answers(llm.generate(all_prompts, all_params)) == expected  # now with a warm cache
         assert llm.stats().used_pages == 0
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_the_number_of_threads_does_not_change_a_bit(tiny, monkeypatch, threads):
+    request = SamplingParams(seed=0, max_tokens=20, logprobs=2, n=3)
+    with LLM(tiny, device="cpu") as llm:
+        expected = answers(llm.generate(PROSE[:700], request))
+
+    monkeypatch.setattr("xllm_cpu.hooks.host_threads", lambda: threads)
+    with LLM(tiny, device="cpu") as llm:
+        assert answers(llm.generate(PROSE[:700], request)) == expected
 
 
 @pytest.mark.real
 def test_a_real_model_chunked_cached_preempted_and_captured():
     texts = [PROSE[:900] + PROSE[1000 * i : 1000 * i + 100] for i in range(1, 7)]
     request = SamplingParams(seed=1, max_tokens=50, logprobs=3, top_p=0.9, ignore_eos=True)
-    expected = answers(undisturbed(REAL).generate(texts, request))
+    with undisturbed(REAL) as llm:
+        expected = answers(llm.generate(texts, request))
+
     with LLM(REAL, device="cpu", max_tokens_per_batch=75, max_cache_size=10 * 2**20) as llm:
-        outputs, stats = llm.generate(texts, request), llm.stats()
+        outputs = llm.generate(texts, request)
+        stats = llm.stats()
+
     assert answers(outputs) == expected
-    assert min(stats.preemptions, stats.device.graph_replays, outputs[-1].num_cached_tokens) > 0
-    assert stats.used_pages == stats.device.eager_steps.total() == 0
+    assert outputs[-1].num_cached_tokens > 0
+    assert stats.preemptions > 0
+    assert stats.device.graph_replays > 0
+    assert stats.device.eager_steps.total() == 0
+    assert stats.used_pages == 0

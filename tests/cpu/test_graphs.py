@@ -1,0 +1,33 @@
+"""Graph capture as tapes of launches."""
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from xllm.backend import Bucket, CaptureError, StepInputs, StepOutputs
+
+INPUTS = StepInputs(None, None, None, [], 8)
+
+
+def capture(backend, function, x):
+    return backend.graphs().capture(lambda _: StepOutputs(function(x), []), INPUTS, Bucket(8))
+
+
+@pytest.mark.parametrize("between", [torch.neg, lambda x: x.mul_(2), lambda x: x.double()])
+def test_a_torch_op_between_kernels_is_refused_not_dropped(backend, between):
+    linear = backend.linear(torch.eye(8))
+    with pytest.raises(CaptureError):
+        capture(backend, lambda x: linear(between(linear(x))), torch.ones(8, 8))
+
+
+def test_a_replay_allocates_nothing_and_leaves_padding_alone(backend):
+    double = backend.linear(2 * torch.eye(8))
+    x = torch.ones(8, 8)
+    replay = capture(backend, lambda x: double(double(double(x))), x)
+    replay(INPUTS)
+
+    x.fill_(3)
+    with profile(profile_memory=True) as recorded:
+        hidden = replay(INPUTS._replace(live=5)).hidden
+    assert not any(event.cpu_memory_usage for event in recorded.events())
+    assert hidden[:, 0].tolist() == [24] * 5 + [8] * 3
