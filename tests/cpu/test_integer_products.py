@@ -84,7 +84,7 @@ def test_usual_weights_take_the_integer_tile_alone_and_a_few_outliers_leave_them
     assert with_one.outliers is not None
 
 
-@pytest.mark.parametrize("exponent", [3, 5, 7, 9, 13, 16, 40, -7, -9, -13, -16, -40])
+@pytest.mark.parametrize("exponent", [*range(-9, 10), 13, 16, 40, -13, -16, -40])
 @pytest.mark.parametrize("channels", [[7], [0, 150, 299], slice(0, None, 2)], ids=str)
 def test_outlier_channels(backend, channels, exponent):
     weight = torch.randn(OUTPUTS, INPUTS).bfloat16()

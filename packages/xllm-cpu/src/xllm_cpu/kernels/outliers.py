@@ -42,6 +42,8 @@ CENSUS_ROWS = 64
 
 # A 16-bit weight is small below this many steps. A usual one has 2,000, and 1 in 600 is small.
 _SMALL_STEPS = 4.0
+# With this share of small weights, a product errs about as much as its rounding to bfloat16.
+_MOST_SMALL = 1 / 160
 _OUTPUTS_PER_TASK = 1024
 _ONE_EXPERT = torch.zeros(1, dtype=torch.int32)  # counts that are never read
 
@@ -72,7 +74,7 @@ def count_small_weights(
 
 def find_outliers(census: Tensor, weight: Tensor | Quantized) -> Tensor:
     """The mask `[matrices, inputs]` of outlier channels, from `[matrices, blocks, inputs]`."""
-    outputs = weight.shape[-2]
+    outputs, inputs = weight.shape[-2:]
     totals = census.sum(1)
     if isinstance(weight, Quantized):
         # Its codes are exact, and "small" means zero. Any other code drowns the rounding.
@@ -81,7 +83,11 @@ def find_outliers(census: Tensor, weight: Tensor | Quantized) -> Tensor:
     beyond_chance = min(outputs / 16 + 3, outputs / 2)
     # A block tells of one part of a fused projection, such as its keys.
     small_in_a_block = census.amax(1) > 0.75 * CENSUS_ROWS
-    return (totals > beyond_chance) | small_in_a_block
+    is_outlier = (totals > beyond_chance) | small_in_a_block
+
+    # Many channels that each pass can fail together. Then all of that matrix's are outliers.
+    small_in_the_rest = totals.masked_fill(is_outlier, 0).sum(1, keepdim=True)
+    return is_outlier | (small_in_the_rest > _MOST_SMALL * outputs * inputs + 3)
 
 
 class _Columns(NamedTuple):
