@@ -77,13 +77,12 @@ def test_alone_or_in_a_crowd(tiny, alone, requests, engine):
 
 
 @pytest.mark.parametrize("threads", [1, 5])
-def test_the_number_of_threads_does_not_change_a_bit(tiny, monkeypatch, threads):
+def test_the_number_of_threads_does_not_change_a_bit(tiny, threads):
     request = SamplingParams(seed=0, max_tokens=20, logprobs=2, n=3)
     with LLM(tiny, device="cpu") as llm:
         expected = answers(llm.generate(PROSE[:700], request))
 
-    monkeypatch.setattr("xllm_cpu.hooks.host_threads", lambda: threads)
-    with LLM(tiny, device="cpu") as llm:
+    with LLM(tiny, device="cpu", plugin_options={"cpu": {"threads": threads}}) as llm:
         assert answers(llm.generate(PROSE[:700], request)) == expected
 
 

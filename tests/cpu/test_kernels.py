@@ -30,15 +30,18 @@ def test_conformance(name, dtype):
 def test_other_processors_tiles_conform(tiles, checks):
     """LLVM splits their vectors to fit whatever this CPU has."""
     program = f"""
+from xllm.backend import LinearSpec
 from xllm.backend.discovery import discover, select
 from xllm.conformance import check
-from xllm.conformance.context import Trial
+from xllm.conformance.context import CheckContext
 for name in {checks}:
     result = check("cpu", name)
     assert result.status == "passed", result
-trial = Trial(*select(discover(), "cpu"), "bfloat16", timed=False)
-weight = trial.quantized("int4", 32, 41, 75)
-trial.agree(*trial.make("int4", lambda backend: backend.linear(weight)), trial.random(9, 75))
+context = CheckContext(*select(discover(), "cpu"), "bfloat16", timed=False)
+weight = context.data.quantized("int4", 32, 41, 75)
+op, judge = context.make("int4", LinearSpec(inputs=75, outputs=41), weight=weight, bias=None)
+x = context.data.random(9, 75)
+context.compare(context.run(op, x)[0], judge(x), tolerance=2e-3)
 """
     environment = {**os.environ, "XLLM_CPU_TILES": tiles}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)

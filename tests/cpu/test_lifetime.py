@@ -3,13 +3,14 @@
 import gc
 import multiprocessing
 import sys
+import threading
 import weakref
 
 import pytest
 import torch
 
 from xllm import LLM, SamplingParams
-from xllm_cpu import memory, pool
+from xllm_cpu import CpuOptions, memory, pool
 from xllm_cpu.kernels.elementwise import scale_add
 from xllm_cpu.launcher import Launcher
 
@@ -33,6 +34,21 @@ def test_weights_cache_and_graphs_are_unmapped_while_the_backend_lives(tiny, mon
     gc.collect()
     assert len(mappings) == 0
     assert backend.name == "cpu"
+
+
+def test_closing_ends_the_threads_that_the_option_asks_for(tiny):
+    before = set(threading.enumerate())
+    with LLM(tiny, device="cpu", plugin_options={"cpu": {"threads": 3}}):
+        started = set(threading.enumerate()) - before
+        workers = [thread for thread in started if thread.name.startswith("xllm-cpu")]
+
+    assert [worker.is_alive() for worker in workers] == [False, False]
+
+
+@pytest.mark.parametrize("threads", [0, -1, 2.5, "4", True, 10**6])
+def test_a_bad_number_of_threads_is_refused(threads):
+    with pytest.raises(ValueError, match="threads must be from 1 to 1024"):
+        CpuOptions(threads=threads)
 
 
 def test_the_workers_end_with_their_pool():

@@ -2,10 +2,27 @@
 
 import platform
 
-from xllm.backend import Capabilities, Detection, hookimpl
+from attrs import frozen
+
+from xllm.backend import Capabilities, Detection, hookimpl, host_threads
 from xllm_cpu.machine import CONVERTS_FLOAT16, CPU_NAME, WIDTH
 
 API_VERSION = 1
+
+_MOST_THREADS = 1024
+
+
+@frozen(kw_only=True)
+class CpuOptions:
+    """The plugin's part of the `plugin_options` setting."""
+
+    threads: int | None = None
+    """For each rank. By default there is one for each physical core that it may use."""
+
+    def __attrs_post_init__(self) -> None:
+        is_count = type(self.threads) is int and 1 <= self.threads <= _MOST_THREADS
+        if self.threads is not None and not is_count:
+            raise ValueError(f"threads must be from 1 to {_MOST_THREADS}, not {self.threads!r}")
 
 
 @hookimpl
@@ -19,14 +36,17 @@ def xllm_detect() -> Detection:
         page_sizes=tuple(size for size in (16, 32, 64, 128, 256) if size >= WIDTH),
         tokens_per_batch=512,
         features=frozenset({"sliding_window", "soft_cap", "int4", "int8", "expert_parallel"}),
+        proposers=("quantized", "lookup"),
         narrow_products=True,
         batch_invariant=True,
     )
-    return Detection(priority=10, devices=(CPU_NAME,), capabilities=capabilities)
+    return Detection(
+        priority=10, devices=(CPU_NAME,), capabilities=capabilities, options=CpuOptions
+    )
 
 
 @hookimpl
-def xllm_activate() -> object:
+def xllm_activate(options: CpuOptions) -> object:
     from xllm_cpu.hooks import CpuHooks
 
-    return CpuHooks()
+    return CpuHooks(options.threads or host_threads())

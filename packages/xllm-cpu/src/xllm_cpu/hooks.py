@@ -26,7 +26,6 @@ from xllm.backend import (
     Target,
     hookimpl,
     host_memory,
-    host_threads,
 )
 from xllm_cpu.collectives import DirectCollectives
 from xllm_cpu.graphs import TapeGraphs
@@ -45,9 +44,13 @@ from xllm_cpu.memory import WeightStore
 class CpuHooks:
     """One engine's plugin object. All its ops share a thread pool and a store of weights."""
 
-    def __init__(self) -> None:
-        self._launch = Launcher(host_threads())
+    def __init__(self, threads: int) -> None:
+        self._launch = Launcher(threads)
         self._store = WeightStore()
+
+    @hookimpl
+    def xllm_shutdown(self) -> None:
+        self._launch.close()
 
     @hookimpl
     def xllm_stream(self) -> Stream:

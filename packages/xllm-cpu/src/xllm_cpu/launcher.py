@@ -7,7 +7,7 @@ named tuples as named tuples of such.
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numba
@@ -54,11 +54,19 @@ class Launcher:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self._pool: Pool | None = None
         self._recording: Recording | None = None
 
-    @cached_property
+    @property
     def pool(self) -> Pool:
-        return Pool(self.threads)
+        """Started on first use, so that listing devices compiles nothing."""
+        if self._pool is None:
+            self._pool = Pool(self.threads)
+        return self._pool
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
 
     def __call__(
         self,

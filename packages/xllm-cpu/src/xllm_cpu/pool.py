@@ -187,6 +187,11 @@ class Pool:
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
 
+    def close(self) -> None:
+        """End the workers. The caller would run any further tape alone."""
+        for worker in self._workers:
+            worker.stop()
+
     def run(self, tape: NDArray[np.int64], live_rows: int = 0) -> None:
         if self._process != os.getpid():
             self._start_workers()  # a forked child has none, though they may still count as busy
