@@ -4,6 +4,7 @@ A kernel is a function `kernel(task, *arguments)`. It gets tensors and arrays as
 named tuples as named tuples of such.
 """
 
+import operator
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -105,28 +106,28 @@ class Launcher:
 
 def _encode(argument: Argument, words: list[int]) -> Hashable:
     """Append the argument's words as numba lays them out in a tuple, and return its kind."""
-    if isinstance(argument, int | np.integer):
+    if isinstance(argument, int):
         words.append(argument)
         return int
-    if isinstance(argument, float):
-        words += struct.unpack("q", struct.pack("d", argument))
-        return float
-    if isinstance(argument, np.ndarray):
-        row_stride = argument.strides[0] // argument.itemsize
-        words += [argument.ctypes.data, row_stride]
-        return argument.dtype
     if isinstance(argument, tuple):
         field_kinds = tuple([_encode(field, words) for field in argument])
         return type(argument), field_kinds
+    if isinstance(argument, Tensor):
+        strides = argument.stride()
+        if strides[-1] != 1 and argument.shape[-1] > 1:
+            raise ValueError("a kernel needs contiguous rows")
+        words += argument.data_ptr(), strides[0]
+        return argument.dtype
+    if isinstance(argument, np.ndarray):
+        words += argument.ctypes.data, argument.strides[0] // argument.itemsize
+        return argument.dtype
     if isinstance(argument, Tagged):
         _encode(argument.tensor, words)
         return argument.element
-
-    strides = argument.stride()
-    if strides[-1] != 1 and argument.shape[-1] > 1:
-        raise ValueError("a kernel needs contiguous rows")
-    words += [argument.data_ptr(), strides[0]]
-    return argument.dtype
+    if isinstance(argument, float):
+        words += struct.unpack("q", struct.pack("d", argument))
+        return float
+    return _encode(operator.index(argument), words)  # one of numpy's integers
 
 
 def _numba_type(kind: Hashable) -> Any:

@@ -175,14 +175,16 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self._threads = threads
         self._jobs = 0
-        self._counters = np.zeros(0, np.int64)
         self._lead = _without_gil(_lead)
         self._start_workers()
 
     def _start_workers(self) -> None:
         self._process = os.getpid()
         self._control = np.zeros(_CONTROL_WORDS, np.int64)
+        self._control_address = self._control.ctypes.data
         self._control[_THREADS] = self._threads
+        self._counters = np.zeros(0, np.int64)
+
         self._workers = [_Worker(self._control, number) for number in range(1, self._threads)]
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
@@ -199,15 +201,14 @@ class Pool:
         counters = (self._threads + 1) * len(tape)
         if counters > len(self._counters):
             self._counters = np.empty(counters, np.int64)
+            self._control[_COUNTERS] = self._counters.ctypes.data
         self._counters[:counters] = 0
 
-        control = self._control
-        control[_TAPE] = tape.ctypes.data
-        control[_LAUNCHES] = len(tape)
-        control[_LIVE_ROWS] = live_rows
-        control[_COUNTERS] = self._counters.ctypes.data
+        self._control[_TAPE] = tape.ctypes.data
+        self._control[_LAUNCHES] = len(tape)
+        self._control[_LIVE_ROWS] = live_rows
 
         for worker in self._workers:
             worker.wake()
         self._jobs += 1
-        self._lead(control.ctypes.data, self._jobs)
+        self._lead(self._control_address, self._jobs)

@@ -236,11 +236,13 @@ def _attend_block(
     _score_keys(state, queries, cache, keys)
 
     padded_keys = ceil_div(keys.end - block, WIDTH) * WIDTH
-    for query in range(queries):
-        position = at(run, query // scoring.queries_per_token)[POSITION]
-        scores = at(state.scores, query)
-        _cap_and_mask(scores, padded_keys, position + 1 - block, scoring)
-        _update_softmax(scores, padded_keys, at(state.outputs, query), cache.head_size)
+    for token in range(tokens):
+        visible = at(run, token)[POSITION] + 1 - block
+        for head in range(scoring.queries_per_token):
+            query = token * scoring.queries_per_token + head
+            scores = at(state.scores, query)
+            _cap_and_mask(scores, padded_keys, visible, scoring)
+            _update_softmax(scores, padded_keys, at(state.outputs, query), cache.head_size)
 
     if queries > _GATHER_ABOVE:
         _add_gathered_values(state, queries, cache, keys, gathered)
