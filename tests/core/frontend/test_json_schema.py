@@ -20,6 +20,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from xllm.frontend.text.grammar.matcher import new_parser
 from xllm.frontend.text.json_schema import SchemaError, json_rule
+from xllm.frontend.text.json_schema.explain import explain
 from xllm.frontend.text.json_schema.limits import Budget
 from xllm.frontend.text.json_schema.patterns import parse_pattern
 from xllm.frontend.text.json_schema.regular import Matcher
@@ -252,10 +253,19 @@ CASES = {
         [{"a": 1, "b": True}],
         [{"a": True, "b": True}, {"a": 1, "b": 1}],
     ),
-    "64-bit bounds": ({**INT, "minimum": 0, "maximum": 2**64 - 1}, [0, 2**62], [-1, 2**64]),
+    "64-bit bounds": ({**INT, "minimum": 0, "maximum": 2**64 - 1}, [0, 2**64 - 1], [-1, 2**64]),
+    "keys required before they are described": (
+        {"anyOf": [{"required": ["b"]}], **obj(a=INT, b=INT)},
+        [{"a": 1, "b": 1}],
+        [{"a": 1}],
+    ),
     "set of strings": (set_of(STR), [["b", "a", "ab", "", 'a"']], [["a", "b", "a"], ["", ""]]),
     "set of integers": (set_of(INT), [[1, 10, 0, -1, 2**60, 2**60 + 1]], [[1, 1]]),
-    "set of numbers": (set_of(NUMBER), [[1.0, 1.05, 0.0, -0.5]], [[1, 1.0], [0, -0.0]]),
+    "set of numbers": (
+        set_of(NUMBER),
+        [[1.0, 1.05, 0.0, -0.5]],
+        [[1, 1.0], [0, -0.0], [0.00001, 1e-5]],
+    ),
     "set of bounded numbers": (
         set_of({**NUMBER, "minimum": 0, "maximum": 1}),
         [[1, 0.0]],
@@ -404,12 +414,36 @@ def test_types_that_pydantic_describes_only_in_part(annotation, example):
     assert_outputs_are_valid(schema, start)
 
 
-@pytest.mark.parametrize("step", ["0.01", "0.07", "0.000001", "2.5"])
+@pytest.mark.parametrize("step", ["0.01", "0.07", "0.000001", "0.25", "2.5"])
 def test_multiples_are_exact_in_decimals(step):
     start = compiled({**NUMBER, "multipleOf": float(step)})
 
-    assert admits_text(start, str(Decimal(step) * 3))
+    assert admits_text(start, f"{(Decimal(step) * 6).normalize():f}")
     assert not admits_text(start, f"{Decimal(step) / 2:f}")
+
+
+def test_ranges_are_exact_at_their_ends():
+    ends = [-10, -1.5, -0.05, 0, 0.05, 0.125, 1, 9, 12.34, 100]
+    values = sorted({round(end + offset, 4) for end in ends for offset in (0, 1e-4, -1e-4, -0.04)})
+    rng = random.Random(0)
+    for _ in range(40):
+        low, high = sorted(rng.sample(ends, 2))
+        schema = {
+            rng.choice(["minimum", "exclusiveMinimum"]): low,
+            rng.choice(["maximum", "exclusiveMaximum"]): high,
+        }
+        start = compiled(schema)
+
+        admitted = [value for value in values if admits(start, value)]
+        assert admitted == list(filter(Draft202012Validator(schema).is_valid, values)), schema
+
+
+def test_a_string_that_only_llguidance_refuses_is_found():
+    lark = f"start: {json_rule(obj(a=text(pattern='^x+$'), b=text(pattern='^(ab)+$', minLength=10**5)))}"
+
+    assert new_parser(TOKENIZER, lark).is_error()
+    reason = explain(lark, lambda part: not new_parser(TOKENIZER, part).is_error())
+    assert reason.startswith("#/properties/b: ")
 
 
 def random_schema(rng, depth):

@@ -11,12 +11,14 @@ import resource
 import signal
 import sys
 import time
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import psutil
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from xllm.frontend.text.grammar.matcher import new_parser, parser_error
+from xllm.frontend.text.json_schema.explain import explain
 
 MAX_BYTES = 256 * 2**20
 _STACK_BYTES = 2 * 2**20  # a quarter of a thread's, so what passes here has room to spare there
@@ -104,10 +106,15 @@ def _try(tokenizer: LLTokenizer, text: str, may_be_gbnf: bool) -> Verdict:
 
     parser.compute_bitmask()
     if parser.is_error():
-        return Verdict(parser_error(parser)[:_LONGEST_PROBLEM])
+        in_schema = None if may_be_gbnf else explain(lark, partial(_compiles, tokenizer))
+        return Verdict((in_schema or parser_error(parser))[:_LONGEST_PROBLEM])
 
     _walk(parser)
     return Verdict(lark=lark if may_be_gbnf else None, bytes=process.memory_info().vms - before)
+
+
+def _compiles(tokenizer: LLTokenizer, lark: str) -> bool:
+    return not new_parser(tokenizer, lark).is_error()
 
 
 def _walk(parser: LLMatcher) -> None:

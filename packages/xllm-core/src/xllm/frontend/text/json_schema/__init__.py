@@ -2,6 +2,7 @@
 
 `keywords` reads a schema into unions of `shapes`, which `algebra` combines. `writer` turns those
 into `rules` and `lexemes`. What no grammar can say, that items differ, is left to `sets`.
+Writing a rule is plain Python within a budget: it never calls llguidance, and never backtracks.
 """
 
 import json

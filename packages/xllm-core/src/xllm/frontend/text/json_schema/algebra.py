@@ -46,6 +46,7 @@ class Algebra:
         if left is EVERYTHING or right is EVERYTHING:
             return right if left is EVERYTHING else left
 
+        self._budget.place = keyword
         meetings = (self._meet(a, b) for a in left for b in right)
         shapes = [shape for shape in meetings if shape]
         if len(shapes) > len(left) + len(right):
@@ -62,6 +63,7 @@ class Algebra:
 
     def exactly_one(self, branches: list[list[Shape]], keyword: Place) -> list[Shape]:
         """The values that belong to one branch and to no other."""
+        self._budget.place = keyword
         entries = [(index, shape) for index, shapes in enumerate(branches) for shape in shapes]
         rivals = self._rivals([shape for _, shape in entries])
 
@@ -136,13 +138,8 @@ class Algebra:
         if key in shape.properties:
             return shape.properties[key]
 
-        condition = ALWAYS
-        for patterns, otherwise in shape.rules:
-            self._budget.spend(1 + len(patterns))
-            found = [value for regex, value in patterns if self.matcher.matches(regex, key)]
-            for value in found or [otherwise or ALWAYS]:
-                condition = conjoin(condition, value)
-        return condition
+        self._budget.spend(sum(1 + len(rule.patterns) for rule in shape.rules))
+        return shape.unlisted(lambda pattern: self.matcher.matches(pattern, key))
 
     def is_impossible(self, condition: Condition) -> bool:
         """Whether it is plain that no value meets a condition."""
@@ -188,11 +185,12 @@ class Algebra:
         elif isinstance(a, Numbers) and isinstance(b, Numbers):
             shape = _meet_numbers(a, b)
         elif isinstance(a, Strings) and isinstance(b, Strings):
-            self._budget.spend((len(a.excluded) + len(b.excluded)) // 32)
             shape = _meet_strings(a, b)
+            self._budget.spend(4 + len(shape.regex.parts) + len(shape.excluded) // 32)
         elif isinstance(a, Arrays) and isinstance(b, Arrays):
-            self._budget.spend(len(a.prefix) + len(b.prefix))
             shape = _meet_arrays(a, b)
+            conditions = (*shape.prefix, shape.rest, *shape.contains)
+            self._budget.spend(len(conditions) + sum(map(len, conditions)) // 8)
         elif isinstance(a, Objects) and isinstance(b, Objects):
             shape = self._meet_objects(a, b)
         else:
@@ -205,10 +203,13 @@ class Algebra:
         return evolve(shape, doubt=doubt) if doubt else shape
 
     def _meet_objects(self, a: Objects, b: Objects) -> Objects:
-        keys = {**a.properties, **b.properties}
-        self._budget.spend(len(keys) // 2)
+        described = [key for side in (a, b) for key in side.properties if key in side.evaluated]
+        keys = dict.fromkeys([*described, *a.properties, *b.properties])
+        properties = {k: conjoin(self.property_of(a, k), self.property_of(b, k)) for k in keys}
+        terms = sum(map(len, properties.values()))
+        self._budget.spend(len(keys) // 2 + (terms + len(a.rules) + len(b.rules)) // 8)
         return Objects(
-            {key: conjoin(self.property_of(a, key), self.property_of(b, key)) for key in keys},
+            properties,
             a.required | b.required,
             tuple(dict.fromkeys(a.rules + b.rules)),
             conjoin(a.names, b.names),
@@ -240,7 +241,8 @@ class Algebra:
         self, shape: Objects, other: Objects, keyword: Place, branch: Shape | None
     ) -> Iterator[Shape]:
         """The ways for an object not to be one of `other`."""
-        absent = [key for key in other.properties if key in other.required - shape.required]
+        may_lack = other.required - shape.required
+        absent = [key for key in other.properties if key in may_lack]
         for key in absent:
             yield Objects({key: NEVER})
 

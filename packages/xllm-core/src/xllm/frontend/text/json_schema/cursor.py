@@ -13,15 +13,17 @@ from llguidance import LLMatcher
 
 from xllm.frontend.text.json_schema.rules import SET_BYTE
 
-QUOTE, BACKSLASH, COMMA, COLON, SPACE = b'"\\,: '
+QUOTE, BACKSLASH, COLON, SPACE = b'"\\: '
 ARRAY, OBJECT = b"[{"
 CLOSERS = b"]}"
 IDLE_DIGITS = b"-.0"
 """These may lengthen a number without changing it."""
 _MAX_IDLE_DIGITS = 12
+_LAST_UTF8_BYTE = 0xF4
 _EXPONENT = re.compile(rb"[0-9][eE]")
 
 BETWEEN, STRING, ESCAPE, WORD = range(4)
+"""Where a cursor is. A word is a number, `true`, `false` or `null`."""
 
 
 class Container(NamedTuple):
@@ -234,7 +236,7 @@ class Follower:
     def _allowed(self, cursor: Cursor) -> list[int]:
         self._seek(cursor)
         allowed = self._matcher.compute_logit_bias()
-        return [byte for byte in range(SPACE, 0xF5) if allowed[byte]]
+        return [byte for byte in range(SPACE, _LAST_UTF8_BYTE + 1) if allowed[byte]]
 
     def _seek(self, target: Cursor) -> None:
         here: Cursor | None = self._at

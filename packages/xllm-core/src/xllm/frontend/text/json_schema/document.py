@@ -7,6 +7,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 from xllm.frontend.text.json_schema.limits import Budget, SchemaError
 
+_LONGEST_KEY = 100
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -31,7 +32,7 @@ class Place:
         keys = []
         place: Place | None = self
         while place:
-            keys.append(str(place.key).replace("~", "~0").replace("/", "~1"))
+            keys.append(str(place.key)[:_LONGEST_KEY].replace("~", "~0").replace("/", "~1"))
             place = place.parent
         return "/".join(reversed(keys))
 

@@ -13,6 +13,9 @@ from xllm.frontend.text.json_schema.regular import ANYTHING, Op, Ranges, Regex, 
 from xllm.frontend.text.json_schema.rules import repeated
 from xllm.frontend.text.json_schema.shapes import Numbers, Scalar, Strings
 
+ORIGIN = "//xllm:origin"
+"""Starts a comment that gives a terminal's path in the schema."""
+
 _QUOTE = json.dumps('"')
 _ESCAPED = ((0x00, 0x20), (0x22, 0x23), (0x5C, 0x5D), (0x7F, 0x80))
 _ESCAPES = {
@@ -35,9 +38,12 @@ class Lexemes:
         self._budget = budget
         self._names: dict[str, str] = {}
         self._regexes: dict[Regex, str] = {}
+        self._origins: dict[str, Place] = {}
 
     def lines(self) -> Iterable[str]:
-        return (f"{name}: {body}" for body, name in self._names.items())
+        yield from (f"{name}: {body}" for body, name in self._names.items())
+        for name, place in self._origins.items():
+            yield f"{ORIGIN} {name} {json.dumps(str(place))}"
 
     def _define(self, body: str, prefix: str = "T") -> str:
         self._budget.spend(1 + len(body) // 32)
@@ -46,8 +52,10 @@ class Lexemes:
     def constants(self, values: Iterable[Scalar]) -> str:
         return self._define(" | ".join(map(spell, values)))
 
-    def string(self, shape: Strings) -> str:
+    def string(self, shape: Strings, place: Place) -> str:
         quoted = self._define(f"{_QUOTE} {self._regex(language(shape))} {_QUOTE}")
+        if shape.regex is not ANYTHING:
+            self._origins.setdefault(quoted, place)
         if not shape.excluded:
             return quoted
         return self._define(f"{quoted} & ~{self.constants(sorted(shape.excluded))}")
@@ -81,6 +89,7 @@ class Lexemes:
                 yield from map(self._regex, run)
 
     def number(self, shape: Numbers, place: Place) -> str:
+        self._budget.spend(40)
         if terminal := number_terminal(shape, place):
             return self._define(terminal)
         return self._define(multiples_rule(shape, place), prefix="n")

@@ -15,6 +15,7 @@ from xllm.frontend.text.json_schema.regular import (
     ANYTHING,
     EMPTY,
     NOTHING,
+    Op,
     Ranges,
     Regex,
     both,
@@ -71,7 +72,7 @@ def parse_pattern(pattern: str, budget: Budget) -> Regex:
     budget.spend(2 * len(pattern))
     rest = _before(_Parser(pattern, budget).parse(), _Rest(ANYTHING, ANYTHING))
     if rest.at_start is rest.later:
-        return rest.later if rest.later is ANYTHING else concat(ANYTHING, rest.later)
+        return ANYTHING if rest.later is ANYTHING else concat(ANYTHING, rest.later)
     return either(rest.at_start, concat(_SOMETHING, rest.later))
 
 
@@ -79,10 +80,23 @@ def _before(piece: _Piece, rest: _Rest) -> _Rest:
     if not isinstance(piece, Regex):
         return piece(rest)
 
+    if rest == (ANYTHING, ANYTHING):
+        piece = _without_open_end(piece)
     later = concat(piece, rest.later)
     if not piece.nullable or rest.at_start is rest.later:
         return _Rest(later, later)
     return _Rest(either(rest.at_start, concat(both(piece, _SOMETHING), rest.later)), later)
+
+
+def _without_open_end(regex: Regex) -> Regex:
+    """Where anything may follow, `x{2,99}` is `x{2}`, which needs far fewer states."""
+    parts = list(regex.parts) if regex.op is Op.CONCAT else [regex]
+    while parts and parts[-1].nullable:
+        parts.pop()
+    if parts and parts[-1].op is Op.REPEAT:
+        least = parts[-1].times[0]
+        parts[-1] = repeat(parts[-1].parts[0], least, least)
+    return concat(*parts)
 
 
 def _start(rest: _Rest) -> _Rest:

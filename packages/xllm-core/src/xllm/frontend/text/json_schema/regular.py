@@ -17,6 +17,7 @@ Ranges = tuple[tuple[int, int], ...]
 
 _CODE_POINTS = 0x110000
 _SURROGATES = (0xD800, 0xE000)
+_FAR = 10**15  # lengths are not worked out beyond this
 _SEARCH_STEPS = 5_000
 
 
@@ -120,7 +121,8 @@ def repeat(part: Regex, least: int, most: float) -> Regex:
         return part if least else EMPTY
     if least == most == 1:
         return part
-    lengths = least * part.shortest if least else 0, most * part.longest
+    shortest = min(least * part.shortest, _FAR) if least else 0
+    lengths = shortest, most * part.longest if part.longest < _FAR else inf
     return _make(Op.REPEAT, (part,), lengths, times=(least, most))
 
 
@@ -145,7 +147,8 @@ def both(*parts: Regex) -> Regex:
 
     shortest = max(part.shortest for part in flat)
     longest = min(part.longest for part in flat)
-    if shortest > longest or any(part.op is Op.NOT and part.parts[0] in flat for part in flat):
+    negated = {part.parts[0] for part in flat if part.op is Op.NOT}
+    if shortest > longest or not negated.isdisjoint(flat):
         return NOTHING
     return _make(Op.AND, flat, (shortest, longest)) if longest else EMPTY
 

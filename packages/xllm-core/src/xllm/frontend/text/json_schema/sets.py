@@ -17,11 +17,14 @@ from xllm.frontend.text.json_schema.rules import SET_PROBE
 _PUNCTUATION = b"[]{},: "
 
 # Kinds of token that may lead to a duplicate whichever strings the set holds.
-_OPENS_AND_GOES_ON = rb"[\[{].*, ."
-_ENDS_ITEM = rb'".*,'
-_NUMBERS_AND_PUNCTUATION = (
-    rb"^[\]\[{},: .0-]+$|^[^\"]*[0-9.\]}][,\]}]|\.[0-9]*0$|[0-9]\.$|^[a-z]*[,\]}]"
-)
+_OPENS_AND_STARTS_SECOND_ITEM = rb"[\[{].*, ."
+_ENDS_STRING_AND_STARTS_ITEM = rb'".*, .'
+_ENDS_STRING_AND_ITEM = rb'".*,'
+_STARTS_ITEM = rb", ."
+_ENDS_WORD_OR_CONTAINER = rb'^[^"]*[0-9.\]}][,\]}]|^[a-z]*[,\]}]'
+_ONLY_PUNCTUATION_AND_ZEROS = rb"^[\]\[{},: .0-]+$"
+_ENDS_IN_IDLE_DIGIT = rb"\.[0-9]*0$|[0-9]\.$"
+_DIGITS = rb"^[+-]?[0-9]+$"
 
 
 class Vocabulary:
@@ -39,18 +42,25 @@ class Vocabulary:
             if data and data[0] in _PUNCTUATION
         )
 
-        self.outside_sets = self._matching(_OPENS_AND_GOES_ON)
-        self.digits = self._matching(rb"^[+-]?[0-9]+$")
-        self.in_strings = self._matching(rb'".*, .')
-        self.in_last_string = self._matching(_ENDS_ITEM)
-        self.between_strings = self._matching(_ENDS_ITEM, rb", .", _NUMBERS_AND_PUNCTUATION)
+        self.outside_sets = self._matching(_OPENS_AND_STARTS_SECOND_ITEM)
+        self.in_strings = self._matching(_ENDS_STRING_AND_STARTS_ITEM)
+        self.in_last_string = self._matching(_ENDS_STRING_AND_ITEM)
+        self.in_exponents = self._matching(_DIGITS)
+        self.between_strings = self._matching(
+            _ENDS_STRING_AND_ITEM,
+            _STARTS_ITEM,
+            _ENDS_WORD_OR_CONTAINER,
+            _ONLY_PUNCTUATION_AND_ZEROS,
+            _ENDS_IN_IDLE_DIGIT,
+        )
 
     def _matching(self, *patterns: bytes) -> NDArray[np.intp]:
         search = re.compile(b"|".join(patterns), re.DOTALL).search
         return np.array([token for token, data in enumerate(self.data) if search(data)], np.intp)
 
     def starting_with(self, prefix: bytes, after_punctuation: bool) -> Iterator[int]:
-        for entries in (self._sorted, self._sorted_bare)[: 1 + after_punctuation]:
+        indexes = [self._sorted, self._sorted_bare] if after_punctuation else [self._sorted]
+        for entries in indexes:
             for index in range(bisect_left(entries, (prefix,)), len(entries)):
                 data, token = entries[index]
                 if not data.startswith(prefix):
@@ -144,7 +154,7 @@ class GuardedParser:
         if cursor.mode in (STRING, ESCAPE):
             kinds = vocabulary.in_last_string if self._may_be_last() else vocabulary.in_strings
         elif cursor.in_exponent():
-            kinds = np.concatenate([kinds, vocabulary.digits])
+            kinds = np.concatenate([kinds, vocabulary.in_exponents])
         if cursor.text is None:
             return kinds
 

@@ -3,7 +3,7 @@
 The values inside an array or an object stay unread, as conditions, so that recursion ends.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from math import inf
 from typing import NamedTuple
@@ -145,7 +145,16 @@ class Objects(Shape):
     least: int = 0
     most: float = inf
     evaluated: frozenset[str] = frozenset()
-    """The keys that `unevaluatedProperties` leaves alone."""
+    """The keys that a `properties` keyword names. They come first."""
+
+    def unlisted(self, matches: Callable[[Regex], bool]) -> Condition:
+        """What must hold under a key that is not listed, and that matches these patterns."""
+        condition = ALWAYS
+        for patterns, otherwise in self.rules:
+            found = [value for pattern, value in patterns if matches(pattern)]
+            for value in found or [otherwise or ALWAYS]:
+                condition = conjoin(condition, value)
+        return condition
 
 
 def constants(*values: Scalar) -> Constants:

@@ -14,7 +14,6 @@ from xllm.frontend.text.json_schema.limits import MAX_COUNT, MAX_NESTING, Budget
 from xllm.frontend.text.json_schema.regular import Regex
 from xllm.frontend.text.json_schema.rules import Rules, Symbols, repeated
 from xllm.frontend.text.json_schema.shapes import (
-    ALWAYS,
     NEVER,
     Arrays,
     Condition,
@@ -113,7 +112,7 @@ class Writer:
                 case Numbers():
                     alternatives.append((self._lexemes.number(shape, place),))
                 case Strings():
-                    alternatives.append((self._lexemes.string(shape),))
+                    alternatives.append((self._lexemes.string(shape, place),))
                 case Arrays():
                     alternatives += self._array(shape)
                 case Objects():
@@ -192,7 +191,7 @@ class Writer:
         names = [name for name in self._reader.shapes(shape.names) if not name.doubt]
         members: list[tuple[Symbols, bool]] = []
         for key, condition in shape.properties.items():
-            self._budget.spend(2 + len(names) // 2)
+            self._budget.spend(2 + len(names) // 2 + len(key) // 32)
             named = not shape.names or any(self._algebra.admits(name, key) for name in names)
             required = key in shape.required
             if required or (named and condition != NEVER):
@@ -250,11 +249,8 @@ class Writer:
     def _extra_members(self, shape: Objects, names: list[Shape]) -> Iterator[Symbols]:
         listed = frozenset(shape.properties)
         for matched, regex in self._key_classes(shape):
-            condition = ALWAYS
-            for patterns, otherwise in shape.rules:
-                found = [value for pattern, value in patterns if pattern in matched]
-                for value in found or [otherwise or ALWAYS]:
-                    condition = conjoin(condition, value)
+            self._budget.spend(sum(len(rule.patterns) for rule in shape.rules))
+            condition = shape.unlisted(matched.__contains__)
             if condition == NEVER:
                 continue
 
@@ -271,7 +267,7 @@ class Writer:
         for pattern in patterns:
             divided = []
             for matched, regex in classes:
-                self._budget.spend(2)
+                self._budget.spend(8 + len(regex.parts))
                 if any(is_empty(regular.both(other, pattern)) for other in matched):
                     divided.append((matched, regex))
                     continue
