@@ -18,9 +18,9 @@ import pytest
 from jsonschema import Draft202012Validator
 from llguidance import LLTokenizer, TokenizerWrapper
 
+from xllm import RequestError, SamplingParams
 from xllm.frontend.text.grammar.matcher import new_parser
 from xllm.frontend.text.json_schema import SchemaError, json_rule
-from xllm.frontend.text.json_schema.explain import explain
 from xllm.frontend.text.json_schema.limits import Budget
 from xllm.frontend.text.json_schema.patterns import parse_pattern
 from xllm.frontend.text.json_schema.regular import Matcher
@@ -438,12 +438,21 @@ def test_ranges_are_exact_at_their_ends():
         assert admitted == list(filter(Draft202012Validator(schema).is_valid, values)), schema
 
 
-def test_a_string_that_only_llguidance_refuses_is_found():
-    lark = f"start: {json_rule(obj(a=text(pattern='^x+$'), b=text(pattern='^(ab)+$', minLength=10**5)))}"
+def test_a_string_that_only_llguidance_refuses_is_named(llm):
+    schema = obj(a=text(pattern="^x+$"), b=text(pattern="^(ab)+$", minLength=10**5))
 
-    assert new_parser(TOKENIZER, lark).is_error()
-    reason = explain(lark, lambda part: not new_parser(TOKENIZER, part).is_error())
-    assert reason.startswith("#/properties/b: ")
+    with pytest.raises(RequestError, match="#/properties/b: its pattern"):
+        llm.generate("Hello", SamplingParams(json_schema=schema))
+
+
+def test_a_random_model_fills_a_set_without_repeating_itself(llm):
+    schema = set_of({"enum": ["red", "green", "blue", 7]}, minItems=4)
+    params = SamplingParams(json_schema=schema, n=8, seed=0, temperature=10, max_tokens=100)
+
+    answers = [json.loads(output.text) for output in llm.generate("Hello", params)[0].outputs]
+
+    assert [set(answer) for answer in answers] == [{"red", "green", "blue", 7}] * 8
+    assert len(set(map(tuple, answers))) > 1
 
 
 def random_schema(rng, depth):
