@@ -59,7 +59,7 @@ def test_every_kernel_compiles_and_fits_any_ampere(architecture):
     kernels = list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
     assert {each["kernel"] for each in kernels} == {
         "attend",
-        "merge",
+        "merge_splits",
         "_rotate_and_store",
         "_norm",
         "_gate",

@@ -1,8 +1,8 @@
-"""Plans steps for the attention kernel, and launches it.
+"""Plans steps for the paged attention kernel, and launches it.
 
 A step is cut into tiles, each some consecutive tokens of one sequence. Sequences with one new token
-go to a launch with short tiles, whose keys are split over programs when there are too few tiles to
-fill the GPU. The others go to a launch with tall tiles. The grids depend on the bucket alone, and
+go to a decode launch, which uses split-KV (flash decoding) when there are too few tiles to fill the
+GPU. The others go to a prefill launch, with tall tiles. The grids depend on the bucket alone, and
 all lengths are read on the device, so mixed steps replay as graphs too.
 """
 
@@ -16,65 +16,88 @@ from torch import Tensor
 from xllm.backend import AttentionSpec, BatchLayout, Bucket, Target
 from xllm.backend.accelerator import PLAN_WORDS, Sender, padded_tokens, power_above
 from xllm_cuda.kernels import attention as kernels
-from xllm_cuda.kernels.rope import rotate_and_store
+from xllm_cuda.kernels.rope import CacheWrite, Rotation, rotate_and_store
 
-MAX_HEAD_SIZE = 256
-MAX_GROUP = 32
-_MAX_SPLITS = 32
+_MAX_HEAD_SIZE = 256
+_MAX_QUERY_HEADS_PER_KV_HEAD = 32
+_MAX_KV_SPLITS = 32
+_MIN_DOT_SIZE = 16  # of each side of a `tl.dot`
+_PLAN_WORDS_PER_TOKEN = 16  # more than its slot and its tiles take
 
 
-def bucket_of(layout: BatchLayout) -> Bucket | None:
-    """The variant bounds how many sequences have one new token, and how many have more."""
-    tokens, single = padded_tokens(layout.tokens), int((np.diff(layout.query_starts) == 1).sum())
-    if len(layout.pages) + 16 * tokens > PLAN_WORDS // 2:
-        return None
-    if single == layout.sequences:
-        return Bucket(tokens, (tokens, 0))
-    return Bucket(
-        tokens,
-        (
-            single and power_above(single, 4, least=16),
-            power_above(layout.sequences - single, 4, least=4),
-        ),
+def supports(spec: AttentionSpec) -> bool:
+    return (
+        spec.head_size <= _MAX_HEAD_SIZE
+        and spec.head_size % 2 == 0
+        and spec.heads <= _MAX_QUERY_HEADS_PER_KV_HEAD * spec.kv_heads
     )
 
 
+def bucket_of(layout: BatchLayout) -> Bucket | None:
+    """A step's bucket, whose variant bounds how many sequences decode and how many prefill."""
+    tokens = padded_tokens(layout.tokens)
+    if len(layout.pages) + _PLAN_WORDS_PER_TOKEN * tokens > PLAN_WORDS // 2:
+        return None
+
+    decodes = int(_is_decoding(layout).sum())
+    prefills = layout.sequences - decodes
+    if not prefills:
+        return Bucket(tokens, (tokens, 0))
+    max_decodes = power_above(decodes, 4, least=16) if decodes else 0
+    max_prefills = power_above(prefills, 4, least=4)
+    return Bucket(tokens, (max_decodes, max_prefills))
+
+
 class Plan(NamedTuple):
+    """A step's layout on the device. `kernels.attention` describes a table of tiles."""
+
     slots: Tensor
-    short_tiles: Tensor
-    """A row for each: its first row of the batch, its tokens (0 if unused), their first position, its first page."""
-    tall_tiles: Tensor
+    decode_tiles: Tensor
+    prefill_tiles: Tensor
     pages: Tensor
 
 
 class PagedAttention:
-    """A layer's cache is `[slots, 2, kv_heads, head_size]`."""
+    """Paged attention in Triton. A layer's cache is `[slots, 2, kv_heads, head_size]`."""
 
     def __init__(self, target: Target, spec: AttentionSpec, send: Sender, processors: int) -> None:
-        self._target, self._spec, self._send, self._processors = target, spec, send, processors
-        self._group, self._channels = (
-            spec.heads // spec.kv_heads,
-            power_above(spec.head_size, least=16),
-        )
-        # Sized so that a program needs at most the 99 KB of shared memory that every Ampere GPU has.
-        row_bytes = self._channels * target.dtype.itemsize
-        self._tall = min(128, 32768 // row_bytes)
-        self._keys = min(64, 16384 // row_bytes)
+        self._target = target
+        self._spec = spec
+        self._send = send
+        self._processors = processors
+        self._group = spec.heads // spec.kv_heads
+        self._block_head = power_above(spec.head_size, least=_MIN_DOT_SIZE)
         self.bytes_per_page = spec.page_values * target.dtype.itemsize
 
+        # A program then needs at most the 99 KB of shared memory that every Ampere GPU has.
+        head_bytes = self._block_head * target.dtype.itemsize
+        self._prefill_rows = min(128, 32768 // head_bytes)
+        self._decode_rows = power_above(self._group, least=_MIN_DOT_SIZE)
+        self._block_keys = min(64, 16384 // head_bytes)
+
     def allocate(self, pages: int) -> list[Tensor]:
-        shape = (pages * self._spec.page_size, 2, self._spec.kv_heads, self._spec.head_size)
+        spec = self._spec
+        shape = (pages * spec.page_size, 2, spec.kv_heads, spec.head_size)
         return [
             torch.empty(shape, dtype=self._target.dtype, device=self._target.device)
-            for _ in self._spec.windows
+            for _ in range(spec.layers)
         ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
-        single, span = np.diff(layout.query_starts) == 1, self._tall // self._group
-        short, tall = bucket.variant if bucket else (0, 0)
-        most_tall = tall and bucket and tall + bucket.tokens // span
-        tiles = _tiles(layout, single, 1, short), _tiles(layout, ~single, span, most_tall or 0)
-        return Plan(*self._send(layout.slots, *tiles, layout.pages, persistent=bucket is not None))
+        tokens_per_tile = self._prefill_rows // self._group
+        decode_grid = prefill_grid = 0
+        if bucket:
+            decode_grid, max_prefills = bucket.variant
+            if max_prefills:  # each may end in a tile that is not full
+                prefill_grid = bucket.tokens // tokens_per_tile + max_prefills
+
+        decoding = _is_decoding(layout)
+        decode_tiles = _tiles(layout, decoding, 1, decode_grid)
+        prefill_tiles = _tiles(layout, ~decoding, tokens_per_tile, prefill_grid)
+        on_device = self._send(
+            layout.slots, decode_tiles, prefill_tiles, layout.pages, persistent=bucket is not None
+        )
+        return Plan(*on_device)
 
     def attend(
         self,
@@ -84,27 +107,25 @@ class PagedAttention:
         v: Tensor,
         cache: Tensor,
         plan: Plan,
-        rope: tuple[Tensor, Tensor] | None = None,
+        rotation: Rotation | None = None,
     ) -> tuple[Tensor, Tensor]:
-        rotate_and_store(q, k, self._spec.head_size, rope, (v, cache, plan.slots))
+        """With a `rotation`, RoPE is applied in the pass that writes the cache."""
+        rotate_and_store(q, k, self._spec.head_size, rotation, CacheWrite(v, cache, plan.slots))
+
         out = q.new_empty(q.shape)
-        if count := len(plan.short_tiles):
-            splits = min(
-                power_above(2 * self._processors // (count * self._spec.kv_heads)), _MAX_SPLITS
-            )
-            self._launch(
-                layer,
-                out,
-                q,
-                cache,
-                plan.pages,
-                plan.short_tiles,
-                power_above(self._group, least=16),
-                splits,
-            )
-        if len(plan.tall_tiles):
-            self._launch(layer, out, q, cache, plan.pages, plan.tall_tiles, self._tall, 1)
+        if len(plan.decode_tiles):
+            tiles = plan.decode_tiles
+            splits = self._kv_splits(len(tiles))
+            self._launch(layer, out, q, cache, plan.pages, tiles, self._decode_rows, splits)
+        if len(plan.prefill_tiles):
+            tiles = plan.prefill_tiles
+            self._launch(layer, out, q, cache, plan.pages, tiles, self._prefill_rows, splits=1)
         return out, cache
+
+    def _kv_splits(self, tiles: int) -> int:
+        """Enough for about two programs on each multiprocessor."""
+        programs = tiles * self._spec.kv_heads
+        return min(power_above(2 * self._processors // programs), _MAX_KV_SPLITS)
 
     def _launch(
         self,
@@ -114,51 +135,66 @@ class PagedAttention:
         cache: Tensor,
         pages: Tensor,
         tiles: Tensor,
-        rows: int,
+        block_rows: int,
         splits: int,
     ) -> None:
         spec = self._spec
-        partial = q.new_empty(
-            (len(tiles) if splits > 1 else 1, spec.heads, splits, self._channels + 4),
-            dtype=torch.float32,
-        )
-        shape = {
+        split_tiles = len(tiles) if splits > 1 else 1
+        partial_size = self._block_head + kernels.PARTIAL_EXTRA.value
+        partials = q.new_empty((split_tiles, spec.heads, splits, partial_size), dtype=torch.float32)
+        shapes = {
             "HEADS": spec.heads,
-            "SIZE": spec.head_size,
-            "CHANNELS": self._channels,
+            "HEAD_SIZE": spec.head_size,
+            "BLOCK_HEAD": self._block_head,
             "SPLITS": splits,
         }
         kernels.attend[len(tiles), spec.kv_heads, splits](
-            *(out, partial, q, q.stride(0), cache, pages, tiles, spec.scale),
-            **shape,
+            out=out,
+            partials=partials,
+            q=q,
+            q_stride=q.stride(0),
+            cache=cache,
+            pages=pages,
+            tiles=tiles,
+            scale=spec.scale,
+            **shapes,
             GROUP=self._group,
-            PAGE=spec.page_size,
+            PAGE_SIZE=spec.page_size,
             WINDOW=spec.windows[layer] or 0,
-            CAP=float(spec.soft_cap or 0),
-            ROWS=rows,
-            KEYS=self._keys,
-            num_warps=8 if rows * self._channels >= 128 * 128 else 4,
+            SOFT_CAP=float(spec.soft_cap or 0),
+            BLOCK_ROWS=block_rows,
+            BLOCK_KEYS=self._block_keys,
+            num_warps=8 if block_rows * self._block_head >= 128 * 128 else 4,
             num_stages=2,
         )
         if splits > 1:
-            kernels.merge[len(tiles), spec.heads](out, partial, tiles, **shape)
+            grid = (len(tiles), spec.heads)
+            kernels.merge_splits[grid](out=out, partials=partials, tiles=tiles, **shapes)
+
+
+def _is_decoding(layout: BatchLayout) -> NDArray[np.bool_]:
+    """For each sequence, whether it has exactly one new token."""
+    decoding: NDArray[np.bool_] = np.diff(layout.query_starts) == 1
+    return decoding
 
 
 def _tiles(
-    layout: BatchLayout, chosen: NDArray[np.bool_], span: int, least: int
+    layout: BatchLayout, chosen: NDArray[np.bool_], tokens_per_tile: int, min_tiles: int
 ) -> NDArray[np.int32]:
-    """Cut the chosen sequences into tiles of at most `span` tokens, the longest contexts first."""
-    counts = np.diff(layout.query_starts)
-    pieces = -(-counts // span) * chosen
-    sequence = np.repeat(np.arange(len(counts)), pieces)
-    done = (np.arange(len(sequence)) - (np.cumsum(pieces) - pieces)[sequence]) * span
-    first = layout.query_starts[sequence] + done
-    columns = (
-        first,
-        np.minimum(counts[sequence] - done, span),
-        layout.positions[first],
-        layout.page_starts[sequence],
-    )
-    tiles = np.zeros((max(len(sequence), least), 4), np.int32)
-    tiles[: len(sequence)] = np.stack(columns, axis=1)[np.argsort(-columns[2])]
-    return tiles
+    """The table of tiles for the chosen sequences, the longest contexts first."""
+    query_lengths = np.diff(layout.query_starts)
+    tile_counts = (query_lengths + tokens_per_tile - 1) // tokens_per_tile * chosen
+    first_tiles = np.cumsum(tile_counts) - tile_counts
+
+    # From here on, arrays have an element for each tile.
+    sequences = np.repeat(np.arange(layout.sequences), tile_counts)
+    offsets = (np.arange(len(sequences)) - first_tiles[sequences]) * tokens_per_tile
+    first_rows = layout.query_starts[sequences] + offsets
+    token_counts = np.minimum(query_lengths[sequences] - offsets, tokens_per_tile)
+    first_positions = layout.positions[first_rows]
+    page_starts = layout.page_starts[sequences]
+    used = np.stack([first_rows, token_counts, first_positions, page_starts], axis=1)
+
+    table = np.zeros((max(len(used), min_tiles), kernels.TILE_FIELDS.value), np.int32)
+    table[: len(used)] = used[np.argsort(-first_positions)]
+    return table

@@ -1,4 +1,4 @@
-"""The GPU's answer to each hook."""
+"""The CUDA backend's hooks: which kernel serves each op."""
 
 from typing import Any
 
@@ -19,20 +19,23 @@ from xllm.backend import (
     Rope,
     RotaryAttend,
     Sampler,
+    Stream,
     Target,
     hookimpl,
 )
 from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Projection, Sender, keep_matrix
-from xllm_cuda.attention import MAX_GROUP, MAX_HEAD_SIZE, PagedAttention, bucket_of
+from xllm_cuda.attention import PagedAttention, bucket_of, supports
 from xllm_cuda.kernels.activation import Gated
 from xllm_cuda.kernels.grouped import Experts
 from xllm_cuda.kernels.norm import RmsNorm
 from xllm_cuda.kernels.quantized import QuantizedProjection
-from xllm_cuda.kernels.rope import Rotary
+from xllm_cuda.kernels.rope import Rotary, Rotation
 from xllm_cuda.kernels.sampler import RowSampler
 
 
 class CudaHooks(DeviceHooks):
+    """Triton kernels, cuBLAS for dense products, and CUDA graphs."""
+
     @hookimpl
     def xllm_graphs(self) -> Graphs:
         # Other threads may ask the driver for memory figures during a capture.
@@ -41,22 +44,20 @@ class CudaHooks(DeviceHooks):
         )
 
     @hookimpl
-    def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention | None:
-        if (
-            spec.head_size > MAX_HEAD_SIZE
-            or spec.head_size % 2
-            or spec.heads > MAX_GROUP * spec.kv_heads
-        ):
+    def xllm_attention(
+        self, target: Target, stream: Stream, spec: AttentionSpec
+    ) -> Attention | None:
+        if not supports(spec):
             return None
         processors = self.api.get_device_properties(target.index).multi_processor_count
-        return PagedAttention(target, spec, Sender(self.stream, target.device), processors)
+        return PagedAttention(target, spec, Sender(stream, target.device), processors)
 
     def projection(
         self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
     ) -> Embedding:
-        return (QuantizedProjection if isinstance(weight, Quantized) else Projection)(
-            target, weight, bias
-        )
+        if isinstance(weight, Quantized):
+            return QuantizedProjection(target, weight, bias)
+        return Projection(target, weight, bias)
 
     @hookimpl
     def xllm_rope(self, target: Target, table: Tensor) -> Rope:
@@ -70,7 +71,7 @@ class CudaHooks(DeviceHooks):
         def attend(
             layer: int, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cache: Any, plan: Any
         ) -> tuple[Tensor, Any]:
-            return attention.attend(layer, q, k, v, cache, plan, (rope.table, positions))
+            return attention.attend(layer, q, k, v, cache, plan, Rotation(rope.table, positions))
 
         return attend
 
@@ -89,5 +90,5 @@ class CudaHooks(DeviceHooks):
         return Experts(keep_matrix(weight, target), spec.activation)
 
     @hookimpl
-    def xllm_sampler(self, target: Target) -> Sampler:
-        return RowSampler(Sender(self.stream, target.device))
+    def xllm_sampler(self, target: Target, stream: Stream) -> Sampler:
+        return RowSampler(Sender(stream, target.device))

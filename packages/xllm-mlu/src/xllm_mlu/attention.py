@@ -5,13 +5,27 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch_mlu_ops
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import AttentionSpec, BatchLayout, Bucket, Target
 from xllm.backend.accelerator import Sender
 
+_MAX_HEAD_SIZE = 256
+_MAX_QUERY_HEADS_PER_KV_HEAD = 128
+_UNLIMITED = -1  # a side of the window
+
+
+def supports(spec: AttentionSpec) -> bool:
+    return (
+        spec.head_size <= _MAX_HEAD_SIZE
+        and spec.heads <= _MAX_QUERY_HEADS_PER_KV_HEAD * spec.kv_heads
+    )
+
 
 class Plan(NamedTuple):
+    """A step's layout as the kernels take it."""
+
     slots: Tensor
     page_table: Tensor
     context_lengths: Tensor
@@ -23,70 +37,108 @@ class Plan(NamedTuple):
 
 
 class PagedAttention:
-    """A layer's cache is its keys and its values, each `[pages, kv_heads, page_size, head_size]`."""
+    """Paged attention on torch_mlu_ops, whose argument names change between releases.
+
+    A layer's cache is its keys and its values, each `[pages, kv_heads, page_size, head_size]`.
+    """
 
     def __init__(self, target: Target, spec: AttentionSpec, send: Sender) -> None:
-        self._target, self._spec, self._send = target, spec, send
+        self._target = target
+        self._spec = spec
+        self._send = send
         self.bytes_per_page = spec.page_values * target.dtype.itemsize
 
     def allocate(self, pages: int) -> list[Tensor]:
-        shape = (2, pages, self._spec.kv_heads, self._spec.page_size, self._spec.head_size)
+        spec = self._spec
+        shape = (2, pages, spec.kv_heads, spec.page_size, spec.head_size)
         return [
             torch.zeros(shape, dtype=self._target.dtype, device=self._target.device)
-            for _ in self._spec.windows
+            for _ in range(spec.layers)
         ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         """Each padding row becomes a sequence of one token, in page 0."""
         table = layout.page_table(bucket.tokens, *bucket.variant) if bucket else layout.page_table()
-        lengths = np.pad(
-            layout.context_lengths, (0, len(table) - layout.sequences), constant_values=1
+        padding = (0, len(table) - layout.sequences)
+        context_lengths = np.pad(layout.context_lengths, padding, constant_values=1)
+        query_lengths = np.pad(np.diff(layout.query_starts), padding, constant_values=1)
+        table_capacity = table.shape[1] * self._spec.page_size
+
+        slots, page_table, lengths, query_starts, context_starts = self._send(
+            layout.slots,
+            table,
+            context_lengths,
+            _starts(query_lengths),
+            _starts(context_lengths),
+            persistent=bucket is not None,
         )
-        queries = np.pad(
-            np.diff(layout.query_starts), (0, len(table) - layout.sequences), constant_values=1
+        return Plan(
+            slots=slots,
+            page_table=page_table,
+            context_lengths=lengths,
+            query_starts=query_starts,
+            context_starts=context_starts,
+            longest_query=int(query_lengths.max()),
+            longest_context=table_capacity if bucket else int(context_lengths.max()),
         )
-        starts = (np.pad(each, (1, 0)).cumsum(dtype=np.int32) for each in (queries, lengths))
-        slots, pages, contexts, *sums = self._send(
-            layout.slots, table, lengths, *starts, persistent=bucket is not None
-        )
-        longest = table.shape[1] * self._spec.page_size if bucket else int(lengths.max())
-        return Plan(slots, pages, contexts, sums[0], sums[1], int(queries.max()), longest)
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan
     ) -> tuple[Tensor, Tensor]:
-        spec, (keys, values), before = self._spec, cache, (self._spec.windows[layer] or 0) - 1
-        q, k, v = (x.view(len(x), -1, spec.head_size) for x in (q, k, v))
+        q, k, v = (x.view(len(x), -1, self._spec.head_size) for x in (q, k, v))
+        key_cache, value_cache = cache
+        torch_mlu_ops.reshape_paged_cache(k, v, key_cache, value_cache, plan.slots)
+
+        window = self._spec.windows[layer]
+        window_left = window - 1 if window else _UNLIMITED  # the query's own key does not count
         out = q.new_empty(q.shape)
-        torch_mlu_ops.reshape_paged_cache(k, v, keys, values, plan.slots)
-        if plan.longest_query == 1:
-            torch_mlu_ops.single_query_cached_kv_attn(
-                *(
-                    q[:, None],
-                    keys,
-                    values,
-                    out[:, None],
-                    plan.page_table,
-                    plan.context_lengths,
-                    None,
-                    None,
-                    None,
-                ),
-                *(plan.longest_context, before, -1, spec.scale),
-            )
-        else:
-            torch_mlu_ops.flash_attention(
-                *(q, keys, values, out, plan.query_starts, plan.context_starts, None, None),
-                *(
-                    plan.longest_query,
-                    plan.longest_context,
-                    spec.scale,
-                    True,
-                    before,
-                    -1,
-                    torch.float32,
-                    False,
-                ),
-                plan.page_table,
-            )
+        launch = self._decode if plan.longest_query == 1 else self._prefill
+        launch(out, q, key_cache, value_cache, plan, window_left)
         return out.flatten(1), cache
+
+    def _decode(
+        self, out: Tensor, q: Tensor, keys: Tensor, values: Tensor, plan: Plan, window_left: int
+    ) -> None:
+        torch_mlu_ops.single_query_cached_kv_attn(
+            q[:, None],
+            keys,
+            values,
+            out[:, None],
+            plan.page_table,
+            plan.context_lengths,
+            None,  # the keys' quantization scales
+            None,  # the values'
+            None,  # ALiBi slopes
+            plan.longest_context,
+            window_left,
+            _UNLIMITED,
+            self._spec.scale,
+        )
+
+    def _prefill(
+        self, out: Tensor, q: Tensor, keys: Tensor, values: Tensor, plan: Plan, window_left: int
+    ) -> None:
+        torch_mlu_ops.flash_attention(
+            q,
+            keys,
+            values,
+            out,
+            plan.query_starts,
+            plan.context_starts,
+            None,  # ALiBi slopes
+            None,  # a bias
+            plan.longest_query,
+            plan.longest_context,
+            self._spec.scale,
+            True,  # causal
+            window_left,
+            _UNLIMITED,
+            torch.float32,  # the type that it computes in
+            False,  # whether it returns the log-sum-exp
+            plan.page_table,
+        )
+
+
+def _starts(lengths: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Where each of these runs starts, and where the last one ends."""
+    return np.pad(lengths, (1, 0)).cumsum(dtype=np.int32)

@@ -1,4 +1,4 @@
-"""The MLU's answer to each hook."""
+"""The MLU backend's hooks: which kernel serves each op."""
 
 import torch
 from torch import Tensor
@@ -16,15 +16,27 @@ from xllm.backend import (
     NormSpec,
     Rope,
     RopeSpec,
+    Stream,
     Target,
     hookimpl,
 )
 from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Sender, decode_bucket
 from xllm_mlu import ops
-from xllm_mlu.attention import PagedAttention
+from xllm_mlu.attention import PagedAttention, supports
+
+_MAX_ROPE_HEAD_SIZE = 256
 
 
 class MluHooks(DeviceHooks):
+    """The fused kernels of torch_mlu_ops, and graphs for steps that only decode."""
+
+    @hookimpl
+    def xllm_stream(self, target: Target) -> Stream:  # type: ignore[override]
+        """The first hook that knows the dtype. Only the driver knows which cards have bfloat16."""
+        if target.dtype == torch.bfloat16 and not self.api.is_bf16_supported():
+            raise BackendError("this MLU has no bfloat16; use --dtype float16")
+        return self.stream
+
     @hookimpl
     def xllm_graphs(self) -> Graphs:
         # Its default mode, "relaxed", would let an unsafe call spoil a capture silently.
@@ -33,12 +45,12 @@ class MluHooks(DeviceHooks):
         )
 
     @hookimpl
-    def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention | None:
-        if target.dtype == torch.bfloat16 and not self.api.is_bf16_supported():
-            raise BackendError("this MLU has no bfloat16; use --dtype float16")
-        if spec.head_size > 256 or spec.heads > 128 * spec.kv_heads:
+    def xllm_attention(
+        self, target: Target, stream: Stream, spec: AttentionSpec
+    ) -> Attention | None:
+        if not supports(spec):
             return None
-        return PagedAttention(target, spec, Sender(self.stream, target.device))
+        return PagedAttention(target, spec, Sender(stream, target.device))
 
     @hookimpl
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
@@ -46,7 +58,9 @@ class MluHooks(DeviceHooks):
 
     @hookimpl
     def xllm_rope(self, target: Target, spec: RopeSpec, table: Tensor) -> Rope | None:
-        return ops.Rotary(table.to(target.device, target.dtype)) if spec.head_size <= 256 else None
+        if spec.head_size > _MAX_ROPE_HEAD_SIZE:
+            return None
+        return ops.Rotary(table.to(target.device, target.dtype))
 
     @hookimpl
     def xllm_gated_activation(self, activation: Activation) -> GatedActivation:

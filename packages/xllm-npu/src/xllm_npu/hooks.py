@@ -1,6 +1,4 @@
-"""The NPU's answer to each hook."""
-
-from typing import Any
+"""The NPU backend's hooks: which kernel serves each op."""
 
 from torch import Tensor
 
@@ -20,43 +18,29 @@ from xllm.backend import (
     Target,
     hookimpl,
 )
-from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Sender, decode_bucket
+from xllm.backend.accelerator import DeviceHooks, Sender
 from xllm_npu import ops
-from xllm_npu.attention import PagedAttention, Plan, supports
+from xllm_npu.attention import PagedAttention, supports
+from xllm_npu.graphs import AclGraphs
 
-
-class AclGraphs(PooledGraphs):
-    """Attention takes its lengths from the host, so a graph freezes them and every replay must set them anew."""
-
-    def __init__(self, api: Any, stream: Stream) -> None:
-        super().__init__(
-            api,
-            api.NPUGraph,
-            decode_bucket,
-            auto_dispatch_capture=True,
-            capture_error_mode="thread_local",
-        )
-        self._stream, self._last_replay = stream, stream.record()
-
-    def launch(self, graph: Any, plan: Plan) -> None:
-        self._stream.wait(self._last_replay)  # a graph that is running may not be updated
-        graph.update(cpu_update_input=[{"actual_seq_lengths_kv": plan.context_lengths}])
-        graph.replay()
-        self._last_replay = self._stream.record()
+_MAX_ROPE_HEAD_SIZE = 895
+_MAX_EXPERTS = 1024
 
 
 class NpuHooks(DeviceHooks):
-    @hookimpl
-    def xllm_graphs(self) -> Graphs:
-        return AclGraphs(self.api, self.stream)
+    """The fused kernels of torch_npu, and ACL graphs for steps that only decode."""
 
     @hookimpl
-    def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention | None:
-        return (
-            PagedAttention(target, spec, Sender(self.stream, target.device))
-            if supports(spec)
-            else None
-        )
+    def xllm_graphs(self, stream: Stream) -> Graphs:
+        return AclGraphs(self.api, stream)
+
+    @hookimpl
+    def xllm_attention(
+        self, target: Target, stream: Stream, spec: AttentionSpec
+    ) -> Attention | None:
+        if not supports(spec):
+            return None
+        return PagedAttention(target, spec, Sender(stream, target.device))
 
     @hookimpl
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
@@ -64,7 +48,9 @@ class NpuHooks(DeviceHooks):
 
     @hookimpl
     def xllm_rope(self, target: Target, spec: RopeSpec, table: Tensor) -> Rope | None:
-        return ops.Rotary(table.to(target.device, target.dtype)) if spec.head_size < 896 else None
+        if spec.head_size > _MAX_ROPE_HEAD_SIZE:
+            return None
+        return ops.Rotary(table.to(target.device, target.dtype))
 
     @hookimpl
     def xllm_gated_activation(self, activation: Activation) -> GatedActivation:
@@ -74,8 +60,6 @@ class NpuHooks(DeviceHooks):
     def xllm_grouped_matmul(
         self, target: Target, spec: GroupedSpec, weight: Tensor
     ) -> GroupedMatmul | None:
-        return (
-            ops.Experts(weight.to(target.device, copy=True), spec.activation)
-            if spec.experts <= 1024
-            else None
-        )
+        if spec.experts > _MAX_EXPERTS:
+            return None
+        return ops.Experts(weight.to(target.device, copy=True), spec.activation)

@@ -1,5 +1,6 @@
 """Paged attention on Pallas's ragged kernel. Caches and plans are JAX arrays."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,16 +11,23 @@ import torch
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from torch import Tensor
 
-from xllm.backend import AttentionSpec, BatchLayout, Bucket
+from xllm.backend import AttentionSpec, BatchLayout, Bucket, ceil_div
 from xllm.backend.accelerator import power_above
 from xllm_tpu.bridge import jax_dtype, to_jax, to_torch
 from xllm_tpu.mesh import on_each, sharding
 
 _LANES = 128
-_KEYS_PER_BLOCK, _QUERIES_PER_BLOCK = 512, 32
+_SUBLANES = 8
+_WORD_BYTES = 4
+_KEYS_PER_BLOCK = 512
+_QUERIES_PER_BLOCK = 32
+_QUERY_HEAD_AXIS = 1
+_CACHE_HEAD_AXIS = 2
 
 
 class Plan(NamedTuple):
+    """A step's layout as JAX arrays, padded to the bucket's shape."""
+
     slots: Any
     context_lengths: Any
     page_table: Any
@@ -28,48 +36,78 @@ class Plan(NamedTuple):
 
 
 class PagedAttention:
-    """A layer's cache is `[pages, page_size, 2 * kv_heads, head_size]`, keys and values in turn.
+    """Ragged paged attention. Each chip of a mesh has its share of the heads.
 
-    The kernel wants heads of a multiple of 128, and 1, 2, 4 or a multiple of 8 words for the heads
-    of one channel, so both are padded with zeros. Each chip of a mesh has its share of the heads.
+    A layer's cache is `[pages, page_size, 2 * kv_heads, head_size]`, keys and values in turn. The
+    heads' number and size are padded with zeros to what the kernel can tile.
     """
 
     def __init__(self, spec: AttentionSpec, dtype: torch.dtype, mesh: Any) -> None:
-        words = -(-spec.kv_heads // mesh.size) * dtype.itemsize // 2
-        kv_heads = (power_above(words) if words <= 8 else -(-words // 8) * 8) * 2 // dtype.itemsize
-        self._spec, self._dtype, self._mesh = spec, jax_dtype(dtype), mesh
-        self._page = spec.page_size, 2 * kv_heads * mesh.size, -(-spec.head_size // _LANES) * _LANES
-        self.bytes_per_page = spec.layers * int(np.prod(self._page)) * dtype.itemsize // mesh.size
+        self._spec = spec
+        self._dtype = jax_dtype(dtype)
+        self._mesh = mesh
+
+        kv_heads_per_chip = _padded_kv_heads(ceil_div(spec.kv_heads, mesh.size), dtype)
+        head_size = ceil_div(spec.head_size, _LANES) * _LANES
+        self._page_shape = (spec.page_size, 2 * kv_heads_per_chip * mesh.size, head_size)
+        page_bytes = math.prod(self._page_shape) * dtype.itemsize
+        self.bytes_per_page = spec.layers * page_bytes // mesh.size
 
     def allocate(self, pages: int) -> list[Any]:
-        place = sharding(self._mesh, 2) if self._mesh.size > 1 else None
-        return [
-            jnp.zeros((pages, *self._page), self._dtype, device=place) for _ in self._spec.windows
-        ]
+        shape = (pages, *self._page_shape)
+        device = sharding(self._mesh, _CACHE_HEAD_AXIS) if self._mesh.size > 1 else None
+        return [jnp.zeros(shape, self._dtype, device=device) for _ in range(self._spec.layers)]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         table = layout.page_table(*bucket.variant) if bucket else layout.page_table()
-        unused = (0, len(table) - layout.sequences)
-        lengths, starts = (
-            np.pad(layout.context_lengths, unused),
-            np.pad(layout.query_starts, unused, "edge"),
+        padding = (0, len(table) - layout.sequences)
+        on_host = Plan(
+            slots=layout.slots,
+            context_lengths=np.pad(layout.context_lengths, padding),
+            page_table=table,
+            query_starts=np.pad(layout.query_starts, padding, "edge"),
+            sequences=np.array([layout.sequences], np.int32),
         )
-        plan: Plan = jax.device_put(
-            Plan(layout.slots, lengths, table, starts, np.array([layout.sequences], np.int32))
-        )
-        return plan
+        on_device: Plan = jax.device_put(on_host)
+        return on_device
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Plan
     ) -> tuple[Tensor, Any]:
-        out, cache = _attend(
-            self._spec, self._spec.windows[layer], self._mesh, *map(to_jax, (q, k, v)), cache, plan
+        window = self._spec.windows[layer]
+        out, cache = _store_and_attend(
+            self._spec, window, self._mesh, to_jax(q), to_jax(k), to_jax(v), cache, plan
         )
         return to_torch(out), cache
 
 
+def _padded_kv_heads(kv_heads: int, dtype: torch.dtype) -> int:
+    """The keys and values of one channel must fill 1, 2, 4 or a multiple of 8 words."""
+    bytes_per_head = 2 * dtype.itemsize
+    words = kv_heads * bytes_per_head // _WORD_BYTES
+    words = power_above(words) if words <= _SUBLANES else ceil_div(words, _SUBLANES) * _SUBLANES
+    return words * _WORD_BYTES // bytes_per_head
+
+
+def _pad_heads(x: Any, spec: AttentionSpec, cache: Any, group: int) -> Any:
+    """`[rows, width]` as `[rows, kv_heads, group, head_size]`, padded like the cache."""
+    x = x.reshape(len(x), spec.kv_heads, -1, spec.head_size)
+    padded_shape = (len(x), cache.shape[2] // 2, group, cache.shape[3])
+    return jnp.pad(x, [(0, full - size) for full, size in zip(padded_shape, x.shape, strict=True)])
+
+
+def _store(spec: AttentionSpec, mesh: Any, k: Any, v: Any, cache: Any, slots: Any) -> Any:
+    keys = _pad_heads(k, spec, cache, group=1)
+    values = _pad_heads(v, spec, cache, group=1)
+    interleaved = jnp.concatenate([keys, values], axis=2).reshape(len(k), *cache.shape[2:])
+    cache = cache.at[slots // spec.page_size, slots % spec.page_size].set(interleaved)
+    if mesh.size > 1:
+        cache = jax.lax.with_sharding_constraint(cache, sharding(mesh, _CACHE_HEAD_AXIS))
+    return cache
+
+
 @partial(jax.jit, static_argnames=("spec", "window", "mesh"), donate_argnames="cache")
-def _attend(
+def _store_and_attend(
     spec: AttentionSpec,
     window: int | None,
     mesh: Any,
@@ -79,39 +117,30 @@ def _attend(
     cache: Any,
     plan: Plan,
 ) -> tuple[Any, Any]:
-    rows, (_, page_size, pairs, size) = len(q), cache.shape
+    cache = _store(spec, mesh, k, v, cache, plan.slots)
 
-    def padded(x: Any, per_kv_head: int) -> Any:
-        x = x.reshape(rows, spec.kv_heads, -1, spec.head_size)
-        return jnp.pad(
-            x,
-            [
-                (0, full - n)
-                for full, n in zip((rows, pairs // 2, per_kv_head, size), x.shape, strict=True)
-            ],
-        )
-
+    rows = len(q)
+    padded_head_size = cache.shape[3]
     group = spec.heads // spec.kv_heads
-    padded_group = (
-        group + group % 2 if q.dtype == jnp.float32 else group
-    )  # or its blocks of heads would not tile
-    new = jnp.concatenate([padded(k, 1), padded(v, 1)], axis=2).reshape(rows, pairs, size)
-    cache = cache.at[plan.slots // page_size, plan.slots % page_size].set(new)
-    if mesh.size > 1:
-        cache = jax.lax.with_sharding_constraint(cache, sharding(mesh, 2))
+    # In float32 the kernel's blocks of heads tile only for an even group.
+    padded_group = group + group % 2 if q.dtype == jnp.float32 else group
+    queries = _pad_heads(q, spec, cache, padded_group).reshape(rows, -1, padded_head_size)
+
     kernel = partial(
         ragged_paged_attention,
         sm_scale=spec.scale,
         sliding_window=window,
         soft_cap=spec.soft_cap,
-        num_kv_pages_per_block=min(_KEYS_PER_BLOCK // page_size, plan.page_table.shape[1]),
+        num_kv_pages_per_block=min(_KEYS_PER_BLOCK // spec.page_size, plan.page_table.shape[1]),
         num_queries_per_block=min(_QUERIES_PER_BLOCK, rows),
     )
-    queries = padded(q, padded_group).reshape(rows, -1, size)
-    out = on_each(kernel, mesh, (1, 2, *[None] * 4), 1)(queries, cache, *plan[1:])
-    out = out.reshape(rows, -1, padded_group, size)[
-        :, : spec.kv_heads, :group, : spec.head_size
-    ].reshape(rows, -1)
-    return jnp.where(
-        jnp.arange(rows)[:, None] < plan.query_starts[-1], out, 0
-    ), cache  # it skips padding rows
+    input_axes = (_QUERY_HEAD_AXIS, _CACHE_HEAD_AXIS, None, None, None, None)
+    sharded_kernel = on_each(kernel, mesh, input_axes, output_axis=_QUERY_HEAD_AXIS)
+    out = sharded_kernel(
+        queries, cache, plan.context_lengths, plan.page_table, plan.query_starts, plan.sequences
+    )
+
+    out = out.reshape(rows, -1, padded_group, padded_head_size)
+    out = out[:, : spec.kv_heads, :group, : spec.head_size].reshape(rows, -1)
+    is_token = jnp.arange(rows)[:, None] < plan.query_starts[-1]  # the kernel skips padding rows
+    return jnp.where(is_token, out, 0), cache

@@ -1,4 +1,4 @@
-"""Graph capture: the step is compiled by `jax.jit` once for each bucket, with the KV cache donated."""
+"""Graph capture: `jax.jit` compiles the step once for each bucket, with the KV cache donated."""
 
 from typing import Any
 
@@ -13,13 +13,15 @@ from xllm_tpu.bridge import to_jax, to_torch
 
 
 def trace(model: nn.Module, inputs: StepInputs) -> tuple[Any, dict[str, Any]]:
-    """The step as a JAX function, and the weights, which are its first argument so that no program holds a copy."""
+    """The step as a JAX function, and the model's weights.
+
+    They are its first argument, so that no compiled program holds a copy of them.
+    """
 
     def step(weights: dict[str, Any], tokens: Any, positions: Any, plan: Any, caches: Any) -> Any:
         traced = StepInputs(to_torch(tokens), to_torch(positions), plan, caches, len(inputs.tokens))
-        hidden, caches = functional_call(
-            model, jax.tree.map(to_torch, weights), (traced,), tie_weights=False
-        )
+        buffers = jax.tree.map(to_torch, weights)
+        hidden, caches = functional_call(model, buffers, (traced,), tie_weights=False)
         return to_jax(hidden), caches
 
     weights = {name: to_jax(buffer) for name, buffer in model.named_buffers()}
@@ -27,28 +29,26 @@ def trace(model: nn.Module, inputs: StepInputs) -> tuple[Any, dict[str, Any]]:
 
 
 def arguments(inputs: StepInputs) -> tuple[Any, ...]:
+    """What the traced function takes after the weights."""
     return to_jax(inputs.tokens), to_jax(inputs.positions), inputs.plan, inputs.caches
 
 
 class JitGraphs:
-    """Buckets are coarse, since each costs seconds. The variant is the shape of the page table."""
+    """Compiled steps. Buckets are coarse, since each costs seconds to compile."""
 
     def bucket(self, layout: BatchLayout) -> Bucket:
-        tokens, width = power_above(layout.tokens, least=16), int(np.diff(layout.page_starts).max())
-        return Bucket(
-            tokens,
-            (
-                min(power_above(layout.sequences, 4, least=16), tokens),
-                power_above(width, 4, least=16),
-            ),
-        )
+        """The variant is the shape of the page table."""
+        tokens = power_above(layout.tokens, least=16)
+        most_pages = int(np.diff(layout.page_starts).max())
+        table_rows = min(power_above(layout.sequences, 4, least=16), tokens)
+        table_width = power_above(most_pages, 4, least=16)
+        return Bucket(tokens, (table_rows, table_width))
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         assert isinstance(step, nn.Module)
         function, weights = trace(step, inputs)
-        program = function.lower(
-            weights, *arguments(inputs)
-        ).compile()  # refuses other shapes; it never recompiles
+        # Compiled ahead of time, a program refuses other shapes where `jit` would compile again.
+        program = function.lower(weights, *arguments(inputs)).compile()
 
         def replay(inputs: StepInputs) -> StepOutputs:
             hidden, caches = program(weights, *arguments(inputs))

@@ -1,4 +1,4 @@
-"""The TPU's answer to each hook. Dense ops stay plain torch, which XLA fuses within a step."""
+"""The TPU backend's hooks. Dense ops stay plain torch, which XLA fuses within a step."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -32,22 +32,28 @@ from xllm_tpu.attention import PagedAttention
 from xllm_tpu.bridge import JaxStream
 from xllm_tpu.experts import Experts, Gated
 from xllm_tpu.graphs import JitGraphs
-from xllm_tpu.mesh import mesh_of, spread
+from xllm_tpu.mesh import mesh_of, shard_weights
 from xllm_tpu.sampler import sample
 
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 _counters = Counter(compilations=0)
 
 
-def _count(event: str, duration_secs: float, **details: object) -> None:
-    _counters["compilations"] += event == "/jax/core/compile/backend_compile_duration"
+def _count_compilation(event: str, duration_secs: float, **details: object) -> None:
+    if event == _COMPILE_EVENT:
+        _counters["compilations"] += 1
 
 
-jax.monitoring.register_event_duration_secs_listener(_count)
+jax.monitoring.register_event_duration_secs_listener(_count_compilation)
 
 
 class TpuHooks(DenseHooks):
+    """Pallas kernels for attention and experts, on one chip or a mesh of them."""
+
     def __init__(self, devices: list[Any], index: int) -> None:
-        self._devices, self._index, self._stream = devices, index, JaxStream(devices[index])
+        self._devices = devices
+        self._index = index
+        self._stream = JaxStream(devices[index])
 
     @hookimpl
     def xllm_stream(self) -> Stream:
@@ -60,14 +66,13 @@ class TpuHooks(DenseHooks):
             stats: list[Any] = [device.memory_stats() or {} for device in self._devices]
         except Exception:
             return MemoryInfo()
-        limits, used = (
-            [each.get(key) for each in stats] for key in ("bytes_limit", "bytes_in_use")
-        )
+
+        limits = [each.get("bytes_limit") for each in stats]
+        used = [each.get("bytes_in_use") for each in stats]
         if not all(limits):
             return MemoryInfo()
-        return MemoryInfo(
-            None if None in used else max(sum(limits) - sum(used), 0), sum(limits), len(stats)
-        )
+        free = None if None in used else max(sum(limits) - sum(used), 0)
+        return MemoryInfo(free=free, total=sum(limits), devices=len(stats))
 
     @hookimpl
     def xllm_counters(self) -> Mapping[str, int]:
@@ -84,7 +89,7 @@ class TpuHooks(DenseHooks):
     def projection(
         self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
     ) -> Embedding:
-        return spread(Projection(target, weight, bias), self._mesh(target))
+        return shard_weights(Projection(target, weight, bias), self._mesh(target))
 
     @hookimpl
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
@@ -104,19 +109,18 @@ class TpuHooks(DenseHooks):
     ) -> GroupedMatmul | None:
         if isinstance(weight, Quantized):
             return None
-        return Experts(
-            weight.transpose(1, 2).contiguous().to(target.device),
-            spec.activation,
-            self._mesh(target),
-        )
+        transposed = weight.transpose(1, 2).contiguous().to(target.device)
+        return Experts(transposed, spec.activation, self._mesh(target))
 
     @hookimpl
     def xllm_sampler(self) -> Sampler:
         return sample
 
     def _mesh(self, target: Target) -> Any:
-        if len(devices := self._devices[self._index :][: target.devices]) < target.devices:
+        devices = self._devices[self._index : self._index + target.devices]
+        if len(devices) < target.devices:
             raise BackendError(
-                f"tp_size is {target.devices}, but there are {len(devices)} devices from {self._index} on"
+                f"tp_size is {target.devices}, "
+                f"but there are {len(devices)} devices from {self._index} on"
             )
         return mesh_of(devices)

@@ -1,42 +1,41 @@
-"""The rotary embedding and the write to the KV cache: either alone, or both in one pass."""
+"""RoPE and the write to the KV cache: either alone, or both in one pass."""
+
+from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
+from xllm.backend import ceil_div
 from xllm.backend.accelerator import power_above
 from xllm_cuda.kernels import kernel
 
+_BLOCK_HEADS = 8
+
 
 @kernel
-def _halves(
-    start: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
+def _load_halves(
+    pointers: tl.tensor,
+    mask: tl.tensor,
     angles: tl.tensor,
     HALF: tl.constexpr,
     ROTATE: tl.constexpr,
 ) -> tl.tensor:
-    first, second = (
-        tl.load(start + at, inside).to(tl.float32),
-        tl.load(start + at + HALF, inside).to(tl.float32),
-    )
+    """The two halves of some heads in float32, rotated if asked."""
+    first = tl.load(pointers, mask).to(tl.float32)
+    second = tl.load(pointers + HALF, mask).to(tl.float32)
     if ROTATE:
-        cos, sin = tl.load(angles, inside), tl.load(angles + HALF, inside)
+        cos = tl.load(angles, mask)
+        sin = tl.load(angles + HALF, mask)
         first, second = first * cos - second * sin, second * cos + first * sin
     return first, second
 
 
 @kernel
-def _store(
-    start: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    HALF: tl.constexpr,
+def _store_halves(
+    pointers: tl.tensor, mask: tl.tensor, first: tl.tensor, second: tl.tensor, HALF: tl.constexpr
 ) -> None:
-    tl.store(start + at, first, inside)
-    tl.store(start + at + HALF, second, inside)
+    tl.store(pointers, first, mask)
+    tl.store(pointers + HALF, second, mask)
 
 
 @kernel
@@ -59,54 +58,90 @@ def _rotate_and_store(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
+    """A program takes some heads of one row. `HALF` is half of a head's size."""
+    HEAD_SIZE: tl.constexpr = 2 * HALF
+    KV_WIDTH: tl.constexpr = KV_HEADS * HEAD_SIZE
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     channels = tl.broadcast_to(tl.arange(0, BLOCK_HALF)[None, :], (BLOCK_HEADS, BLOCK_HALF))
-    at, angles = heads * 2 * HALF + channels, table + channels
+    columns = heads * HEAD_SIZE + channels
+
+    angles = table + channels
     if ROTATE:
-        angles += tl.load(positions + row) * 2 * HALF
-        queries = (heads < HEADS) & (channels < HALF)
-        first, second = _halves(q + row * q_stride, at, queries, angles, HALF, True)
-        _store(q + row * q_stride, at, queries, first, second, HALF)
-    keys = (heads < KV_HEADS) & (channels < HALF)
-    first, second = _halves(k + row * k_stride, at, keys, angles, HALF, ROTATE)
+        angles += tl.load(positions + row) * HEAD_SIZE
+        queries = q + row * q_stride + columns
+        query_mask = (heads < HEADS) & (channels < HALF)
+        first, second = _load_halves(queries, query_mask, angles, HALF, ROTATE=True)
+        _store_halves(queries, query_mask, first, second, HALF)
+
+    keys = k + row * k_stride + columns
+    kv_mask = (heads < KV_HEADS) & (channels < HALF)
+    first, second = _load_halves(keys, kv_mask, angles, HALF, ROTATE)
     if STORE:
-        slot = cache + tl.load(slots + row).to(tl.int64) * 4 * KV_HEADS * HALF
-        _store(slot, at, keys, first, second, HALF)
-        first, second = _halves(v + row * v_stride, at, keys, angles, HALF, False)
-        _store(slot + 2 * KV_HEADS * HALF, at, keys, first, second, HALF)
+        slot = tl.load(slots + row).to(tl.int64)
+        cached_keys = cache + slot * 2 * KV_WIDTH + columns
+        _store_halves(cached_keys, kv_mask, first, second, HALF)
+        values = v + row * v_stride + columns
+        first, second = _load_halves(values, kv_mask, angles, HALF, ROTATE=False)
+        _store_halves(cached_keys + KV_WIDTH, kv_mask, first, second, HALF)
     else:
-        _store(k + row * k_stride, at, keys, first, second, HALF)
+        _store_halves(keys, kv_mask, first, second, HALF)
+
+
+class Rotation(NamedTuple):
+    """RoPE's table of cosines and sines, and each row's position in it."""
+
+    table: Tensor
+    positions: Tensor
+
+
+class CacheWrite(NamedTuple):
+    """The values that go into the cache with the keys, and each row's slot."""
+
+    v: Tensor
+    cache: Tensor
+    slots: Tensor
 
 
 def rotate_and_store(
-    q: Tensor,
-    k: Tensor,
-    size: int,
-    rope: tuple[Tensor, Tensor] | None,
-    store: tuple[Tensor, Tensor, Tensor] | None,
+    q: Tensor, k: Tensor, head_size: int, rotation: Rotation | None, write: CacheWrite | None
 ) -> None:
-    """`rope` is the table and the positions. `store` is the values, the cache and the slots; without it `k` changes."""
-    heads, kv_heads, block = q.shape[1] // size, k.shape[1] // size, 8
-    v, cache, slots = store or (k, k, k)
-    _rotate_and_store[len(q), -(-(heads if rope else kv_heads) // block)](
-        *(q, q.stride(0), k, k.stride(0), v, v.stride(0), *(rope or (k, k)), cache, slots),
-        *(
-            heads,
-            kv_heads,
-            size // 2,
-            rope is not None,
-            store is not None,
-            block,
-            power_above(size // 2),
-        ),
+    """Rotates `q` in place. The rotated keys go to the cache, or without a `write` back to `k`."""
+    heads = q.shape[1] // head_size
+    kv_heads = k.shape[1] // head_size
+    unused = k  # for the pointers that the kernel does not follow
+    table, positions = rotation or Rotation(unused, unused)
+    v, cache, slots = write or CacheWrite(unused, unused, unused)
+
+    head_blocks = ceil_div(heads if rotation else kv_heads, _BLOCK_HEADS)
+    _rotate_and_store[len(q), head_blocks](
+        q=q,
+        q_stride=q.stride(0),
+        k=k,
+        k_stride=k.stride(0),
+        v=v,
+        v_stride=v.stride(0),
+        table=table,
+        positions=positions,
+        cache=cache,
+        slots=slots,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        HALF=head_size // 2,
+        ROTATE=rotation is not None,
+        STORE=write is not None,
+        BLOCK_HEADS=_BLOCK_HEADS,
+        BLOCK_HALF=power_above(head_size // 2),
     )
 
 
 class Rotary:
+    """RoPE on its own, in place."""
+
     def __init__(self, table: Tensor) -> None:
         self.table = table
 
     def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        rotate_and_store(q, k, self.table.shape[1], (self.table, positions), None)
+        head_size = self.table.shape[1]
+        rotate_and_store(q, k, head_size, Rotation(self.table, positions), write=None)
         return q, k
