@@ -3,7 +3,8 @@
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,18 +44,31 @@ class Weights(ABC):
         self.itemsize = dtype.itemsize
         self.loaded = 0
         self.bytes_saved = 0
-        self.on_read: Callable[[int], None] = lambda loaded: None
+        self._on_read: Callable[[int], None] | None = None
 
     @property
     @abstractmethod
     def tied(self) -> bool:
         """Whether the embedding serves as the output head too."""
 
+    @contextmanager
+    def counting(self, on_read: Callable[[int], None] | None = None) -> Iterator[None]:
+        """One model's reads. The counts start at 0, and the staging buffers go afterwards."""
+        self.loaded = 0
+        self.bytes_saved = 0
+        self._on_read = on_read
+        try:
+            yield
+        finally:
+            self._on_read = None
+            self._staging.clear()
+
     def read(self, parts: list[Part], dtype: torch.dtype | None = None) -> Matrix:
         """Their rows one below the other, valid until the next read of that many dimensions."""
         matrices = [_cut(self._tensor(name, *shape), kept) for name, shape, kept in parts]
         self.loaded += sum(math.prod(matrix.shape) for matrix in matrices)
-        self.on_read(self.loaded)
+        if self._on_read:
+            self._on_read(self.loaded)
         if quantized := joined(matrices):
             return quantized
 

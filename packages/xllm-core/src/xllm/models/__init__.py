@@ -5,7 +5,17 @@ These names are what a package that adds a model imports.
 
 from xllm.models.architecture import Architecture, hookimpl
 from xllm.models.builder import Builder
-from xllm.models.design import Design
 from xllm.models.families.llama import llama
+from xllm.models.spec import CacheSpec, Design, LayerSpec, RotarySpec, usual_layer
 
-__all__ = ["Architecture", "Builder", "Design", "hookimpl", "llama"]
+__all__ = [
+    "Architecture",
+    "Builder",
+    "CacheSpec",
+    "Design",
+    "LayerSpec",
+    "RotarySpec",
+    "hookimpl",
+    "llama",
+    "usual_layer",
+]

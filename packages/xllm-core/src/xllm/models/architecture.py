@@ -6,7 +6,7 @@ from typing import Any
 import pluggy
 from attrs import frozen
 
-from xllm.models.design import Design
+from xllm.models.spec import Design
 from xllm.models.vision import Vision
 
 hookimpl = pluggy.HookimplMarker("xllm.models")

@@ -1,14 +1,18 @@
 """Named weights in, backend ops out."""
 
+import itertools
 import math
+from collections.abc import Mapping
+from typing import cast
 
 import torch
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 from torch import Tensor
 
 from xllm.backend import (
     Activation,
     Code,
+    Collectives,
     Embedding,
     GroupedMatmul,
     Linear,
@@ -21,6 +25,10 @@ from xllm.backend.active import Backend
 from xllm.checkpoint.quantize import Matrix, arranged, quantize, widened
 from xllm.checkpoint.weights import Part, Weights
 from xllm.errors import CheckpointError
+from xllm.models.sharding import RowParallel, Shard, Split, VocabParallel
+
+Size = int | Split
+"""The length of an axis: whole on every rank, or split among them."""
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -41,10 +49,15 @@ def activation_named(name: str) -> Activation:
 
 @frozen
 class Builder:
+    """Makes a layer's ops from the checkpoint's tensors, quantized and sharded as asked."""
+
     backend: Backend
     weights: Weights
     quantization: Code | None = None
     """For the matrices that the checkpoint has not quantized itself."""
+    shard: Shard = Factory(Shard)
+    collectives: Collectives | None = None
+    """`None` with one rank."""
     prefix: str = ""
 
     def within(self, name: str) -> "Builder":
@@ -53,105 +66,142 @@ class Builder:
     def unquantized(self) -> "Builder":
         return evolve(self, quantization=None)
 
-    def read(self, rows: dict[str, int], *width: int, dtype: torch.dtype | None = None) -> Tensor:
+    def replicated(self) -> "Builder":
+        """A builder that splits nothing, as if this rank were the only one."""
+        return evolve(self, shard=Shard(), collectives=None)
+
+    def read(
+        self, rows: Mapping[str, Size], *width: Size, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """The named tensors one below the other, valid until the next read."""
-        return widened(self._read(rows, *width, dtype=dtype)).to(dtype or self.backend.target.dtype)
+        matrix = self._read(rows, *width, dtype=dtype)
+        return widened(matrix).to(dtype or self.backend.target.dtype)
 
     def embedding(self, name: str, vocab_size: int, width: int) -> Embedding:
-        return self.backend.embedding(self._table(name, vocab_size, width))
+        """A table that is split by vocabulary."""
+        rows = self.backend.embedding(self._table(name, vocab_size, width))
+        return self._vocab_parallel(rows, vocab_size)
 
     def head(self, name: str, vocab_size: int, width: int) -> Linear:
-        return self.backend.linear(self._table(name, vocab_size, width))
+        """Likewise. Every rank gets all the logits."""
+        rows = self.backend.linear(self._table(name, vocab_size, width))
+        return self._vocab_parallel(cast(Embedding, rows), vocab_size)
 
     def linear(
         self,
-        inputs: int,
-        outputs: dict[str, int],
+        inputs: Size,
+        outputs: Mapping[str, Size],
         *,
         bias: bool = False,
         order: Tensor | None = None,
     ) -> Linear:
-        """One op for all the named projections of one input: their outputs side by side, or in this order."""
-        weight = self._read({f"{name}.weight": rows for name, rows in outputs.items()}, inputs)
-        biases = (
-            self.read({f"{name}.bias": rows for name, rows in outputs.items()}) if bias else None
-        )
+        """One op for all the named projections of one input.
+
+        Their outputs lie side by side, or in `order`, which counts this rank's only.
+        With split inputs, the result is summed over the ranks.
+        """
+        collectives = self.collectives if isinstance(inputs, Split) else None
+        adds_bias = bias and not (collectives and self.shard.rank > 0)  # once in a sum
+
+        weight = self._read(_suffixed(outputs, "weight"), inputs)
+        biases = self.read(_suffixed(outputs, "bias")) if adds_bias else None
         if order is not None:
-            weight, biases = (
-                arranged(weight, lambda x: x[order]),
-                None if biases is None else biases[order],
-            )
-        return self.backend.linear(self._stored(weight, self.quantization), biases)
+            weight = arranged(weight, lambda rows: rows[order])
+            biases = None if biases is None else biases[order]
+
+        op = self.backend.linear(self._stored(weight, self.quantization), biases)
+        return RowParallel(op, collectives) if collectives else op
 
     def experts(
         self,
         names: tuple[str, ...],
-        count: int,
-        outputs: int,
-        inputs: int,
+        count: Size,
+        outputs: Size,
+        inputs: Size,
         activation: Activation | None = None,
     ) -> GroupedMatmul:
-        """A name with `{}` is each expert's own matrix, of which several go side by side. One without is a stack."""
+        """One op for a projection in each expert. Nothing is summed over the ranks here.
+
+        A name with `{}` is each expert's own matrix, and several share `outputs` equally.
+        A name without is a stack of all the experts' matrices.
+        """
+        held = [expert for run in _held(count) for expert in run]
         if "{}" in names[0]:
-            each = {
-                f"{name.format(i)}.weight": outputs // len(names)
-                for i in self.held(count)
+            matrices = {
+                f"{name.format(expert)}.weight": outputs // len(names)
+                for expert in held
                 for name in names
             }
-            weight = arranged(
-                self._read(each, inputs), lambda x: x.view(len(self.held(count)), -1, x.shape[-1])
-            )
+            flat = self._read(matrices, inputs)
+            weight = arranged(flat, lambda rows: rows.view(len(held), -1, rows.shape[-1]))
         else:
             weight = self._read({f"{names[0]}.weight": count}, outputs, inputs)
-        partial = len(self.held(count)) < count
-        return self.backend.grouped_matmul(
-            self._stored(weight, self.quantization), activation, partial
-        )
+
+        partial = len(held) < _length(count)
+        weight = self._stored(weight, self.quantization)
+        return self.backend.grouped_matmul(weight, activation, partial)
 
     def router(self, spec: RouterSpec, bias: str | None) -> Router:
-        biases = (
-            self.read({bias: spec.experts}, dtype=torch.float32)
-            if bias
-            else torch.zeros(spec.experts)
-        )
-        return self.backend.router(spec, biases)
+        if bias is None:
+            return self.backend.router(spec, torch.zeros(spec.experts))
+        return self.backend.router(spec, self.read({bias: spec.experts}, dtype=torch.float32))
 
     def norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
         weight = self.read({f"{name}.weight": width}, dtype=torch.float32) + offset
         return self.backend.norm(weight.to(self.backend.target.activation_dtype), eps)
 
-    def held(self, experts: int) -> range:
-        """The experts that this device has."""
-        return range(experts)
-
-    def parts(self, name: str, shape: tuple[int, ...]) -> list[Part]:
-        """What this device reads when a model asks for this tensor."""
-        return [Part(name, shape)]
-
-    def _read(self, rows: dict[str, int], *width: int, dtype: torch.dtype | None = None) -> Matrix:
+    def _read(
+        self, rows: Mapping[str, Size], *width: Size, dtype: torch.dtype | None = None
+    ) -> Matrix:
         parts = [
             part
             for name, count in rows.items()
-            for part in self.parts(self.prefix + name, (count, *width))
+            for part in _parts(self.prefix + name, (count, *width))
         ]
         return self.weights.read(parts, dtype)
 
     def _table(self, name: str, vocab_size: int, width: int) -> Matrix:
         """Never below 8 bits, since its errors go straight into the logits."""
-        return self._stored(
-            self._read({f"{name}.weight": vocab_size}, width), "int8" if self.quantization else None
-        )
+        table = self._read({f"{name}.weight": self.shard.vocabulary(vocab_size)}, width)
+        return self._stored(table, "int8" if self.quantization else None)
+
+    def _vocab_parallel(self, rows: Embedding, vocab_size: int) -> Embedding:
+        if self.collectives is None:
+            return rows
+        return VocabParallel(rows, vocab_size, self.shard, self.collectives)
 
     def _stored(self, weight: Matrix, kind: Code | None) -> Matrix:
-        """The form that the backend gets. Not every device can hold FP8, so that is widened unless it asks for it."""
+        """The form that the backend gets. FP8 is widened for a device that cannot hold it."""
         dtype = self.backend.target.dtype
-        if (
-            isinstance(weight, Quantized)
-            and weight.kind == "fp8"
-            and "fp8" not in self.backend.capabilities.features
-        ):
+        holds_fp8 = "fp8" in self.backend.capabilities.features
+        if isinstance(weight, Quantized) and weight.kind == "fp8" and not holds_fp8:
             weight = weight.widened().to(dtype)
         if kind and isinstance(weight, Tensor):
             weight = quantize(weight, kind)
+
         self.weights.bytes_saved += math.prod(weight.shape) * dtype.itemsize - weight.nbytes
         return weight
+
+
+def _suffixed(sizes: Mapping[str, Size], suffix: str) -> dict[str, Size]:
+    return {f"{name}.{suffix}": size for name, size in sizes.items()}
+
+
+def _length(size: Size) -> int:
+    return size.length if isinstance(size, Split) else size
+
+
+def _held(size: Size) -> tuple[range, ...]:
+    is_cut = isinstance(size, Split) and len(size) < size.length
+    return cast(Split, size).held if is_cut else (range(_length(size)),)
+
+
+def _parts(name: str, sizes: tuple[Size, ...]) -> list[Part]:
+    """The pieces of a tensor that this rank reads."""
+    shape = tuple(_length(size) for size in sizes)
+    if len(sizes) > 1 and len(_held(sizes[-1])) > 1:
+        raise CheckpointError(f"the inputs of {name} are split into more than one range")
+    return [
+        Part(name, shape, tuple(slice(run.start, run.stop) for run in runs))
+        for runs in itertools.product(*(_held(size) for size in sizes))
+    ]

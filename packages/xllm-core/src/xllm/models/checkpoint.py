@@ -1,9 +1,12 @@
 """A checkpoint, with the architecture that runs it."""
 
+from functools import cached_property
+
 from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.pooling import Pooling, declared_pooling
 from xllm.errors import CheckpointError
 from xllm.models import registry
+from xllm.models.spec import Design, LayerSpec
 
 
 class Checkpoint(CheckpointConfig):
@@ -26,3 +29,11 @@ class Checkpoint(CheckpointConfig):
             raise CheckpointError(
                 f"{name} attends in both directions; xllm runs causal decoders only"
             )
+
+    @cached_property
+    def design(self) -> Design:
+        return self.architecture.design(self.text_config)
+
+    @cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return self.design.layer_specs()

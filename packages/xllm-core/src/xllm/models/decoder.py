@@ -1,147 +1,146 @@
-"""The decoder that every family shares."""
+"""The causal decoder that every family shares."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from attrs import define
+from attrs import evolve
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from xllm.backend import Attention, Rope, RotaryAttend, StepInputs, StepOutputs
-from xllm.backend.ops.rope import rotate
+from xllm.backend import Rope, StepInputs, StepOutputs
 from xllm.models.builder import Builder
-from xllm.models.design import Design
-from xllm.models.layers import Context, norm
-from xllm.models.rope import rope_kinds, rope_table
+from xllm.models.kv_cache import KVCache
+from xllm.models.layers.context import Context
+from xllm.models.layers.norm import rms_norm
+from xllm.models.rope import rope_table
+from xllm.models.sharding import Shard
+from xllm.models.spec import CacheSpec, Design, LayerSpec
 
 
-def scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
+def cache_specs(layers: Sequence[LayerSpec], shard: Shard) -> list[CacheSpec | None]:
+    """Each layer's cache, with the heads that this rank has."""
+
+    def on_this_rank(layer: LayerSpec) -> CacheSpec | None:
+        if layer.cache is None or not layer.splits_heads:
+            return layer.cache
+        heads, kv_heads = shard.heads(layer.cache.heads, layer.cache.kv_heads)
+        return evolve(layer.cache, heads=len(heads), kv_heads=len(kv_heads))
+
+    return [on_this_rank(layer) for layer in layers]
 
 
 class Block(nn.Module):
-    def __init__(self, design: Design, build: Builder, layer: int) -> None:
+    """A mixer and an MLP, each after a norm that also adds up the residual stream."""
+
+    def __init__(
+        self,
+        design: Design,
+        build: Builder,
+        index: int,
+        spec: LayerSpec,
+        rope: Rope | None,
+        cache: KVCache,
+    ) -> None:
         super().__init__()
-        self.attention, self.scale = (
-            design.attention(design, build.within("self_attn")),
-            design.residual_scale,
-        )
-        self.mlp = design.mlp(design, build, layer)
-        self.before_attention = norm(design, build, design.norms.before_attention)
-        self.before_mlp = norm(design, build, design.norms.before_mlp)
-        after = design.norms.after_attention, design.norms.after_mlp
-        self.after_attention, self.after_mlp = (
-            norm(design, build, name) if name else None for name in after
+        self.rope = rope
+        self.cache = cache.for_layer(index, rope)
+        self.residual_scale = design.residual_scale
+
+        build_mixer = build if spec.splits_heads else build.replicated()
+        self.mixer = spec.mixer(design, build_mixer.within("self_attn"))
+        self.mlp = spec.mlp(design, build, index)
+
+        names = design.norms
+        self.before_mixer = rms_norm(design, build, names.before_attention)
+        self.before_mlp = rms_norm(design, build, names.before_mlp)
+        self.after_mixer, self.after_mlp = (
+            rms_norm(design, build, name) if name else None
+            for name in (names.after_attention, names.after_mlp)
         )
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, context: Context
+        self, x: Tensor, residual: Tensor | None, step: StepInputs
     ) -> tuple[Tensor, Tensor]:
-        x, residual = self.before_attention(x, residual)
-        x = self.attention(x, context)
-        x = self.after_attention(x, None)[0] if self.after_attention else x
-        x, residual = self.before_mlp(scaled(x, self.scale), residual)
+        x, residual = self.before_mixer(x, residual)
+        x = self.mixer(x, Context(step, self.rope, self.cache))
+        if self.after_mixer:
+            x, _ = self.after_mixer(x, None)
+
+        x, residual = self.before_mlp(_scaled(x, self.residual_scale), residual)
         x = self.mlp(x)
-        x = self.after_mlp(x, None)[0] if self.after_mlp else x
-        return scaled(x, self.scale), residual
-
-
-class Rotation(nn.Module):
-    """One set of RoPE's angles, with the ops that use it."""
-
-    def __init__(self, build: Builder, attention: Attention, table: Tensor) -> None:
-        super().__init__()
-        self.table, self.rope = table, build.backend.rope(table)
-        self.attend = build.backend.rotary_attention(attention, self.rope)
-
-
-@define
-class _Context:
-    attention: Attention
-    rope: Rope
-    fused: RotaryAttend
-    step: StepInputs
-    layer: int
-    caches: list[Any]
-
-    def rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        if self.step.images and (angles := self.step.images.angles) is not None:
-            return rotate(q, angles), rotate(k, angles)
-        return self.rope(q, k, self.step.positions)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, self.caches[self.layer] = self.attention.attend(
-            self.layer, q, k, v, self.caches[self.layer], self.step.plan
-        )
-        return out
-
-    def rotate_and_attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        step, layer = self.step, self.layer
-        if step.images:
-            return self.attend(*self.rotate(q, k), v)
-        out, self.caches[layer] = self.fused(
-            layer, q, k, v, step.positions, self.caches[layer], step.plan
-        )
-        return out
+        if self.after_mlp:
+            x, _ = self.after_mlp(x, None)
+        return _scaled(x, self.residual_scale), residual
 
 
 class Decoder(nn.Module):
+    """A `Model` that is an embedding, a stack of blocks, a norm and a head."""
+
     def __init__(
-        self, design: Design, build: Builder, attention: Attention, context: int, *, own_head: bool
+        self,
+        design: Design,
+        layers: Sequence[LayerSpec],
+        build: Builder,
+        cache: KVCache,
+        *,
+        own_head: bool,
     ) -> None:
         super().__init__()
-        config, model = design.config, build.within("model")
-        vocab, width, self.kinds = (
-            config.vocab_size,
-            config.hidden_size,
-            list(map(str, rope_kinds(config))),
+        config = design.config
+        self.design = design
+        self.cache = cache
+        self.attention = cache.attention
+        self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+
+        rotary_specs = dict.fromkeys(layer.rope for layer in layers if layer.rope)
+        tables = {spec: rope_table(config, spec, cache.max_context) for spec in rotary_specs}
+        ropes = {spec: build.backend.rope(table) for spec, table in tables.items()}
+        self.tables = list(tables.values())
+
+        body = build.within("model")
+        self.embedding = body.embedding("embed_tokens", self.vocab_size, self.hidden_size)
+        self.blocks = nn.ModuleList()
+        for index, layer in enumerate(layers):
+            rope = ropes[layer.rope] if layer.rope else None
+            build_block = body.within(f"layers.{index}")
+            self.blocks.append(Block(design, build_block, index, layer, rope, cache))
+        self.norm = rms_norm(design, body, "norm")
+        self.head = (
+            build.head("lm_head", self.vocab_size, self.hidden_size) if own_head else self.embedding
         )
-        self.design, self.attention = design, attention
-        size = design.rope_size or design.head_size
-        tables = {
-            str(kind): rope_table(config, size, context, kind) for kind in set(rope_kinds(config))
-        }
-        self.rotations = nn.ModuleDict(
-            {kind: Rotation(build, attention, table) for kind, table in tables.items()}
-        )
-        self.embedding = model.embedding("embed_tokens", vocab, width)
-        self.blocks = nn.ModuleList(
-            Block(design, model.within(f"layers.{i}"), i) for i in range(len(self.kinds))
-        )
-        self.norm = norm(design, model, "norm")
-        self.head = build.head("lm_head", vocab, width) if own_head else self.embedding
 
     def forward(self, step: StepInputs) -> StepOutputs:
-        x, residual, caches = (
-            scaled(self.embedding.lookup(step.tokens), self.design.embedding_scale),
-            None,
-            list(step.caches),
-        )
-        if images := step.images:
-            x = x.index_copy(0, images.rows, images.features[:, 0])
-        for layer, (block, kind) in enumerate(zip(self.blocks, self.kinds, strict=True)):
-            rotation: Any = self.rotations[kind]
-            x, residual = block(
-                x,
-                residual,
-                _Context(self.attention, rotation.rope, rotation.attend, step, layer, caches),
-            )
-            if images and layer + 1 < images.features.shape[1]:
-                x = x.index_add(0, images.rows, images.features[:, layer + 1])
-        return StepOutputs(self.norm(x, residual)[0], caches)
+        step = step._replace(caches=list(step.caches))  # which the layers replace one by one
+        images = step.images
 
-    def angles(self, axes: NDArray[np.int64] | None, positions: NDArray[np.int32]) -> Tensor:
-        """A row of RoPE's table for each column of `positions`, in which each frequency follows its own axis."""
-        assert axes is not None
-        rotation: Any = self.rotations[self.kinds[0]]
-        table: Tensor = rotation.table
-        return table.gather(0, torch.from_numpy(positions[np.tile(axes, 2)].T.astype(np.int64)))
+        x = _scaled(self.embedding.lookup(step.tokens), self.design.embedding_scale)
+        if images:
+            x = x.index_copy(0, images.rows, images.features[:, 0])
+
+        residual = None
+        for index, block in enumerate(self.blocks):
+            x, residual = block(x, residual, step)
+            if images and index + 1 < images.features.shape[1]:
+                x = x.index_add(0, images.rows, images.features[:, index + 1])
+
+        hidden, _ = self.norm(x, residual)
+        return StepOutputs(hidden, step.caches)
+
+    def angles(self, axes: Any, positions: NDArray[np.int32]) -> Tensor:
+        """A row of RoPE's table for each column of `positions`, each frequency on its own axis."""
+        rows = positions[np.tile(axes, 2)].T.astype(np.int64)
+        return self.tables[0].gather(0, torch.from_numpy(rows))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(scaled(hidden, self.design.logit_scale))
+        return self.head(_scaled(hidden, self.design.logit_scale))
 
     @property
     def idle_parameters(self) -> int:
-        """Those of the experts that a token does not use."""
         return sum(getattr(block.mlp, "idle_parameters", 0) for block in self.blocks)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor

@@ -1,8 +1,8 @@
 """The rotary embedding's angles, and the order of channels that lets one op serve every variant.
 
-The op turns channel `i` of a head with channel `i + size / 2`. A checkpoint that pairs neighbours,
-or turns only some channels, has its projections reordered at load; channels that do not turn get
-the angle 0. Queries and keys are reordered alike, so their products do not change.
+The op rotates channel `i` of a head with channel `i + size / 2`. A checkpoint that pairs
+neighbours, or rotates only some channels, has its projections reordered at load; channels that do
+not rotate get the angle 0. Queries and keys are reordered alike, so their products do not change.
 """
 
 from typing import Any
@@ -12,62 +12,63 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from xllm.errors import CheckpointError
+from xllm.models.spec import RotarySpec
 
 # `dynamic` changes its frequencies as a sequence grows, which would outdate cached keys.
 _SCHEMES = ("default", "linear", "llama3", "yarn", "longrope")
 
 
-def rope_kinds(config: Any) -> list[str | None]:
-    """For each layer, which of the config's sets of parameters it uses; `None` if there is only one."""
-    return (
-        [None] * config.num_hidden_layers
-        if "rope_type" in config.rope_parameters
-        else list(config.layer_types)
-    )
-
-
 def usual_context(config: Any) -> int:
-    """LongRoPE has other frequencies past its original length, and one engine can use only one set."""
+    """LongRoPE has other frequencies past its original length, and an engine can use one set."""
     if config.rope_parameters.get("rope_type") == "longrope":
         return int(config.rope_parameters["original_max_position_embeddings"])
     return int(config.max_position_embeddings)
 
 
-def rope_table(config: Any, size: int, positions: int, kind: str | None = None) -> Tensor:
-    """`[positions, size]`: cosines, then sines."""
-    parameters, turning = (
-        config.rope_parameters[kind] if kind else config.rope_parameters,
-        _turning(config, size),
-    )
-    scheme = parameters["rope_type"]
-    if scheme not in _SCHEMES:
-        raise CheckpointError(
-            f"RoPE scaling {scheme!r} is not supported; these are: {', '.join(_SCHEMES)}"
-        )
-    if scheme == "default":
-        frequencies, gain = (
-            1.0 / parameters["rope_theta"] ** (torch.arange(0, turning, 2).float() / turning),
-            1.0,
-        )
-    else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[scheme](config, seq_len=positions, layer_type=kind)
-    angles, table = (
-        torch.outer(torch.arange(positions).float(), frequencies),
-        torch.zeros(positions, 2, size // 2),
-    )
-    table[:, 0, turning // 2 :] = 1
-    torch.cos(angles, out=table[:, 0, : turning // 2]).mul_(gain)
-    torch.sin(angles, out=table[:, 1, : turning // 2]).mul_(gain)
+def rope_table(config: Any, spec: RotarySpec, positions: int) -> Tensor:
+    """`[positions, head_size]`: cosines, then sines."""
+    frequencies, gain = _frequencies(config, spec, positions)
+    angles = torch.outer(torch.arange(positions).float(), frequencies)
+    rotating_pairs = len(frequencies)
+
+    table = torch.zeros(positions, 2, spec.head_size // 2)
+    cos, sin = table.unbind(1)
+    cos[:, rotating_pairs:] = 1
+    torch.cos(angles, out=cos[:, :rotating_pairs]).mul_(gain)
+    torch.sin(angles, out=sin[:, :rotating_pairs]).mul_(gain)
     return table.flatten(1)
 
 
 def channel_order(config: Any, size: int, heads: int, *, interleaved: bool) -> Tensor:
     """For each channel of these heads as the op wants them, the checkpoint's channel."""
-    turning, channels = _turning(config, size), torch.arange(size)
-    pairs = channels[:turning].view(-1, 2).T if interleaved else channels[:turning].view(2, -1)
-    order = torch.cat([pairs, channels[turning:].view(2, (size - turning) // 2)], dim=1).flatten()
-    return (torch.arange(heads)[:, None] * size + order).flatten()
+    count = _rotating_channels(config, size)
+    rotating, fixed = torch.arange(size).split_with_sizes([count, size - count])
+    halves = rotating.view(-1, 2).T if interleaved else rotating.view(2, -1)
+    one_head = torch.cat([halves, fixed.view(2, len(fixed) // 2)], dim=1).flatten()
+    head_starts = torch.arange(heads) * size
+    return (head_starts[:, None] + one_head).flatten()
 
 
-def _turning(config: Any, size: int) -> int:
+def _frequencies(config: Any, spec: RotarySpec, positions: int) -> tuple[Tensor, float]:
+    """The frequency of each pair of channels, and the factor on cosines and sines."""
+    parameters = config.rope_parameters
+    if spec.layer_type:
+        parameters = parameters[spec.layer_type]
+
+    scheme = parameters["rope_type"]
+    if scheme not in _SCHEMES:
+        raise CheckpointError(
+            f"RoPE scaling {scheme!r} is not supported; these are: {', '.join(_SCHEMES)}"
+        )
+    if scheme != "default":
+        scaled = ROPE_INIT_FUNCTIONS[scheme]
+        frequencies, gain = scaled(config, seq_len=positions, layer_type=spec.layer_type)
+        return frequencies, gain
+
+    count = _rotating_channels(config, spec.head_size)
+    exponents = torch.arange(0, count, 2).float() / count
+    return 1.0 / parameters["rope_theta"] ** exponents, 1.0
+
+
+def _rotating_channels(config: Any, size: int) -> int:
     return int(size * config.rope_parameters.get("partial_rotary_factor", 1))

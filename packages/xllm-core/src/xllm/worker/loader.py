@@ -1,4 +1,4 @@
-"""Load onto one device its part of the model, and of a second model that guesses tokens."""
+"""Loads this rank's part of the model, and of a draft model if there is to be one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from attrs import evolve, frozen
 from numpy.typing import NDArray
+from torch import nn
 
-from xllm.backend import Attention, AttentionSpec, Code, Collectives, MemoryInfo
+from xllm.backend import Code, Collectives, MemoryInfo
 from xllm.backend.active import Backend
 from xllm.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from xllm.config import EngineConfig
@@ -17,10 +18,11 @@ from xllm.engine.stats import ModelSize
 from xllm.errors import CheckpointError, ConfigError, describe
 from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
-from xllm.models.decoder import Decoder
-from xllm.models.design import Design
-from xllm.models.experts import Mixture
-from xllm.models.sharding import Shard, ShardBuilder
+from xllm.models.decoder import Decoder, cache_specs
+from xllm.models.kv_cache import KVCache
+from xllm.models.layers.experts import Mixture
+from xllm.models.model import Model
+from xllm.models.sharding import Shard
 from xllm.models.vision import Vision
 from xllm.worker.memory import count_pages, has_room
 
@@ -29,7 +31,7 @@ _VOCABULARY_PADDING = 1024
 
 
 class Ranks(NamedTuple):
-    """This process's place among several that run one model."""
+    """This process's position among several that run one model."""
 
     shard: Shard
     collectives: Collectives
@@ -40,61 +42,79 @@ class Ranks(NamedTuple):
     """Raises unless all ranks give the same."""
 
 
-class Model(NamedTuple):
-    decoder: Decoder
+class LoadedModel(NamedTuple):
+    """A model on the device, and how large it is."""
+
+    model: Model
     size: ModelSize
     bytes: int
+    """Of its weights on this rank."""
     vision: Vision | None = None
+
+    @property
+    def decoder(self) -> Decoder:
+        return cast(Decoder, self.model)
 
 
 class Models(NamedTuple):
-    main: Model
-    draft: Model | None
+    """All that one rank has loaded, and the KV pages for which that leaves room."""
+
+    main: LoadedModel
+    draft: LoadedModel | None
     pages: int
     rope_axes: NDArray[np.int64] | None
     """As the vision part says, which only rank 0 has."""
 
 
+class _Source(NamedTuple):
+    """What a model is built from. A quantized copy shares it with the model."""
+
+    checkpoint: Checkpoint
+    cache: KVCache
+    weights: Weights
+
+
 @frozen
 class Loader:
+    """Turns checkpoints into models on one backend. Every rank makes the same calls."""
+
     config: EngineConfig
     backend: Backend
     ranks: Ranks | None
 
     def load(self, checkpoint: Checkpoint) -> Models:
-        config, memory = self.config, self._memory()
-        if checkpoint.pooling and config.draft_model:
-            raise ConfigError("draft_model is for models that generate, and this one embeds")
-        drafts, kind = (
-            config.draft_model and config.num_speculative_tokens != 0,
-            cast(Code | None, config.quantization),
-        )
-        other = self._draft_checkpoint(checkpoint) if drafts else None
-        weights, attention = self._weights(checkpoint), self._attention(checkpoint)
-        other_attention = other and self._attention(other)
-        page = attention.bytes_per_page + (other_attention.bytes_per_page if other_attention else 0)
-        pages_beside = partial(count_pages, config, self._spec(checkpoint), memory, page)
-        bits = {"int4": 4, "int8": 8}.get(
-            kind or "", 8 if checkpoint.scheme else 8 * weights.itemsize
-        )
-        pages_beside(
-            weights.stored * bits // 8 // config.tp_size
-        )  # refuses before reading what cannot fit
+        config = self.config
+        quantization = cast(Code | None, config.quantization)
+        memory = self._memory()
 
-        main = self._model(checkpoint, weights, attention, kind, vision=True)
+        draft_checkpoint = self._draft_checkpoint(checkpoint)
+        source = self._open(checkpoint)
+        draft_source = self._open(draft_checkpoint) if draft_checkpoint else None
+
+        caches = [each.cache for each in (source, draft_source) if each]
+        page_bytes = sum(cache.attention.bytes_per_page for cache in caches)
+        pages_beside = partial(count_pages, config, source.cache.spec, memory, page_bytes)
+        pages_beside(self._expected_bytes(source))  # refuses before reading what cannot fit
+
+        main = self._build(source, quantization)
+        self._check_expert_parallelism(checkpoint, main)
+        main = self._with_vision(main, source)
+
         draft = None
-        if other and other_attention:
-            draft = self._model(other, self._weights(other), other_attention, kind)
+        if draft_source:
+            draft = self._build(draft_source, quantization)
         elif all(self._of_each_rank(self._wants_copy(checkpoint, main, memory))):
-            draft = self._model(
-                checkpoint, self._weights(checkpoint), attention, "int4" if kind else "int8"
-            )
-        on_each = (main.bytes + (draft.bytes if draft else 0)) // self.backend.target.devices
+            draft = self._build(source, "int4" if quantization else "int8")
+
+        weight_bytes = main.bytes + (draft.bytes if draft else 0)
+        pages = pages_beside(weight_bytes // self.backend.target.devices)
         axes = main.vision.rope_axes if main.vision else None
         listed = self._of_each_rank(None if axes is None else axes.tolist())[0]
-        return Models(
-            main, draft, min(self._of_each_rank(pages_beside(on_each))), listed and np.array(listed)
-        )
+        return Models(main, draft, min(self._of_each_rank(pages)), listed and np.array(listed))
+
+    @property
+    def _shard(self) -> Shard:
+        return self.ranks.shard if self.ranks else Shard()
 
     def _of_each_rank(self, value: Any) -> list[Any]:
         return self.ranks.gather(value) if self.ranks else [value]
@@ -105,125 +125,113 @@ class Loader:
             log.warning(
                 "the device's memory is unknown, so the KV cache is small; set max_cache_size"
             )
-        if self.ranks and self.backend.target.device.type == "cpu":
+        if self.ranks and self.backend.capabilities.on_host:
             return evolve(memory, devices=self.ranks.on_this_machine)
         return memory
 
-    def _draft_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        draft = Checkpoint(cast(str, self.config.draft_model), "llm")
-        own, theirs = checkpoint.text_config.vocab_size, draft.text_config.vocab_size
-        if abs(own - theirs) > _VOCABULARY_PADDING:
+    def _draft_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        name = self.config.draft_model
+        if name and checkpoint.pooling:
+            raise ConfigError("draft_model is for models that generate, and this one embeds")
+        if not name or self.config.num_speculative_tokens == 0:
+            return None
+
+        draft = Checkpoint(name, "llm")
+        wanted = checkpoint.text_config.vocab_size
+        found = draft.text_config.vocab_size
+        if abs(wanted - found) > _VOCABULARY_PADDING:
             raise ConfigError(
-                f"draft_model needs the model's tokenizer, but has {theirs} tokens and not {own}"
+                f"draft_model needs the model's tokenizer, but has {found} tokens and not {wanted}"
             )
         return draft
 
-    def _wants_copy(self, checkpoint: Checkpoint, main: Model, memory: MemoryInfo) -> bool:
-        config, backend = self.config, self.backend
-        if (
-            checkpoint.pooling
-            or config.num_speculative_tokens == 0
-            or config.speculative_algorithm == "lookup"
-        ):
+    def _open(self, checkpoint: Checkpoint) -> _Source:
+        """The cache comes first, so that a model which cannot run is not downloaded."""
+        cache = KVCache(
+            self.backend,
+            cache_specs(checkpoint.layers, self._shard),
+            page_size=cast(int, self.config.block_size),
+            max_context=cast(int, self.config.max_model_len),
+        )
+
+        dtype = self.backend.target.dtype
+        if self.config.load_format == "dummy":
+            return _Source(checkpoint, cache, DummyWeights(dtype, tied=checkpoint.tied))
+        weights = StoredWeights(checkpoint, dtype)
+        if self.ranks:
+            self.ranks.agree({"the digest of the weights": weights.digest()})
+        return _Source(checkpoint, cache, weights)
+
+    def _expected_bytes(self, source: _Source) -> int:
+        """What the weights will take on one device, judged by the files' headers."""
+        if self.config.quantization:
+            bits = 4 if self.config.quantization == "int4" else 8
+        else:
+            bits = 8 if source.checkpoint.scheme else 8 * source.weights.itemsize
+        return source.weights.stored * bits // 8 // self.config.tp_size
+
+    def _build(self, source: _Source, quantization: Code | None) -> LoadedModel:
+        checkpoint, cache, weights = source
+        collectives = self.ranks.collectives if self.ranks else None
+        build = Builder(self.backend, weights, quantization, self._shard, collectives)
+        own_head = not (weights.tied or checkpoint.pooling)
+
+        with progress_bar(show=self._shard.rank == 0) as bar:
+            expected = weights.stored // self.config.tp_size
+            task = bar.add_task("Loading weights", total=expected or None)
+            with weights.counting(lambda loaded: bar.update(task, completed=loaded)):
+                model = Decoder(
+                    checkpoint.design, checkpoint.layers, build, cache, own_head=own_head
+                )
+
+        held_bytes = weights.loaded * weights.itemsize - weights.bytes_saved
+        table = model.vocab_size * model.hidden_size
+        tables = 2 * table if own_head else table
+        body = sum(self._of_each_rank(weights.loaded)) - tables - model.idle_parameters
+        return LoadedModel(model, ModelSize(body, table, held_bytes / weights.loaded), held_bytes)
+
+    def _check_expert_parallelism(self, checkpoint: Checkpoint, main: LoadedModel) -> None:
+        ep_size = self.config.ep_size
+        modules = cast(nn.Module, main.model).modules()
+        if ep_size > 1 and not any(isinstance(module, Mixture) for module in modules):
+            raise ConfigError(f"ep_size is {ep_size}, but {checkpoint.name} has no experts")
+
+    def _with_vision(self, main: LoadedModel, source: _Source) -> LoadedModel:
+        """Rank 0 alone encodes images."""
+        checkpoint, _, weights = source
+        make_vision = checkpoint.architecture.vision
+        if checkpoint.kind != "vlm" or make_vision is None or self._shard.rank > 0:
+            return main
+
+        folder = checkpoint.folder_with("*processor_config.json")
+        try:
+            with weights.counting():
+                vision = make_vision(checkpoint.config, folder, Builder(self.backend, weights))
+        except (OSError, ValueError, KeyError) as error:
+            raise CheckpointError(
+                f"cannot load the vision part of {checkpoint.name}: {describe(error)}"
+            ) from error
+
+        tower_bytes = weights.loaded * self.backend.target.activation_dtype.itemsize
+        return main._replace(vision=vision, bytes=main.bytes + tower_bytes)
+
+    def _wants_copy(self, checkpoint: Checkpoint, main: LoadedModel, memory: MemoryInfo) -> bool:
+        """Whether a quantized copy of the model is to propose its draft tokens."""
+        config = self.config
+        algorithm = config.speculative_algorithm
+        if checkpoint.pooling or config.num_speculative_tokens == 0 or algorithm == "lookup":
             return False
-        if config.speculative_algorithm == "quantized":
+        if algorithm == "quantized":
             if checkpoint.scheme or config.quantization == "int4":
                 raise ConfigError(
                     "speculative_algorithm quantized needs a model that can be quantized further"
                 )
             return True
-        able = backend.batch_invariant and "int8" in backend.capabilities.features
-        # Several tokens use more experts than one does, so checking guesses is not nearly free there.
-        dense = not (checkpoint.scheme or config.quantization or main.decoder.idle_parameters)
-        return (
-            able
-            and dense
-            and main.bytes >= _COPY_PAYS_FROM
-            and has_room(config, memory, 3 * main.bytes)
-        )
 
-    def _designs(self, checkpoint: Checkpoint) -> tuple[Design, Design]:
-        """The whole model's, and that of this rank's part."""
-        whole = checkpoint.architecture.design(checkpoint.text_config)
-        return whole, self.ranks.shard.design(whole) if self.ranks else whole
-
-    def _spec(self, checkpoint: Checkpoint) -> AttentionSpec:
-        page_size, context = cast(
-            tuple[int, int], (self.config.block_size, self.config.max_model_len)
-        )
-        return self._designs(checkpoint)[1].attention_spec(page_size, context)
-
-    def _attention(self, checkpoint: Checkpoint) -> Attention:
-        return self.backend.attention(self._spec(checkpoint))
-
-    def _weights(self, checkpoint: Checkpoint) -> Weights:
-        if self.config.load_format == "dummy":
-            return DummyWeights(self.backend.target.dtype, tied=checkpoint.tied)
-        weights = StoredWeights(checkpoint, self.backend.target.dtype)
-        if self.ranks:
-            self.ranks.agree({"the digest of the weights": weights.digest()})
-        return weights
-
-    def _model(
-        self,
-        checkpoint: Checkpoint,
-        weights: Weights,
-        attention: Attention,
-        kind: Code | None,
-        *,
-        vision: bool = False,
-    ) -> Model:
-        (whole, design), backend, ranks = self._designs(checkpoint), self.backend, self.ranks
-        build, own_head = (
-            Builder(backend, weights, kind),
-            not (weights.tied or checkpoint.pooling),
-        )
-        if ranks:
-            build = ShardBuilder(
-                backend,
-                weights,
-                kind,
-                shard=ranks.shard,
-                whole=whole,
-                collectives=ranks.collectives,
-            )
-        with progress_bar(show=not (ranks and ranks.shard.rank)) as bar:
-            task = bar.add_task(
-                "Loading weights", total=weights.stored // self.config.tp_size or None
-            )
-            weights.on_read = lambda loaded: bar.update(task, completed=loaded)
-            decoder = Decoder(
-                design, build, attention, cast(int, self.config.max_model_len), own_head=own_head
-            )
-            in_decoder = weights.loaded
-            seeing = (
-                self._vision(checkpoint, weights)
-                if vision and not (ranks and ranks.shard.rank)
-                else None
-            )
-        if (
-            self.config.ep_size > 1
-            and vision
-            and not any(isinstance(each, Mixture) for each in decoder.modules())
-        ):
-            raise ConfigError(
-                f"ep_size is {self.config.ep_size}, but {checkpoint.name} has no experts"
-            )
-        held = in_decoder * weights.itemsize - weights.bytes_saved
-        table = whole.config.vocab_size * whole.config.hidden_size
-        body = (
-            sum(self._of_each_rank(in_decoder)) - table * (1 + own_head) - decoder.idle_parameters
-        )
-        in_tower = (weights.loaded - in_decoder) * backend.target.activation_dtype.itemsize
-        return Model(decoder, ModelSize(body, table, held / in_decoder), held + in_tower, seeing)
-
-    def _vision(self, checkpoint: Checkpoint, weights: Weights) -> Vision | None:
-        if checkpoint.kind != "vlm" or not (vision := checkpoint.architecture.vision):
-            return None
-        folder = checkpoint.folder_with("*processor_config.json")
-        try:
-            return vision(checkpoint.config, folder, Builder(self.backend, weights))
-        except (OSError, ValueError, KeyError) as error:
-            raise CheckpointError(
-                f"cannot load the vision part of {checkpoint.name}: {describe(error)}"
-            ) from error
+        if "int8" not in self.backend.capabilities.features:
+            return False
+        if checkpoint.scheme or config.quantization or not self.backend.batch_invariant:
+            return False
+        if main.model.idle_parameters:  # several tokens use more experts, so checking is dear
+            return False
+        return main.bytes >= _COPY_PAYS_FROM and has_room(config, memory, 3 * main.bytes)

@@ -18,7 +18,7 @@ from xllm.errors import BackendError
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.rope import usual_context
 from xllm.worker.graph_runner import CaptureVerdict, GraphRunner
-from xllm.worker.loader import Loader, Model, Models, Ranks
+from xllm.worker.loader import LoadedModel, Loader, Models, Ranks
 from xllm.worker.model_runner import ModelRunner
 from xllm.worker.stream import CheckedStream
 
@@ -89,7 +89,7 @@ def load_worker(
         backend.sampler(text.vocab_size),
     )
 
-    def runner(model: Model, caches: list[Any] | None) -> ModelRunner:
+    def runner(model: LoadedModel, caches: list[Any] | None) -> ModelRunner:
         decoder = model.decoder
         with stream.scope():
             caches = caches or decoder.attention.allocate(pages + 1)

@@ -9,64 +9,76 @@ from torch import nn
 from xllm.backend import RouterSpec
 from xllm.errors import CheckpointError
 from xllm.models.builder import Builder
-from xllm.models.design import Design
-from xllm.models.experts import Mixture
 from xllm.models.families.llama import llama
-from xllm.models.latent import LatentAttention
-from xllm.models.layers import Mlp, dense_mlp
+from xllm.models.layers.experts import Mixture
+from xllm.models.layers.latent import LatentAttention
+from xllm.models.layers.mlp import Mlp, dense_mlp
+from xllm.models.spec import Design, LayerSpec, usual_layer
 
 
 def deepseek_v2(config: Any) -> Design:
-    if config.topk_method not in ("greedy", "group_limited_greedy"):
+    router = _router(config, normalize=False)
+    if config.topk_method == "group_limited_greedy":
+        router = evolve(router, groups=config.n_group, chosen_groups=config.topk_group)
+    elif config.topk_method != "greedy":
         raise CheckpointError(
             f"DeepSeek-V2 with topk_method {config.topk_method!r} is not supported"
         )
-    groups = (
-        {}
-        if config.topk_method == "greedy"
-        else {"groups": config.n_group, "chosen_groups": config.topk_group}
-    )
-    return _deepseek(config, None, normalize=False, **groups)
+    return _deepseek(config, router, router_bias=None)
 
 
 def deepseek_v3(config: Any) -> Design:
-    groups = {"groups": config.n_group, "chosen_groups": config.topk_group, "group_judges": 2}
-    design = _deepseek(
+    router = _router(
         config,
-        "gate.e_score_correction_bias",
         scoring="sigmoid",
         normalize=config.norm_topk_prob,
-        **groups,
+        groups=config.n_group,
+        chosen_groups=config.topk_group,
+        group_judges=2,
     )
+    design = _deepseek(config, router, router_bias="gate.e_score_correction_bias")
     return evolve(design, rope_interleaved=config.rope_interleave)
 
 
-def _deepseek(config: Any, bias: str | None, **routing: Any) -> Design:
-    spec = RouterSpec(
+def _router(config: Any, **routing: Any) -> RouterSpec:
+    return RouterSpec(
         experts=config.n_routed_experts,
         chosen=config.num_experts_per_tok,
         scale=config.routed_scaling_factor,
         **routing,
     )
 
+
+def _deepseek(config: Any, router: RouterSpec, router_bias: str | None) -> Design:
     def mlp(design: Design, build: Builder, layer: int) -> nn.Module:
         if layer < config.first_k_dense_replace:
             return dense_mlp(design, build, layer)
-        build, inner = build.within("mlp"), config.moe_intermediate_size
-        shared = Mlp(design, build.within("shared_experts"), inner * config.n_shared_experts)
-        return Mixture(design, build, spec, inner, bias=bias, shared=shared)
 
-    rope = config.rope_parameters
-    yarn_gain = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(
-        max(rope.get("factor") or 1, 1)
-    )
+        build = build.within("mlp")
+        inner_size = config.moe_intermediate_size
+        shared = Mlp(design, build.within("shared_experts"), inner_size * config.n_shared_experts)
+        return Mixture(design, build, router, inner_size, bias=router_bias, shared=shared)
+
+    query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
     return evolve(
         llama(config),
+        layer=_latent_layer,
         attention=LatentAttention,
         mlp=mlp,
         kv_heads=1,
         head_size=config.kv_lora_rank + config.qk_rope_head_dim,
-        attention_scale=(config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * yarn_gain**2,
+        attention_scale=query_size**-0.5 * _yarn_gain(config.rope_parameters) ** 2,
         rope_size=config.qk_rope_head_dim,
         rope_interleaved=True,
     )
+
+
+def _latent_layer(design: Design, index: int) -> LayerSpec:
+    layer = usual_layer(design, index)
+    assert layer.cache is not None
+    return evolve(layer, cache=evolve(layer.cache, latent_size=design.config.kv_lora_rank))
+
+
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    factor = max(rope.get("factor") or 1, 1)
+    return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(factor)

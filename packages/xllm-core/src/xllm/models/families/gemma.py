@@ -5,8 +5,8 @@ from typing import Any
 from attrs import evolve
 
 from xllm.errors import CheckpointError
-from xllm.models.design import Design, Norms
 from xllm.models.families.llama import llama
+from xllm.models.spec import Design, Norms
 
 
 def gemma3(config: Any) -> Design:

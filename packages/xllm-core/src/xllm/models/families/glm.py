@@ -4,8 +4,8 @@ from typing import Any
 
 from attrs import evolve
 
-from xllm.models.design import Design, Norms
 from xllm.models.families.llama import llama
+from xllm.models.spec import Design, Norms
 
 
 def glm4(config: Any) -> Design:

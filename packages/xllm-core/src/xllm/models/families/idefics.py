@@ -9,8 +9,8 @@ from torch import Tensor
 
 from xllm.errors import CheckpointError
 from xllm.models.builder import Builder
-from xllm.models.design import Design
 from xllm.models.families.llama import llama
+from xllm.models.spec import Design
 from xllm.models.vision import Prepared, Vision
 
 

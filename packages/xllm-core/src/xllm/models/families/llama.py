@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from xllm.models.design import Design
-from xllm.models.layers import SelfAttention, dense_mlp
+from xllm.models.layers.attention import SelfAttention
+from xllm.models.layers.mlp import dense_mlp
+from xllm.models.spec import Design
 
 
 def _own_setting(config: Any, name: str) -> Any:

@@ -7,9 +7,9 @@ from torch import nn
 
 from xllm.backend import RouterSpec
 from xllm.models.builder import Builder
-from xllm.models.design import Design
-from xllm.models.experts import Mixture
 from xllm.models.families.llama import llama
+from xllm.models.layers.experts import Mixture
+from xllm.models.spec import Design
 
 
 def mixtral(config: Any) -> Design:

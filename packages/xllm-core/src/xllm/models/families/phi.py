@@ -4,8 +4,8 @@ from typing import Any
 
 from attrs import evolve
 
-from xllm.models.design import Design
 from xllm.models.families.llama import llama
+from xllm.models.spec import Design
 
 
 def phi3(config: Any) -> Design:

@@ -7,10 +7,10 @@ from torch import nn
 
 from xllm.backend import RouterSpec
 from xllm.models.builder import Builder
-from xllm.models.design import Design
-from xllm.models.experts import Mixture
 from xllm.models.families.llama import llama
-from xllm.models.layers import dense_mlp
+from xllm.models.layers.experts import Mixture
+from xllm.models.layers.mlp import dense_mlp
+from xllm.models.spec import Design
 
 
 def qwen2(config: Any) -> Design:

@@ -1,0 +1,1 @@
+"""The mixers and MLPs that families put into the decoder's blocks."""

@@ -1,0 +1,11 @@
+"""A family's RMSNorm."""
+
+from xllm.backend import Norm
+from xllm.models.builder import Builder
+from xllm.models.spec import Design
+
+
+def rms_norm(design: Design, build: Builder, name: str, width: int | None = None) -> Norm:
+    """Over the hidden state, unless another width is given."""
+    config = design.config
+    return build.norm(name, width or config.hidden_size, config.rms_norm_eps, design.norm_offset)

@@ -1,0 +1,32 @@
+"""The model protocol."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from xllm.backend import StepInputs, StepOutputs
+from xllm.models.kv_cache import KVCache
+
+
+class Model(Protocol):
+    """What the worker needs of any model. Graphs take it to be a `torch.nn.Module` too."""
+
+    @property
+    def cache(self) -> KVCache:
+        """What each layer keeps between steps, on this rank."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def idle_parameters(self) -> int:
+        """How many parameters a token does not use: those of the experts that it passes by."""
+
+    def __call__(self, step: StepInputs, /) -> StepOutputs:
+        """The forward pass: a hidden state for each row. It must be traceable."""
+
+    def logits(self, hidden: Tensor, /) -> Tensor:
+        """`[rows, vocab_size]`, for some rows of the hidden states. It runs outside graphs."""

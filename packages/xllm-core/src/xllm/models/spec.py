@@ -1,0 +1,139 @@
+"""What a family declares: a design for the whole decoder, and from that a spec for each layer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from attrs import Factory, frozen
+from torch import nn
+
+from xllm.errors import CheckpointError
+from xllm.models.builder import Builder
+
+Mixer = Callable[["Design", Builder], nn.Module]
+"""Makes the module that mixes tokens, which is called with its input and a `Context`."""
+MlpFactory = Callable[["Design", Builder, int], nn.Module]
+"""Makes the MLP of the layer with this index."""
+
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+@frozen(kw_only=True)
+class CacheSpec:
+    """A layer's KV cache, and the attention that reads it. Like layers have equal specs."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    soft_cap: float | None = None
+    window: int | None = None
+    """How many keys a query sees, its own included. `None` is all."""
+    latent_size: int | None = None
+    """For latent attention, in which a value is so many leading channels of its key."""
+
+
+@frozen(kw_only=True)
+class RotarySpec:
+    """A layer's RoPE. Layers with equal specs share a table."""
+
+    head_size: int
+    layer_type: str | None = None
+    """The key of its parameters, where the config has a set for each type of layer."""
+
+
+@frozen(kw_only=True)
+class LayerSpec:
+    """One block of the decoder."""
+
+    mixer: Mixer
+    mlp: MlpFactory
+    cache: CacheSpec | None
+    """`None` if the mixer keeps nothing between steps."""
+    rope: RotarySpec | None
+    """`None` if it has no positional embedding (NoPE)."""
+
+    @property
+    def splits_heads(self) -> bool:
+        """Whether the mixer declares that ranks share out its heads. If not, each runs it whole.
+
+        The declaration is not inherited, since a subclass may add weights that need it too.
+        """
+        return bool(getattr(self.mixer, "__dict__", {}).get("splits_heads"))
+
+
+def usual_layer(design: "Design", index: int) -> LayerSpec:
+    """Full or sliding-window attention with RoPE, and the design's MLP."""
+    config = design.config
+    layer_types = getattr(config, "layer_types", None)
+    layer_type = layer_types[index] if layer_types else "full_attention"
+    if layer_type not in _LAYER_TYPES:
+        raise CheckpointError(
+            f"layer {index} has the type {layer_type!r}, which xllm does not run in a "
+            f"{config.model_type} model; it runs: {', '.join(_LAYER_TYPES)}"
+        )
+
+    cache = CacheSpec(
+        heads=design.heads,
+        kv_heads=design.kv_heads,
+        head_size=design.head_size,
+        scale=design.attention_scale,
+        soft_cap=design.soft_cap,
+        window=design.windows[index],
+    )
+    one_rope_for_all = "rope_type" in config.rope_parameters
+    rope = RotarySpec(
+        head_size=design.rope_size or design.head_size,
+        layer_type=None if one_rope_for_all else layer_type,
+    )
+    return LayerSpec(mixer=design.attention, mlp=design.mlp, cache=cache, rope=rope)
+
+
+class Norms(NamedTuple):
+    """The names of a block's norms in the checkpoint."""
+
+    before_attention: str = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
+
+
+@frozen(kw_only=True)
+class Design:
+    """All the ways in which a family differs from the shared decoder. Sizes are for all ranks."""
+
+    config: Any
+    layer: Callable[["Design", int], LayerSpec] = usual_layer
+    """Gives the spec of the layer with this index. Layers that differ are told apart here."""
+
+    attention: Mixer
+    heads: int
+    kv_heads: int
+    head_size: int
+    attention_scale: float
+    windows: tuple[int | None, ...]
+    """Each layer's sliding window."""
+    soft_cap: float | None = None
+    """Of the attention scores."""
+    rope_size: int | None = None
+    """The size of the heads that RoPE sees, if the cache has others."""
+    rope_interleaved: bool = False
+    """Whether the checkpoint rotates neighbouring channels, not the halves of a head."""
+    qkv_bias: bool = False
+    out_bias: bool = False
+    fused_qkv: bool = False
+    qk_norm: bool = False
+
+    mlp: MlpFactory
+    activation: str = "silu"
+    mlp_bias: bool = False
+    fused_gate_up: bool = False
+
+    norms: Norms = Factory(Norms)
+    norm_offset: float = 0.0
+    """Added to every norm's weight."""
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        return tuple(self.layer(self, index) for index in range(self.config.num_hidden_layers))
