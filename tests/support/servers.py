@@ -18,6 +18,7 @@ from xllm.server.settings import ServerConfig
 
 
 def until(condition, seconds=30):
+    """Wait for `condition()` to be true, and return it."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -30,12 +31,11 @@ def in_thread(llm, **settings):
     """Yields a client."""
     server = Server(Service(llm, ServerConfig(**{"drain_timeout": 0, **settings})))
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            with httpx.Client(
-                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60
-            ) as client:
+            with httpx.Client(base_url=url, timeout=60) as client:
                 yield client
         finally:
             server.should_exit = True
@@ -50,15 +50,8 @@ def child_environment():
 @contextmanager
 def as_process(log, *flags):
     """Yields the process and a client. Its JSON log goes to the file `log`."""
-    command = [
-        sys.executable,
-        "-m",
-        "xllm",
-        "serve",
-        *map(str, flags),
-        "--port=0",
-        "--log_format=json",
-    ]
+    command = [sys.executable, "-m", "xllm", "serve", "--port=0", "--log_format=json"]
+    command += map(str, flags)
     with (
         log.open("w") as stream,
         subprocess.Popen(command, stderr=stream, env=child_environment()) as process,
@@ -76,27 +69,25 @@ def as_process(log, *flags):
 
 
 def log_lines(log):
-    return [
-        json.loads(line)
-        for line in log.read_text().splitlines(keepends=True)
-        if line.endswith("\n")
-    ]
+    """The lines of a JSON log that have been written whole."""
+    lines = log.read_text().splitlines(keepends=True)
+    return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def events(response):
+    """The JSON events of a stream."""
     assert response.status_code == 200, response.text
-    return [
-        json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")
-    ]
+    lines = response.text.split("\n")
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
 
 
 def metrics(client, **options):
-    """By name, with the values of the labels after it."""
+    """The server's metrics, by keys such as `xllm_requests_total:ok`."""
     families = text_string_to_metric_families(client.get("/metrics", **options).text)
     return {
-        ":".join([s.name, *s.labels.values()]): s.value
+        ":".join([sample.name, *sample.labels.values()]): sample.value
         for family in families
-        for s in family.samples
+        for sample in family.samples
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 import pytest
 from hypothesis import given
@@ -83,10 +84,13 @@ def test_large_bodies_share_a_limit_on_memory_that_small_ones_escape(llm, monkey
         def status(content):
             return client.post(PATH, content=content, headers=JSON).status_code
 
+        def statuses_beside_an_upload():
+            with connect(client, post_head(PATH, 10**6) + PADDING * 4):
+                time.sleep(0.2)
+                return status(b'{"prompt": "a"}'), status(large)
+
         assert [status(large) for _ in range(6)] == [200] * 6
-        with connect(client, post_head(PATH, 10**6) + PADDING * 4):
-            until(lambda: status(large) == 429)
-            assert status(b'{"prompt": "a"}') == 200
+        until(lambda: statuses_beside_an_upload() == (200, 429))
         until(lambda: status(large) == 200)
 
 

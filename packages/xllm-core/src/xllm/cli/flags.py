@@ -22,7 +22,11 @@ _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes underscores for dashes, and a switch as `--x`, `--x=false`, `--x false`, `--no-x` or `--nox`."""
+    """An argument parser that also takes flags as gflags spells them.
+
+    Underscores stand for dashes, and a switch is `--x`, `--x=false`, `--x false`, `--no-x` or
+    `--nox`.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -32,16 +36,23 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = []
-        for word, following in zip(args, [*args[1:], ""], strict=False):
-            name, equals, value = word.partition("=")
-            if name.startswith("--"):
-                name = name.replace("_", "-")
-                if not equals and (switch := re.sub("^--no-?", "--", name)) in self.switches:
-                    stated = switch == name and following.lower() in _BOOLEANS
-                    name = name if stated else f"{switch}={switch == name}"
-            words.append(name + equals + value)
+        next_words = [*args[1:], ""]
+        words = list(map(self._normalize, args, next_words))
         return super().parse_known_args(words, namespace)
+
+    def _normalize(self, word: str, next_word: str) -> str:
+        """The word as argparse takes it: with dashes, and with a value for a bare switch."""
+        if not word.startswith("--"):
+            return word
+        name, equals, value = word.partition("=")
+        name = name.replace("_", "-")
+        switch = re.sub("^--no-?", "--", name)
+        if equals or switch not in self.switches:
+            return name + equals + value
+
+        if switch != name:
+            return f"{switch}=false"
+        return name if next_word.lower() in _BOOLEANS else f"{switch}=true"
 
 
 def add_settings(parser: Parser, settings: type, title: str) -> None:
@@ -71,21 +82,27 @@ def add_settings(parser: Parser, settings: type, title: str) -> None:
 
 
 def given(arguments: argparse.Namespace, settings: type) -> dict[str, Any]:
-    names = (field.name for field in attrs.fields(settings) if "help" in field.metadata)
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    """The fields of `settings` whose flags are on the command line."""
+    names = [field.name for field in attrs.fields(settings) if "help" in field.metadata]
+    values = {name: getattr(arguments, name) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def add_model(parser: Parser) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
     )
-    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the model, as a flag")
     parser.add_argument(
-        "--task", choices=["generate", "embed"], help="embed is --backend embedding"
+        "--task", choices=["generate", "embed"], help="embed is the same as --backend embedding"
     )
     parser.add_argument("--devices", dest="device", help=argparse.SUPPRESS)
     parser.add_argument(
-        "--device-id", type=int, default=-1, metavar="INDEX", help="the index part of --device"
+        "--device-id",
+        type=int,
+        default=-1,
+        metavar="INDEX",
+        help="device index, as in --device cuda:INDEX",
     )
     add_settings(parser, EngineConfig, "engine")
 
@@ -107,7 +124,7 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """What loads now stays, so the garbage collector should not walk it, now or later while streams wait."""
+    """Hide what loads inside from the garbage collector, whose walks would stall streams."""
     gc.disable()
     try:
         yield
@@ -130,7 +147,7 @@ def load_model(arguments: argparse.Namespace) -> "LLM":
 
 
 def follow_if_asked(arguments: argparse.Namespace) -> None:
-    """A rank other than 0 opens no port and no file, whatever the command. It never returns from here."""
+    """Run as a follower and exit, on a rank other than 0. Such a rank opens no port or file."""
     parallel = max(getattr(arguments, name, None) or 1 for name in ("tp_size", "nnodes")) > 1
     if parallel and follows(EngineConfig(**engine_settings(arguments))):
         load_model(arguments)

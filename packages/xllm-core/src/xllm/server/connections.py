@@ -57,7 +57,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self._head_bytes = 0
         self._discarded_bytes = 0
         self._deadline = 0.0
-        self._late_part: str | None = None
+        self._awaited_part: str | None = None
         self._read_timer: asyncio.TimerHandle | None = None
         self._stall_timer: asyncio.TimerHandle | None = None
 
@@ -66,7 +66,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self._start_waiting(IDLE_SECONDS)
         if len(self.connections) > self._limit.maximum:
             longest_waiting = next(iter(self._limit.waiting))
-            longest_waiting._evict(for_newcomer=longest_waiting is not self)
+            longest_waiting._evict(is_new=longest_waiting is self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
@@ -91,7 +91,8 @@ class LimitedProtocol(HttpToolsProtocol):
             self._start_waiting(HEAD_SECONDS, "head")
 
     def on_headers_complete(self) -> None:
-        if self._check_header_count():
+        self._check_header_count()
+        if not self.transport.is_closing():
             super().on_headers_complete()
             self._unanswered.append(self.cycle)
             self._head_bytes = 0
@@ -106,7 +107,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self._head_bytes = 0  # what follows may be trailers, which are limited as a head is
         if self.cycle.response_complete:
             self._discarded_bytes += _SLICE_BYTES  # a tiny chunk takes as long as a whole slice
-        elif self._late_part == "body":
+        elif self._awaited_part == "body":
             earned = len(body) / MIN_BODY_BYTES_PER_SECOND
             self._deadline = min(self._deadline + earned, self.loop.time() + BODY_SECONDS)
             self._limit.waiting.move_to_end(self)
@@ -145,23 +146,21 @@ class LimitedProtocol(HttpToolsProtocol):
         else:
             self._check_header_count()
 
-    def _check_header_count(self) -> bool:
-        """Whether the connection is still open."""
+    def _check_header_count(self) -> None:
         if len(self.headers or ()) > MAX_HEADERS:
             self._refuse(431, f"there are more headers than the limit of {MAX_HEADERS}")
-        return not self.transport.is_closing()
 
-    def _start_waiting(self, seconds: float, late_part: str | None = None) -> None:
-        """It is the client's turn. `late_part` is the part of a request that it has begun."""
+    def _start_waiting(self, seconds: float, awaited_part: str | None = None) -> None:
+        """It is the client's turn. `awaited_part` is the part of a request that it has begun."""
         self._stop_waiting()
         self._limit.waiting[self] = None
-        self._late_part = late_part
+        self._awaited_part = awaited_part
         self._deadline = self.loop.time() + seconds
         self._read_timer = self.loop.call_later(seconds, self._check_deadline)
 
     def _stop_waiting(self) -> None:
         self._limit.waiting.pop(self, None)
-        self._late_part = None
+        self._awaited_part = None
         if self._read_timer:
             self._read_timer.cancel()
 
@@ -173,13 +172,14 @@ class LimitedProtocol(HttpToolsProtocol):
         seconds_left = self._deadline - self.loop.time()
         if seconds_left > 0:
             self._read_timer = self.loop.call_later(seconds_left, self._check_deadline)
-        elif self._late_part:
-            self._refuse(408, f"the request's {self._late_part} arrives too slowly")
+        elif self._awaited_part:
+            self._refuse(408, f"the request's {self._awaited_part} arrives too slowly")
         else:
             self.transport.abort()
 
-    def _evict(self, *, for_newcomer: bool) -> None:
-        if self._late_part or not for_newcomer:
+    def _evict(self, *, is_new: bool) -> None:
+        """An idle connection is closed without a word, as it would be at its deadline."""
+        if is_new or self._awaited_part:
             self._refuse(429, f"the server is at its limit of {self._limit.maximum} connections")
         self._stop_waiting()
         self.transport.abort()
@@ -188,7 +188,8 @@ class LimitedProtocol(HttpToolsProtocol):
         """Answer with an error, unless that would land inside another reply, and hang up."""
         if not self.transport.is_closing():
             error = ApiError(status, message)
-            path = self.url.decode("latin-1") if self.scope else ""
+            url = self.url.decode("latin-1") if self.scope else ""
+            path, _, _ = url.partition("?")
             log_refusal(path, error)
             if not any(cycle.response_started for cycle in self._unanswered):
                 self.transport.write(_raw_response(error, path))
