@@ -17,15 +17,12 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def test_prompts_come_as_text_ids_or_mappings_one_or_many(llm):
     [first] = llm.generate("The value", GREEDY)
     ids = first.prompt_token_ids
-    outputs = llm.generate(
-        ["The value", ids, {"prompt_token_ids": ids}], [GREEDY] * 3
-    ) + llm.generate(ids, GREEDY)
+    outputs = llm.generate(["The value", ids, {"prompt_token_ids": ids}], [GREEDY] * 3)
+    outputs += llm.generate(ids, GREEDY)
     assert [output.outputs for output in outputs] == [first.outputs] * 4
-    assert (first.prompt, first.finished, first.usage.num_generated_tokens) == (
-        "The value",
-        True,
-        8,
-    )
+    assert first.prompt == "The value"
+    assert first.finished
+    assert first.usage.num_generated_tokens == 8
     assert llm.generate([]) == []
 
 
@@ -39,21 +36,25 @@ def test_a_stream_adds_up_to_the_whole(llm):
 
 
 def test_a_chat_has_one_bos(llm):
-    assert [output.prompt_token_ids.count(BOS) for output in llm.chat([HELLO, HELLO], GREEDY)] == [
-        1,
-        1,
-    ]
+    outputs = llm.chat([HELLO, HELLO], GREEDY)
+    assert [output.prompt_token_ids.count(BOS) for output in outputs] == [1, 1]
+
+
+def test_a_refusal_names_the_conversation(llm):
+    with pytest.raises(RequestError) as refusal:
+        llm.chat([HELLO, [{"role": "user", "content": "word " * 2000}]], GREEDY)
+    assert refusal.value.field == "messages[1]"
 
 
 def test_scoring_gives_an_entry_for_each_prompt_token_also_on_a_repeat(llm):
-    prompt, params = list(range(10, 400)), SamplingParams(max_tokens=0, prompt_logprobs=1, n=2)
+    prompt = list(range(10, 400))
+    params = SamplingParams(max_tokens=0, prompt_logprobs=1, n=2)
     for _ in range(2):
         [output] = llm.generate(prompt, params)
-        assert [entry and next(iter(entry)) for entry in output.prompt_logprobs] == [
-            None,
-            *prompt[1:],
-        ]
-        assert output.usage.num_generated_tokens == output.num_cached_tokens == 0
+        assert output.prompt_logprobs[0] is None
+        assert [next(iter(entry)) for entry in output.prompt_logprobs[1:]] == prompt[1:]
+        assert output.usage.num_generated_tokens == 0
+        assert output.num_cached_tokens == 0
     assert llm.generate(prompt, GREEDY)[0].num_cached_tokens == 384
 
 
@@ -82,10 +83,8 @@ def test_what_can_never_fit_the_pool_is_refused_and_no_limit_means_until_it_is_f
     with LLM(tiny, device="reference", max_cache_size=5 * 10240) as small:
         with pytest.raises(RequestError, match="KV cache holds 64 tokens"):
             small.generate([5] * 60, GREEDY)
-        assert (
-            small.generate([5] * 50, SamplingParams(ignore_eos=True))[0].usage.num_total_tokens
-            == 64
-        )
+        [output] = small.generate([5] * 50, SamplingParams(ignore_eos=True))
+        assert output.usage.num_total_tokens == 64
 
 
 @pytest.mark.parametrize(("chunk", "expected"), [(None, 24), (-1, 24), (10, 10)])
@@ -94,13 +93,8 @@ def test_the_prefill_chunk_defaults_to_the_batch(tiny, chunk, expected):
         tiny, device="reference", max_tokens_per_batch=24, max_tokens_per_chunk_for_prefill=chunk
     ) as llm:
         llm.generate([5] * 120, SamplingParams(max_tokens=1))
-        assert (
-            llm.config.max_tokens_per_chunk_for_prefill,
-            llm.stats().device.stream_waits - 1,
-        ) == (
-            expected,
-            120 // expected,
-        )
+        assert llm.config.max_tokens_per_chunk_for_prefill == expected
+        assert llm.stats().device.stream_waits - 1 == 120 // expected
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A backend that tests steer: it can dictate the tokens, slow down, hang or report a device error."""
+"""A backend that tests steer: it can dictate tokens, slow down, hang or report an error."""
 
 import os
 import time

@@ -12,7 +12,7 @@ from xllm.checkpoint.weights import Weights
 
 @contextmanager
 def reading_about_half():
-    """Of the checkpoint's parameters, in this process, which leaves about half to the other of two ranks."""
+    """Checks that this process, as one of two ranks, reads about half of the parameters."""
     with mock.patch.object(Weights, "read", autospec=True, side_effect=Weights.read) as read:
         yield
     weights = read.call_args_list[0].args[0]

@@ -1,4 +1,4 @@
-"""Ranks as real processes: how they start, what they listen on, and what happens when one is lost."""
+"""Ranks as real processes: how they start and stop, and what happens when one is lost."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from torch import distributed
 
@@ -36,18 +37,23 @@ def followers():
 @pytest.mark.real
 def test_a_real_model_on_two_pinned_processes_that_listen_on_loopback_until_one_is_killed():
     allowed = os.sched_getaffinity(0)
+    threads = torch.get_num_threads()
     with reading_about_half():
         llm = LLM(REAL, device="cpu", dtype="float32", tp_size=2)
+    assert torch.get_num_threads() == threads
     assert max(logprob_errors(llm, REAL, PROSE[5000:6000])) < 0.001
 
     [follower] = followers()
     sockets = [*follower.net_connections(), *psutil.Process().net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
-    own, theirs = os.sched_getaffinity(llm._loop._thread.native_id), set(follower.cpu_affinity())
-    assert os.sched_getaffinity(0) == own | theirs == allowed
+    own = os.sched_getaffinity(llm._loop._thread.native_id)
+    theirs = set(follower.cpu_affinity())
+    assert os.sched_getaffinity(0) == allowed
+    assert own | theirs == allowed
     assert not own & theirs or len(allowed) == 1
 
-    next(deltas := llm.stream("a", LONG))
+    deltas = llm.stream("a", LONG)
+    next(deltas)
     follower.kill()
     with pytest.raises(GenerationError, match="rank 1 has ended"):
         list(deltas)
@@ -55,7 +61,8 @@ def test_a_real_model_on_two_pinned_processes_that_listen_on_loopback_until_one_
 
 def test_a_rank_that_hangs_is_given_up_and_killed(tiny):
     llm = LLM(tiny, device="reference", tp_size=2, rank_timeout=4)
-    next(deltas := llm.stream("a", LONG))
+    deltas = llm.stream("a", LONG)
+    next(deltas)
     [follower] = followers()
     follower.send_signal(signal.SIGSTOP)
     with pytest.raises(GenerationError, match="rank 1 has been silent for 4 s"):
@@ -95,7 +102,7 @@ from xllm import LLM, SamplingParams, XllmError
 
 llm = LLM(sys.argv[1], device="faulty", tp_size=2)
 params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
-deltas = llm.stream([9], SamplingParams(max_tokens=200, ignore_eos=True))
+deltas = llm.stream([9], SamplingParams(max_tokens=1000, ignore_eos=True))
 next(deltas)
 if not os.fork():
     os.environ.pop("FREED_GRAPHS")
@@ -149,7 +156,8 @@ class Network:
     """Two network namespaces, 10.0.0.1 and 10.0.0.2, joined by one link and to nothing else."""
 
     def __init__(self, stack, folder):
-        self._stack, self.logs = stack, [folder / "0.log", folder / "1.log"]
+        self.logs = [folder / "0.log", folder / "1.log"]
+        self._stack = stack
         self._holders = []
         for command in (["unshare", "--map-root-user", "--net"], ["unshare", "--net"]):
             outer = self.inside(0) if self._holders else []
@@ -241,37 +249,45 @@ def network(tmp_path):
 def test_two_nodes_serve_until_one_is_lost(tiny, llm, network, fault):
     nodes = [network.serve(node, tiny) for node in (0, 1)]
     until(lambda: network.said(0, "ready"), 180)
-    reply = json.loads(
-        network.curl("/v1/completions", prompt="a", temperature=0, max_tokens=9).readline()
-    )
-    assert (
-        reply["choices"][0]["text"]
-        == llm.generate("a", SamplingParams(temperature=0, max_tokens=9))[0].outputs[0].text
-    )
+    reply = network.curl("/v1/completions", prompt="a", temperature=0, max_tokens=9).readline()
+    [expected] = llm.generate("a", SamplingParams(temperature=0, max_tokens=9))
+    assert json.loads(reply)["choices"][0]["text"] == expected.outputs[0].text
 
-    (
-        stream := network.curl(
-            "/v1/completions", prompt="a", stream=True, max_tokens=1000, n=64, ignore_eos=True
-        )
-    ).readline()
-    nodes[1].kill() if fault == "killed rank" else network.ip(1, "link set wire down")
+    endless = {"max_tokens": 1000, "n": 64, "ignore_eos": True}
+    stream = network.curl("/v1/completions", prompt="a", stream=True, **endless)
+    stream.readline()
+    if fault == "killed rank":
+        nodes[1].kill()
+    else:
+        network.ip(1, "link set wire down")
     assert "the engine has failed" in stream.read()
     assert network.curl("/health").read().endswith("503")
     assert all(node.wait(30) for node in nodes)
 
 
-@pytest.mark.parametrize(
-    "difference", ["max_model_len is .*99 on rank 1", "the digest of the weights is"]
-)
-def test_nodes_that_differ_say_how(tiny, network, tmp_path, difference):
-    other = [tiny, "--max-model-len=99"]
-    if "weights" in difference:
-        other = [shutil.copytree(tiny, tmp_path / "tuned")]
-        weights = load_file(tiny / "model.safetensors")
-        save_file(
-            weights | {"lm_head.weight": weights["lm_head.weight"] * 1.01},
-            other[0] / "model.safetensors",
-        )
-    nodes = [network.serve(0, tiny), network.serve(1, *other)]
+def complaints(network, model, other_model, *other_flags):
+    """The logs of two nodes that must both refuse to start."""
+    nodes = [network.serve(0, model), network.serve(1, other_model, *other_flags)]
     assert [node.wait(180) for node in nodes] == [1, 1]
-    assert all(re.search(difference, log.read_text()) for log in network.logs)
+    return [log.read_text() for log in network.logs]
+
+
+def test_nodes_with_other_settings_or_quantization_say_how_they_differ(tiny, network, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "quantized")
+    config = json.loads((other / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    (other / "config.json").write_text(json.dumps(config))
+
+    for log in complaints(network, tiny, other, "--max-model-len=99"):
+        assert re.search("max_model_len is .*99 on rank 1", log)
+        assert "the model's quantization_config is" in log
+
+
+def test_nodes_with_other_weights_say_so(tiny, network, tmp_path):
+    other = shutil.copytree(tiny, tmp_path / "tuned")
+    weights = load_file(tiny / "model.safetensors")
+    weights["lm_head.weight"] = weights["lm_head.weight"] * 1.01
+    save_file(weights, other / "model.safetensors")
+
+    for log in complaints(network, tiny, other):
+        assert "the digest of the weights is" in log

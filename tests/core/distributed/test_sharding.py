@@ -50,8 +50,8 @@ def test_speculation_grammars_and_overlap_change_no_bit(tiny):
         tiny, 3, device="cpu", num_speculative_tokens=0, max_seqs_per_batch=1, enable_graph=False
     ) as llm:
         expected = [output.outputs for output in llm.generate(prompts, params)]
-    guessing = {"speculative_algorithm": "quantized", "enable_adaptive_speculation": False}
-    with as_threads(tiny, 3, device="cpu", enable_schedule_overlap=True, **guessing) as llm:
+    speculation = {"speculative_algorithm": "quantized", "enable_adaptive_speculation": False}
+    with as_threads(tiny, 3, device="cpu", enable_schedule_overlap=True, **speculation) as llm:
         assert [output.outputs for output in llm.generate(prompts, params)] == expected
         assert llm.stats().device.accepted_tokens["quantized"]
 
@@ -59,10 +59,8 @@ def test_speculation_grammars_and_overlap_change_no_bit(tiny):
 def test_images_reach_every_rank(tmp_path):
     from PIL import Image
 
-    model, image = (
-        write_vision_checkpoint(tmp_path, "qwen3_vl"),
-        Image.radial_gradient("L").resize((90, 60)),
-    )
+    model = write_vision_checkpoint(tmp_path, "qwen3_vl")
+    image = Image.radial_gradient("L").resize((90, 60))
     chat = [
         {
             "role": "user",
@@ -71,9 +69,8 @@ def test_images_reach_every_rank(tmp_path):
     ]
     params = SamplingParams(seed=0, max_tokens=6, logprobs=0, ignore_eos=True)
     with as_threads(model, 2, device="cpu") as llm:
-        got, expected = (
-            each.chat(chat, params)[0].outputs[0] for each in (llm, LLM(model, device="cpu"))
-        )
+        got = llm.chat(chat, params)[0].outputs[0]
+    expected = LLM(model, device="cpu").chat(chat, params)[0].outputs[0]
     assert got.token_ids == expected.token_ids
     assert got.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
 

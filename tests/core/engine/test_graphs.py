@@ -57,10 +57,8 @@ def test_steps_that_cannot_replay_run_eagerly_with_the_same_result_and_are_count
         for length in (5, 20, 21, 36, 41):
             assert text(acme, length) == text(llm, length)
         assert eager(acme) == {"capture_failed": 2, "no_bucket": 1, "too_many_tokens": 1}
-        assert (acme.stats().device.graph_captures, acme.stats().device.graph_replays) == (
-            1,
-            1 + 4 + 4 * 3,
-        )
+        assert acme.stats().device.graph_captures == 1
+        assert acme.stats().device.graph_replays == 1 + 4 + 4 * 3
     assert sys.modules["plugin_acme"].captures == [8, 32]
 
 
@@ -109,7 +107,6 @@ def test_the_cache_is_sized_from_the_memory_hook(install, tiny, free, pages):
             LLM(tiny, device="acme")
         return
     with LLM(tiny, device="acme", max_memory_utilization=0.5) as acme:
-        size, page = acme.model_size, 2 * 2 * 16 * 2 * 20 * 4
-        assert acme.stats().total_pages == (
-            pages or (1_000_000 - 4 * (size.body + 2 * size.head)) // page - 1
-        )
+        weights = 4 * (acme.model_size.body + 2 * acme.model_size.head)
+        page = 2 * 2 * 16 * 2 * 20 * 4
+        assert acme.stats().total_pages == (pages or (1_000_000 - weights) // page - 1)

@@ -25,7 +25,8 @@ def no_garbage_collection():
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 def test_closing_frees_the_weights_the_cache_and_the_graphs(tiny, device):
     llm = LLM(tiny, device=device, draft_model=tiny, max_cache_size=2**22)
-    next(deltas := llm.stream("a", SamplingParams(ignore_eos=True)))
+    deltas = llm.stream("a", SamplingParams(ignore_eos=True))
+    next(deltas)
     runner = llm._loop.engine._executor.model
     held = [runner, runner.model, runner.caches[0], *runner.model.modules()]
     references = list(map(weakref.ref, held))
@@ -36,8 +37,9 @@ def test_closing_frees_the_weights_the_cache_and_the_graphs(tiny, device):
     deltas.close()
 
 
-def test_a_closed_model_says_so_and_still_reports(tiny):
-    llm = LLM(tiny, device="reference")
+def test_a_closed_model_says_so_and_still_reports(order, tiny):
+    llm = LLM(tiny, device="puppet")
+    order("slow")
     deltas = llm.stream("a", SamplingParams(ignore_eos=True))
     next(deltas)
     llm.close()

@@ -72,7 +72,8 @@ def test_penalties_and_bias_are_applied_as_defined(llm, tiny):
 def test_seeded_choices_differ_from_each_other_and_repeat(llm):
     first = tokens(llm, n=4, seed=7, max_tokens=8)
     assert len(set(map(tuple, first))) == 4
-    assert first == tokens(llm, n=4, seed=7, max_tokens=8) != tokens(llm, n=4, seed=8, max_tokens=8)
+    assert tokens(llm, n=4, seed=7, max_tokens=8) == first
+    assert tokens(llm, n=4, seed=8, max_tokens=8) != first
     assert tokens(llm, max_tokens=8) != tokens(llm, max_tokens=8)
 
 
@@ -91,15 +92,12 @@ def test_every_eos_of_the_checkpoint_stops_unless_too_early_or_ignored(llm):
 
 
 def test_a_stop_token_ends_the_choice_and_is_not_in_its_text(llm):
-    [choice] = llm.generate(PROMPT, SamplingParams(logit_bias={70: 100}, stop_token_ids=[70]))[
-        0
-    ].outputs
-    assert (choice.token_ids, choice.text, choice.finish_reason, choice.stop_reason) == (
-        [70],
-        "",
-        "stop",
-        70,
-    )
+    params = SamplingParams(logit_bias={70: 100}, stop_token_ids=[70])
+    [choice] = llm.generate(PROMPT, params)[0].outputs
+    assert choice.token_ids == [70]
+    assert choice.text == ""
+    assert choice.finish_reason == "stop"
+    assert choice.stop_reason == 70
 
 
 def test_logprobs_are_the_models_own(llm, tiny):

@@ -1,4 +1,4 @@
-"""How much is guessed, on a simulated clock, and the settings. That guesses change nothing is in test_scheduler."""
+"""How much is drafted, on a simulated clock. That drafts change nothing is in test_scheduler."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,8 @@ class Timed(StandIn):
 
     def __init__(self, free_rows):
         super().__init__()
-        self.free_rows, self.now = free_rows, 0.0
+        self.free_rows = free_rows
+        self.now = 0.0
 
     def forward(self, step):
         super().forward(step)
@@ -32,12 +33,12 @@ def seconds(free_rows, sequences, right=None, cost=0.0, overlap=False):
             device.now += cost * max(counts.values())
             super().propose(counts)
 
-    guessing = (
+    speculation = (
         {}
         if right is None
         else {"proposers": {"it": Costly(right)}, "adaptive": True, "clock": lambda: device.now}
     )
-    rig = Rig(pages=2000, executor=device, overlap=overlap, **guessing)
+    rig = Rig(pages=2000, executor=device, overlap=overlap, **speculation)
     for first in range(sequences):
         rig.add([first], 400)
     rig.finish()
@@ -45,7 +46,7 @@ def seconds(free_rows, sequences, right=None, cost=0.0, overlap=False):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_good_cheap_guesses_are_used_as_far_as_rows_are_free(overlap):
+def test_good_cheap_drafts_are_used_as_far_as_rows_are_free(overlap):
     assert seconds(4, 1, right=1.0, cost=0.05, overlap=overlap) < 0.33 * seconds(4, 1)
 
 
@@ -53,12 +54,13 @@ def test_good_cheap_guesses_are_used_as_far_as_rows_are_free(overlap):
     ("free_rows", "sequences", "right", "cost"),
     [(4, 1, 0.0, 0.5), (4, 1, 1.0, 1.2), (1, 1, 0.5, 0.0), (2, 3, 0.9, 0.3)],
 )
-def test_guesses_that_cannot_help_cost_little(free_rows, sequences, right, cost):
+def test_drafts_that_cannot_help_cost_little(free_rows, sequences, right, cost):
     assert seconds(free_rows, sequences, right, cost) < 1.03 * seconds(free_rows, sequences)
 
 
 def test_a_size_that_was_sampled_during_a_stall_gets_another_chance():
-    curve, sizes = Curve(), np.array([1, 4])
+    curve = Curve()
+    sizes = np.array([1, 4])
     curve.note(4, 3.2)
     for _ in range(400):
         curve.note(1, 1.0)
@@ -101,11 +103,9 @@ def test_a_perfect_draft_is_always_accepted_and_the_metrics_say_so(tiny):
         params = SamplingParams(seed=0, max_tokens=60, frequency_penalty=0.3, ignore_eos=True, n=2)
         llm.generate(PROSE[:200], params)
         counts = metrics(client)
-    drafted, accepted = (
-        counts[f"xllm_speculative_{kind}_tokens_total:draft_model"]
-        for kind in ("draft", "accepted")
-    )
-    assert accepted == drafted > 80
+    drafted = counts["xllm_speculative_draft_tokens_total:draft_model"]
+    assert drafted > 80
+    assert counts["xllm_speculative_accepted_tokens_total:draft_model"] == drafted
 
 
 def test_a_draft_that_cannot_serve_is_refused(tiny, tmp_path):

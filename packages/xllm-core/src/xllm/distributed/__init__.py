@@ -1,1 +1,1 @@
-"""One model on several processes, a rank for each device. Rank 0 schedules, and the others repeat its steps."""
+"""Tensor parallelism with a process for each device. Rank 0 schedules, and the others follow."""

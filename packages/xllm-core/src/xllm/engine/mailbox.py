@@ -10,6 +10,8 @@ from xllm.engine.messages import TokenEvent
 
 
 class _Mailbox:
+    """The events on their way to one event loop."""
+
     def __init__(self) -> None:
         self._letters: deque[tuple[asyncio.Queue[TokenEvent], TokenEvent]] = deque()
         self._announced = False
@@ -18,9 +20,8 @@ class _Mailbox:
         self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[TokenEvent], event: TokenEvent
     ) -> None:
         self._letters.append((queue, event))
-        if (
-            not self._announced or loop.is_closed()
-        ):  # a closed loop raises, which tells the engine to stop
+        # A closed loop raises, which tells the engine to stop.
+        if not self._announced or loop.is_closed():
             self._announced = True
             loop.call_soon_threadsafe(self._deliver)
 

@@ -24,6 +24,8 @@ class Constraint(Protocol):
 
 
 class EncodedImage(NamedTuple):
+    """An image of a prompt, as the vision tower has encoded it."""
+
     digest: bytes
     rows: NDArray[np.intp]
     """Where its tokens stand in the prompt."""
@@ -37,7 +39,7 @@ class EncodedImage(NamedTuple):
 
 @frozen(kw_only=True, eq=False)
 class Request:
-    """Made by `Admission`, so it is valid and nothing in it is left to a default."""
+    """A prompt to run. `Admission` makes it, so it is valid and leaves nothing to a default."""
 
     id: str
     prompt: list[int]
@@ -48,12 +50,14 @@ class Request:
     constraint: Constraint | None = None
     images: tuple[EncodedImage, ...] = ()
     positions: NDArray[np.int32] | None = None
-    """`[3, prompt]`, where RoPE does not simply count tokens. The output counts on from the highest."""
+    """`[3, prompt]`, for M-RoPE. The output counts on from the highest."""
     pooling: Literal["last", "mean"] | None = None
     """Return the prompt's hidden states, pooled so, instead of tokens."""
 
 
 class Score(NamedTuple):
+    """A token's logprob, and the likeliest tokens in its place with theirs."""
+
     token: int
     logprob: float
     top: list[tuple[int, float]]
@@ -61,6 +65,8 @@ class Score(NamedTuple):
 
 @define
 class TokenEvent:
+    """What one step has produced for one choice."""
+
     request_id: str
     choice: int
     token: int | None = None

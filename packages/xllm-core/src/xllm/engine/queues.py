@@ -4,7 +4,7 @@ import heapq
 import itertools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from xllm.engine.messages import Request
 from xllm.engine.sequence import Sequence
@@ -50,7 +50,9 @@ class Job:
 class Queue:
     """The jobs of one priority.
 
-    Each job has only its next sequence in the line for admission, so jobs take turns.
+    Each job has only its next sequence in the line for admission. A bulk job goes to the end of
+    the line after each, so that jobs take turns. A small one stays together, since its choices
+    share their prompt's pages.
     """
 
     def __init__(self, *, offline: bool) -> None:
@@ -61,7 +63,7 @@ class Queue:
         self.line: OrderedDict[Sequence, None] = OrderedDict()
         self._tickets = itertools.count()
         self._shortest_first = False
-        self._blocked: Sequence | None = None  # found no room, and its job has nothing running
+        self._blocked: Sequence | None = None  # had its turn in order of arrival, but no room
         self._overtakes = 0
 
     def add(self, job: Job) -> None:
@@ -70,17 +72,18 @@ class Queue:
 
     def admit(self, sequence: Sequence) -> Sequence | None:
         """Move a sequence from the line to those running. Returns its job's next, if any."""
+        job = sequence.job
         if self._blocked not in (None, sequence):
             self._overtakes += 1
         self._leave_line(sequence)
-        del sequence.job.waiting[sequence]
+        del job.waiting[sequence]
         self.running[sequence] = None
-        sequence.job.running[sequence] = None
-        sequence.job.admissions += 1
-        return self._line_up(sequence.job)
+        job.running[sequence] = None
+        job.admissions += 1
+        return self._line_up(job, ticket=None if job.is_bulk else sequence.ticket)
 
     def requeue(self, sequence: Sequence) -> None:
-        """Make a running sequence its job's next. A job's only one goes to the head of the line."""
+        """Make a running sequence its job's next. It keeps its turn, unless the job gives way."""
         job = sequence.job
         del self.running[sequence]
         del job.running[sequence]
@@ -88,12 +91,7 @@ class Queue:
             self._leave_line(next(iter(job.waiting)))
         job.waiting[sequence] = None
         job.waiting.move_to_end(sequence, last=False)
-
-        ticket = sequence.ticket
-        self._line_up(job)
-        if not job.running:
-            sequence.ticket = ticket
-            self.line.move_to_end(sequence, last=False)
+        self._line_up(job, ticket=None if self._gives_way(job) else sequence.ticket)
 
     def remove(self, sequence: Sequence) -> None:
         job = sequence.job
@@ -120,45 +118,58 @@ class Queue:
         """
         self._shortest_first = self.jobs > 1 and not self._shortest_first
         key = attrgetter("backlog" if self._shortest_first else "ticket")
-        return deque(sorted([*prefilling, *itertools.islice(self.line, most)], key=key))
+        candidates = [*prefilling, *itertools.islice(self.line, most)]
+        if self._blocked and self._blocked not in candidates:
+            candidates.append(self._blocked)
+        return deque(sorted(candidates, key=key))
 
-    def may_admit(self, sequence: Sequence) -> bool:
-        """False once so many have overtaken a sequence without room that all must wait for it."""
+    def has_turn(self, sequence: Sequence) -> bool:
+        """Whether it is in the line, and may overtake those before it."""
+        if sequence not in self.line:
+            return False
+        first = next(iter(self.line))
+        if first.was_preempted and not self._gives_way(first.job):
+            return sequence is first  # others would evict the pages that it still has in the cache
         return self._overtakes < _MOST_OVERTAKES or sequence is self._blocked
 
     def found_no_room(self, sequence: Sequence) -> None:
-        """A job that is being served loses its turn. Another keeps it, and is owed the room."""
-        if sequence.job.running:
+        """A job that gives way loses its turn. Another can be overtaken only so often."""
+        if self._gives_way(sequence.job):
             self._leave_line(sequence)
             self._line_up(sequence.job)
-        elif self._blocked is None and sequence is next(iter(self.line)):
+        elif self._blocked is None and not self._shortest_first:
             self._blocked = sequence
 
     def next_victim(self) -> Sequence:
-        """The latest sequence of the job that runs the most."""
-        return max(reversed(self.running), key=lambda sequence: len(sequence.job.running))
+        """The latest sequence of the bulk job that runs the most, or else the latest of all."""
+
+        def excess(sequence: Sequence) -> int:
+            return len(sequence.job.running) - 1 if sequence.job.is_bulk else 0
+
+        return max(reversed(self.running), key=excess)
 
     def surplus(self, newcomer: Job) -> Iterator[Sequence]:
-        """The running sequences that must give way to a job, those of the largest jobs first.
+        """The running sequences that must make room for a job, those of the largest jobs first.
 
-        A new job is owed one sequence, and its first `BULK_ABOVE` at the cost of bulk jobs. Later
-        ones wait their turn, which bounds the work that is lost. A job that gives way keeps at
-        least as many as the newcomer gets.
+        Only a job's first `BULK_ABOVE` sequences are owed that, which bounds the work that is lost.
+        A job that gives way keeps at least as many as the newcomer gets.
         """
-        kept = len(newcomer.running) + 1
         if newcomer.admissions >= BULK_ABOVE:
             return
+        kept = len(newcomer.running) + 1
         jobs = dict.fromkeys(each.job for each in self.running if len(each.job.running) > kept)
-        ranked = [
-            reversed(list(enumerate(job.running))[kept:])
-            for job in jobs
-            if job.is_bulk or not newcomer.admissions
+        latest_first = [
+            reversed(list(enumerate(job.running))[kept:]) for job in jobs if self._gives_way(job)
         ]
-        for _, sequence in heapq.merge(*ranked, key=lambda pair: pair[0], reverse=True):
+        for _, sequence in heapq.merge(*latest_first, key=itemgetter(0), reverse=True):
             yield sequence
 
-    def _line_up(self, job: Job) -> Sequence | None:
-        """Put a job's next sequence at the end of the line."""
+    def _gives_way(self, job: Job) -> bool:
+        """Whether a job is being served, and is bulk or has the engine to itself."""
+        return bool(job.running) and (job.is_bulk or len(job.running) == len(self.running))
+
+    def _line_up(self, job: Job, ticket: int | None = None) -> Sequence | None:
+        """Put a job's next sequence at the end of the line, or with an old ticket at its head."""
         if not job.waiting:
             if not job.unstarted:
                 return None
@@ -168,9 +179,10 @@ class Queue:
                 del job.unstarted[choices.request.id]
 
         sequence = next(iter(job.waiting))
-        sequence.ticket = next(self._tickets)
-        estimate_backlog(sequence)
+        sequence.ticket = next(self._tickets) if ticket is None else ticket
+        sequence.estimate_backlog()
         self.line[sequence] = None
+        self.line.move_to_end(sequence, last=ticket is None)
         return sequence
 
     def _leave_line(self, sequence: Sequence) -> None:
@@ -183,10 +195,6 @@ class Queue:
         job.unfinished -= count
         if not job.unfinished:
             self.jobs -= 1
-
-
-def estimate_backlog(sequence: Sequence) -> None:
-    sequence.backlog = sequence.pending * sequence.job.unfinished
 
 
 def round_robin(sequences: list[Sequence]) -> list[Sequence]:

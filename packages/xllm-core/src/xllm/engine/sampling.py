@@ -21,25 +21,30 @@ _POSITION_STEP = 0xD1B54A32D192ED03  # changes both halves of a key
 
 
 class Edits:
-    """Changes to single logits. They are kept up to date token by token, so a step only copies them."""
+    """Changes to single logits. They are updated token by token, so a step only copies them."""
 
     def __init__(self) -> None:
-        self.tokens, self.scales, self.shifts = array("i"), array("f"), array("f")
-        self._places: dict[int, int] = {}
+        self.tokens = array("i")
+        self.scales = array("f")
+        self.shifts = array("f")
+        self._indices: dict[int, int] = {}
 
     def set(self, token: int, scale: float, shift: float) -> None:
-        place = self._places.setdefault(token, len(self.tokens))
-        if place == len(self.tokens):
+        index = self._indices.setdefault(token, len(self.tokens))
+        if index == len(self.tokens):
             self.tokens.append(token)
             self.scales.append(scale)
             self.shifts.append(shift)
         else:
-            self.scales[place], self.shifts[place] = scale, shift
+            self.scales[index] = scale
+            self.shifts[index] = shift
 
     def copy(self) -> "Edits":
         other = Edits()
-        other.tokens, other.scales, other.shifts = self.tokens[:], self.scales[:], self.shifts[:]
-        other._places = self._places.copy()
+        other.tokens = self.tokens[:]
+        other.scales = self.scales[:]
+        other.shifts = self.shifts[:]
+        other._indices = self._indices.copy()
         return other
 
 
@@ -47,6 +52,8 @@ _NO_EDITS = Edits()
 
 
 class SampleRow(NamedTuple):
+    """One row of a `SampleBatch`, which explains the fields."""
+
     forced: int
     logprobs: int
     temperature: float = 0.0
@@ -59,11 +66,15 @@ class SampleRow(NamedTuple):
 
 
 class SamplingState:
-    """One choice's noise and penalties. The noise depends on seed, choice, position and token id alone."""
+    """One choice's noise, penalties and grammar.
+
+    The noise depends on the seed, the choice, the position and the token id alone.
+    """
 
     def __init__(self, request: Request, choice: int) -> None:
-        self._request, params = request, request.params
+        params = request.params
         temperature = params.temperature or 0.0
+        self._request = request
         self._settings = (
             -1 if params.logprobs is None else params.logprobs,
             temperature if temperature >= _GREEDY_BELOW else 0.0,
@@ -71,26 +82,25 @@ class SamplingState:
             max(params.top_p or 0.0, 1e-9),
             params.min_p or 0.0,
         )
-        self._key = int.from_bytes(
-            hashlib.sha256(f"{request.seed}/{choice}".encode()).digest()[:8], "little"
-        )
+        digest = hashlib.sha256(f"{request.seed}/{choice}".encode()).digest()
+        self._key = int.from_bytes(digest[:8], "little")
         self._penalised = bool(
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         self._generated = 0
         self.mask_seconds = 0.0
         """What the grammar took for the latest token."""
+
         # Built on first use, so that choices which wait hold no copies.
         self._edits: Edits | None = None
         self._constraint: Constraint | None = None
 
     def row(self) -> SampleRow:
-        """For the next token."""
+        """How to sample the next token."""
         key = (self._key + self._generated * _POSITION_STEP) % 2**64
         edits = self._edits or self._start()
-        return SampleRow(
-            -1, *self._settings, key, edits, self._constraint.mask if self._constraint else None
-        )
+        mask = self._constraint.mask if self._constraint else None
+        return SampleRow(-1, *self._settings, key, edits, mask)
 
     def accept(self, token: int) -> None:
         self._generated += 1
@@ -111,10 +121,10 @@ class SamplingState:
             return None
         other = copy.copy(self)
         if self._edits and (self._penalised or self._request.params.min_tokens):
-            other._edits, other._counts = self._edits.copy(), self._counts.copy()
+            other._edits = self._edits.copy()
+            other._counts = self._counts.copy()
         if self._constraint:
-            mask = self._constraint.mask
-            if mask is not None and not (mask[token // 8] >> (token % 8)) & 1:
+            if not _allows(self._constraint.mask, token):
                 return None
             other._constraint = self._constraint.fork()
         try:
@@ -124,35 +134,40 @@ class SamplingState:
         return other
 
     def _start(self) -> Edits:
-        request, params = self._request, self._request.params
-        self._edits, self._constraint = Edits(), request.constraint and request.constraint.fork()
-        self._counts = Counter(
-            dict.fromkeys(request.prompt if params.repetition_penalty != 1 else (), 0)
-        )
-        for token in {
-            *self._counts,
-            *(params.logit_bias or ()),
-            *(request.stop_tokens if params.min_tokens else ()),
-        }:
+        request = self._request
+        params = request.params
+        self._edits = Edits()
+        self._constraint = request.constraint and request.constraint.fork()
+
+        repeated = request.prompt if params.repetition_penalty != 1 else ()
+        self._counts = Counter(dict.fromkeys(repeated, 0))
+        too_early = request.stop_tokens if params.min_tokens else ()
+        for token in {*self._counts, *(params.logit_bias or ()), *too_early}:
             self._update(token)
         return self._edits
 
     def _update(self, token: int) -> None:
         assert self._edits is not None
-        params, count = self._request.params, self._counts[token]
+        params = self._request.params
+        count = self._counts[token]
+        scale = (params.repetition_penalty or 1.0) if token in self._counts else 1.0
         shift = (params.logit_bias or {}).get(token, 0.0)
         shift -= params.frequency_penalty * count + params.presence_penalty * (count > 0)
         if self._generated < params.min_tokens and token in self._request.stop_tokens:
             shift = -math.inf
-        self._edits.set(
-            token, (params.repetition_penalty or 1.0) if token in self._counts else 1.0, shift
-        )
+        self._edits.set(token, scale, shift)
+
+
+def _allows(mask: bytes | None, token: int) -> bool:
+    byte, bit = divmod(token, 8)
+    return mask is None or bool(mask[byte] & (1 << bit))
 
 
 def sample_batch(rows: list[SampleRow]) -> SampleBatch:
+    """The rows as columns."""
     forced, logprobs, temperature, top_k, top_p, min_p, key, edits, masks = zip(*rows, strict=True)
     given = [mask for mask in masks if mask]
-    places = itertools.count()
+    mask_numbers = itertools.count()
     return SampleBatch(
         forced=np.array(forced, np.int32),
         logprobs=np.array(logprobs, np.int32),
@@ -165,7 +180,7 @@ def sample_batch(rows: list[SampleRow]) -> SampleBatch:
         edit_tokens=np.frombuffer(b"".join([each.tokens for each in edits]), np.int32),
         edit_scales=np.frombuffer(b"".join([each.scales for each in edits]), np.float32),
         edit_shifts=np.frombuffer(b"".join([each.shifts for each in edits]), np.float32),
-        mask_rows=np.array([next(places) if mask else -1 for mask in masks], np.int32),
+        mask_rows=np.array([next(mask_numbers) if mask else -1 for mask in masks], np.int32),
         masks=np.frombuffer(b"".join(given), np.int32).reshape(len(given), -1 if given else 1),
     )
 

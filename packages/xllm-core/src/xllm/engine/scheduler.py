@@ -15,7 +15,7 @@ from xllm.engine.cache.manager import CacheManager
 from xllm.engine.cache.pages import PagePool
 from xllm.engine.mask_budget import MaskBudget
 from xllm.engine.messages import Request
-from xllm.engine.queues import Choices, Job, Queue, estimate_backlog, round_robin
+from xllm.engine.queues import Choices, Job, Queue, round_robin
 from xllm.engine.sequence import Sequence
 from xllm.params import PRIORITIES
 
@@ -206,7 +206,7 @@ class Scheduler:
         return decoding, prefilling
 
     def _add_page(self, sequence: Sequence) -> None:
-        """If none is free, preempt from the lowest priority up, which may hit this very sequence."""
+        """If none is free, preempt from the lowest priority up, perhaps this very sequence."""
         while sequence.pages and self._cache.shortage(1):
             lowest = next(queue for queue in reversed(self.queues.values()) if queue.running)
             self._preempt(lowest.next_victim())
@@ -256,7 +256,7 @@ class Scheduler:
             elif self._allocate_prompt(sequence, is_first=not (chunks or step.chunks)):
                 self.preempted.discard(sequence)
                 if successor := queue.admit(sequence):
-                    candidates.append(successor)
+                    candidates.insert(len(candidates) if sequence.job.is_bulk else 0, successor)
             else:
                 step.admitting = False
                 candidates = deque(each for each in candidates if each.pages)
@@ -266,9 +266,9 @@ class Scheduler:
         return chunks
 
     def _may_admit(self, sequence: Sequence) -> bool:
-        queue = sequence.job.queue
-        has_turn = self._step.admitting and sequence in queue.line and queue.may_admit(sequence)
-        return has_turn and self._step.masks.admits(sequence)
+        step = self._step
+        has_turn = step.admitting and sequence.job.queue.has_turn(sequence)
+        return has_turn and step.masks.admits(sequence)
 
     def _take_chunk(self, sequence: Sequence) -> Chunk:
         step = self._step
@@ -280,7 +280,7 @@ class Scheduler:
 
         sequence.computed += count
         sequence.last_step = step.number
-        estimate_backlog(sequence)
+        sequence.estimate_backlog()
         self._cache.publish(sequence)
         return Chunk(sequence, sequence.computed - count, sequence.computed)
 
@@ -294,7 +294,9 @@ class Scheduler:
             return False
 
         missing = self._cache.missing_pages(sequence, pending)
-        victims = self._choose_victims(sequence, self._cache.shortage(missing))
+        # Filling the pool to the brim would only have the latest sequences preempted again.
+        watermark = len(sequence.job.running) // 2 if sequence.job.is_bulk else 0
+        victims = self._choose_victims(sequence, self._cache.shortage(missing + watermark))
         if victims is None:
             self._cache.free(sequence)
             sequence.job.queue.found_no_room(sequence)
@@ -308,7 +310,7 @@ class Scheduler:
         return True
 
     def _choose_victims(self, newcomer: Sequence, pages: int) -> list[Sequence] | None:
-        """Whom to preempt for a seat in the batch and so many pages. `None` if it cannot be done."""
+        """Whom to preempt for a seat and so many pages. `None` if that would not be enough."""
         needs_seat = self.running >= self.policy.max_sequences
         if not pages and not needs_seat:
             return []

@@ -89,6 +89,9 @@ class Sequence:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
 
+    def estimate_backlog(self) -> None:
+        self.backlog = self.pending * self.job.unfinished
+
     def sampling_after(self, position: int) -> SamplingState:
         """The sampling state after the last committed token, or after a draft token."""
         states = [self.sampling, *self.draft_states]
@@ -110,7 +113,7 @@ class Sequence:
         del self.tokens[length:]
 
     def accept_draft(self, draft: DraftToken) -> bool:
-        """Whether this is the token just committed. If so it is computed, and the next is sampled."""
+        """Whether it is the token just committed, which is then computed and has a successor."""
         if draft != (len(self.tokens) - 1, self.tokens[-1]):
             return False
         self.computed += 1

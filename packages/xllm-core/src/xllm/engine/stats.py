@@ -16,6 +16,8 @@ EAGER_REASONS = (
 
 @define
 class DeviceStats:
+    """The counters of a worker and of speculation."""
+
     graph_captures: int = 0
     graph_replays: int = 0
     eager_steps: Counter[str] = Factory(lambda: Counter(dict.fromkeys(EAGER_REASONS, 0)))
@@ -24,12 +26,14 @@ class DeviceStats:
     stream_wait_seconds: float = 0.0
     stream_errors: int = 0
     draft_tokens: Counter[str] = Factory(Counter)
-    """Guessed, by proposer."""
+    """By proposer."""
     accepted_tokens: Counter[str] = Factory(Counter)
 
 
 @frozen(kw_only=True)
 class EngineStats:
+    """A snapshot of the engine. `running` and `waiting` count sequences."""
+
     running: int
     waiting: int
     preempted: int
@@ -44,6 +48,8 @@ class EngineStats:
 
 @frozen
 class ModelSize:
+    """How much a step of the model has to read."""
+
     body: int
     """Parameters that every token goes through."""
     head: int

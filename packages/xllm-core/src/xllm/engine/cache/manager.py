@@ -63,7 +63,7 @@ class CacheManager:
             sequence.computed = end
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer the prefix cache the pages that are full once the steps scheduled so far have run."""
+        """Offer the prefix cache the pages that the steps scheduled so far fill."""
         size = self._page_size
         full = min(sequence.computed, sequence.committed) // size
         if self._prefix_cache:

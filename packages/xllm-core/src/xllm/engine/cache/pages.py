@@ -41,7 +41,7 @@ class PagePool:
         return self.capacity - len(self.holders)
 
     def should_grow(self, count: int) -> bool:
-        """Whether so many pages cannot be had without eviction, while the pool is not full-grown."""
+        """Whether so many pages would take an eviction, while the pool is not full-grown."""
         return self.capacity < self.size and count > self.free - len(self._evictable)
 
     def grow(self, count: int, unwritten: int) -> None:
