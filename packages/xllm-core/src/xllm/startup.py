@@ -169,21 +169,23 @@ def _warm_up(engine: Engine, admission: Admission, checkpoint: Checkpoint) -> No
 def _proposers(
     worker: Worker, executors: Sequence[Executor], policy: Policy
 ) -> dict[str, Proposer]:
-    """Unasked, only a batch-invariant backend speculates: there the output cannot tell."""
+    """Unasked, only those that a batch-invariant backend lists: there the output cannot tell."""
     config = worker.config
+    backend = worker.backend
     is_asked = bool(
         config.num_speculative_tokens
         or config.draft_model
         or config.speculative_algorithm != "auto"
     )
-    if config.num_speculative_tokens == 0 or not (is_asked or worker.backend.batch_invariant):
+    if config.num_speculative_tokens == 0 or not (is_asked or backend.batch_invariant):
         return {}
 
     proposers: dict[str, Proposer] = {}
     if worker.models.draft:
         name = "draft_model" if config.draft_model else "quantized"
         proposers[name] = _draft_proposer(worker, executors[1], policy)
-    if config.speculative_algorithm != "quantized":
+    may_look_up = is_asked or "lookup" in backend.capabilities.proposers
+    if may_look_up and config.speculative_algorithm != "quantized":
         proposers["lookup"] = PromptLookup()
     return proposers
 

@@ -20,10 +20,12 @@ from xllm.distributed.pinning import allowed_cpus, pinned
 from xllm.distributed.placement import Placement
 from xllm.distributed.process_groups import gloo_group, vendor_group
 from xllm.distributed.rendezvous import Rendezvous
+from xllm.engine.stats import DeviceStats
 from xllm.errors import BackendError, describe
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.sharding import Shard
 from xllm.worker.loader import Ranks
+from xllm.worker.stream import CheckedStream
 from xllm.worker.worker import Worker, load_worker, starting_backend
 
 _SETTINGS_THAT_MAY_DIFFER = {"model", "draft_model", "device", "node_rank", "master_node_addr"}
@@ -124,10 +126,11 @@ class RankGroup:
                 group = vendor_group(rendezvous, self._placement, backend.capabilities.collective)
             self._has_global_group = True
 
-        vote = CaptureVote(rendezvous, config.rank_timeout)
-        collectives = vote.counted(backend.collectives(group))
+        collectives = backend.collectives(group)
         shard = Shard(rendezvous.rank, config.tp_size, config.ep_size)
         ranks = Ranks(shard, collectives, on_this_machine, rendezvous.gather, rendezvous.agree)
+        stream = CheckedStream(backend.stream, DeviceStats())
+        vote = CaptureVote(rendezvous, stream, config.rank_timeout)
         return load_worker(config, checkpoint, backend, ranks, vote)
 
     def _facts(self, checkpoint: Checkpoint) -> dict[str, Any]:
