@@ -38,6 +38,7 @@ def xllm_graphs():
 
 
 class Attention(PagedAttention):
+    capturable = True
     fails = False
 
     def attend(self, layer, *arguments):

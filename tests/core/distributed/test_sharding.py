@@ -56,6 +56,27 @@ def test_speculation_grammars_and_overlap_change_no_bit(tiny):
         assert llm.stats().device.accepted_tokens["quantized"]
 
 
+GRAPHS_ON_RANK_0 = """
+import threading
+
+@hookimpl
+def xllm_attention(target, spec):
+    attention = ReferenceHooks().xllm_attention(target, spec)
+    attention.capturable = threading.current_thread() is threading.main_thread()
+    return attention
+
+@hookimpl
+def xllm_graphs():
+    return "never used"
+"""
+
+
+def test_no_rank_captures_graphs_unless_all_can(install, tiny):
+    install("acme", GRAPHS_ON_RANK_0)
+    with as_threads(tiny, 2, device="acme") as llm:
+        assert llm.stats().device.eager_steps["unsupported"] == 1
+
+
 def test_images_reach_every_rank(tmp_path):
     from PIL import Image
 

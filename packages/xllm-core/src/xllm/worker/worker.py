@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xllm.backend import Linear
+from xllm.backend import Graphs, Linear
 from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin
 from xllm.config import EngineConfig
@@ -85,7 +85,7 @@ def load_worker(
     models = main, draft, pages, rope_axes = Loader(config, backend, ranks).load(checkpoint)
     stream, graphs, sampler = (
         CheckedStream(backend.stream, stats),
-        backend.graphs(),
+        _graphs(backend, ranks),
         backend.sampler(text.vocab_size),
     )
 
@@ -115,6 +115,14 @@ def load_worker(
     if draft:
         runners.append(runner(draft, None if config.draft_model else runners[0].model.caches))
     return Worker(config, backend, stats, models, runners)
+
+
+def _graphs(backend: Backend, ranks: Ranks | None) -> Graphs | None:
+    """Ranks vote on each capture, so either all of them capture or none."""
+    graphs = backend.graphs()
+    if ranks and not all(ranks.gather(graphs is not None)):
+        return None
+    return graphs
 
 
 def _resized(head: Linear, size: int, hidden: Tensor) -> Tensor:
