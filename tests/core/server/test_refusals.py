@@ -117,6 +117,7 @@ PAST_A_LIMIT = [
     (CHAT, {"logprobs": True, "top_logprobs": 100, "n": 128, "max_tokens": 99}, "top_logprobs"),
     (CHAT, {"cache_salt": "a" * 1025}, "cache_salt"),
     (CHAT, {"messages": HELLO * 10_001}, "messages"),
+    (RESPOND, {"tools": [{"type": "namespace", "name": "a" * 127, "tools": []}]}, "tools[0].name"),
     (EMBED, {"input": ["a"] * 2049}, "input"),
     (RERANK, {"documents": ["a"] * 2049}, "documents"),
 ]

@@ -50,6 +50,10 @@ class ApiError(Exception):
         self.param = param
         self.code = code
 
+        problem = message.removeprefix(f"{param}: ")
+        self.reason = printable(_CITATION.split(problem, maxsplit=1)[0].strip())
+        """The message for the log: without the field, and without what it cites of the request."""
+
     @classmethod
     def refusing(cls, error: RequestError) -> "ApiError":
         field = printable(error.field)
@@ -68,21 +72,16 @@ class ApiError(Exception):
     def invalid(cls, problems: Sequence[Any]) -> "ApiError":
         """From pydantic's errors. A union reports each member, and the deepest came closest."""
         problem = max(problems, key=_closeness)
-        if problem["type"] == "json_invalid":
-            return cls(400, f"the body is not valid JSON: {problem['ctx']['error']}")
-
         field = _field(problem["loc"])
         if not field:
             return cls(
                 400, "the body must be a JSON object, sent as Content-Type: application/json"
             )
-        return cls.refusing(RequestError(field, problem["msg"].removeprefix("Value error, ")))
 
-    @property
-    def reason(self) -> str:
-        """The message for the log: without the field, and without what it cites of the request."""
-        problem = self.message.removeprefix(f"{self.param}: ")
-        return printable(_CITATION.split(problem, maxsplit=1)[0].strip())
+        reason = problem["msg"].removeprefix("Value error, ")
+        error = cls.refusing(RequestError(field, reason))
+        error.reason = reason  # pydantic quotes what it expected, and never the input
+        return error
 
     def body(self, path: str) -> Json:
         failed = self.status >= 500
@@ -110,7 +109,7 @@ def _closeness(problem: Any) -> tuple[bool, int]:
 
 def _field(location: Sequence[str | int]) -> str:
     """Such as `messages[0].role`."""
-    steps = [step for step in location if step != "body" and not _names_a_type(step)]
+    steps = [step for step in location if not _names_a_type(step)]
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     return path.lstrip(".")
 

@@ -144,7 +144,7 @@ class CountBody(ModelBody):
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             chat_template_kwargs=variables | self.chat_template_kwargs,
         )
-        return Conversation(transcript.messages, options, transcript.origins | toolset.origins)
+        return transcript.finish(options, toolset)
 
     def _prefilled(self) -> bool:
         """Whether the reply continues the last message."""

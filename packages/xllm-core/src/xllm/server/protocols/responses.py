@@ -28,6 +28,8 @@ _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "text")
 _PART_KEYS = ("type", "text", "image_url", "refusal", "annotations", "logprobs")
 _FUNCTION_KEYS = ("name", "description", "parameters")
+_MAX_NAMESPACE_LENGTH = 126  # with a dot and a letter, the longest name of a function
+_MAX_INCLUDES = 100
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _ECHOED = (
     "instructions",
@@ -79,7 +81,7 @@ class ResponsesBody(SamplingBody):
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
-    include: Annotated[list[str], at_most(100)] = []
+    include: Annotated[list[str], at_most(_MAX_INCLUDES)] = []
     top_logprobs: int = 0
     metadata: Json | None = None
     chat_template_kwargs: Json = {}
@@ -122,7 +124,7 @@ class ResponsesBody(SamplingBody):
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=variables,
         )
-        return Conversation(transcript.messages, options, transcript.origins | toolset.origins)
+        return transcript.finish(options, toolset)
 
 
 def _add_tools(toolset: Toolset, tools: object, field: str, namespace: str | None = None) -> None:
@@ -145,8 +147,8 @@ def _add_tools(toolset: Toolset, tools: object, field: str, namespace: str | Non
 def _add_namespace(toolset: Toolset, namespace: Json, field: str) -> None:
     """Templates know no namespaces, so its description goes before that of its first tool."""
     name = namespace.get("name")
-    if not isinstance(name, str):
-        raise RequestError(field, "must have a name")
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAMESPACE_LENGTH:
+        raise RequestError(f"{field}.name", f"must have 1 to {_MAX_NAMESPACE_LENGTH} characters")
 
     first = len(toolset.tools)
     _add_tools(toolset, namespace.get("tools"), f"{field}.tools", name)

@@ -1,6 +1,7 @@
 """A protocol's conversation as chat messages, with the way back to the request's own fields."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 
@@ -13,6 +14,7 @@ from xllm.params import SamplingParams
 from xllm.server.errors import Json
 from xllm.server.protocols.base import Served
 from xllm.server.protocols.limits import RequestBudget
+from xllm.server.protocols.tools import Toolset
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _ITEM = re.compile(r"\w+\[\d+](\.(content|tool_calls)\[\d+]|\.function\.\w+)?")
@@ -58,23 +60,28 @@ class Transcript:
     """
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
-        self.origins: dict[str, str] = {}
+        self._messages: list[Json] = []
+        self._origins: dict[str, str] = {}
+        self._reasoning: dict[int, list[str]] = defaultdict(list)
 
-    def open(self, role: str, field: str) -> Json:
-        """The last message if it has this role, and otherwise a new one."""
-        if not self.messages or self.messages[-1]["role"] != role:
+    def finish(self, options: ChatOptions, toolset: Toolset) -> Conversation:
+        for index, pieces in self._reasoning.items():
+            self._messages[index]["reasoning_content"] = "".join(pieces)
+        return Conversation(self._messages, options, self._origins | toolset.origins)
+
+    def open(self, role: str, field: str) -> None:
+        """Start a message, unless the last one has this role."""
+        if not self._messages or self._messages[-1]["role"] != role:
             self._append({"role": role, "content": []}, field)
-        return self.messages[-1]
 
     def add_part(self, role: str, part: Json, field: str) -> None:
         self.open(role, field)
         self._extend("content", part, field)
 
     def add_reasoning(self, text: str, field: str) -> None:
-        message = self.open("assistant", field)
+        self.open("assistant", field)
         if text:
-            message["reasoning_content"] = message.get("reasoning_content", "") + text
+            self._reasoning[len(self._messages) - 1].append(text)
 
     def add_call(self, call_id: object, name: object, arguments: object, field: str) -> None:
         self.open("assistant", field)
@@ -88,12 +95,12 @@ class Transcript:
             self._extend("content", part, part_field)
 
     def _append(self, message: Json, field: str) -> None:
-        self.origins[f"messages[{len(self.messages)}]"] = field
-        self.messages.append(message)
+        self._origins[f"messages[{len(self._messages)}]"] = field
+        self._messages.append(message)
 
     def _extend(self, key: str, item: Json, field: str) -> None:
-        items = self.messages[-1].setdefault(key, [])
-        self.origins[f"messages[{len(self.messages) - 1}].{key}[{len(items)}]"] = field
+        items = self._messages[-1].setdefault(key, [])
+        self._origins[f"messages[{len(self._messages) - 1}].{key}[{len(items)}]"] = field
         items.append(item)
 
 
