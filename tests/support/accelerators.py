@@ -39,7 +39,8 @@ def device_fixture(name):
 
 
 def assert_conforms(device, name, dtype, fallen_back=()):
-    fallen_back = "router", "head_linear", "collectives", *fallen_back
+    everywhere = "router", "head_linear", "collectives", "mrope", "select_rows", "soft_cap"
+    fallen_back = *everywhere, *fallen_back
     result = conformance.check(device, name, dtype=dtype)
     assert result.status == ("fallen back" if name in fallen_back else "passed"), result.detail
 

@@ -56,6 +56,13 @@ FAMILIES = {
     "mistral": WINDOW,
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
     "qwen3": {"tie_word_embeddings": True},
+    "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, **WINDOW},
+    "gemma2": {
+        "query_pre_attn_scalar": 30,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 2.5,
+        **WINDOW,
+    },
     "gemma3_text": {
         "layer_types": ["sliding_attention", "full_attention"],
         "query_pre_attn_scalar": 30,

@@ -1,5 +1,8 @@
 """The CPU's answer to each hook."""
 
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
 from xllm.backend import (
@@ -17,6 +20,7 @@ from xllm.backend import (
     MemoryInfo,
     Norm,
     NormSpec,
+    OpSpec,
     Quantized,
     Rope,
     Router,
@@ -27,16 +31,22 @@ from xllm.backend import (
     hookimpl,
     host_memory,
 )
+from xllm.backend.ops.mrope import MropeSpec
+from xllm.backend.ops.select_rows import SelectRowsSpec
+from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm_cpu.collectives import DirectCollectives
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
 from xllm_cpu.kernels.linear import Experts, Projection
+from xllm_cpu.kernels.mrope import MultimodalRotary
 from xllm_cpu.kernels.norm import RmsNorm
 from xllm_cpu.kernels.packing import can_pack
 from xllm_cpu.kernels.rope import Rotary
 from xllm_cpu.kernels.routing import TopKRouter
 from xllm_cpu.kernels.sampler import RowSampler
+from xllm_cpu.kernels.select_rows import select_rows
+from xllm_cpu.kernels.soft_cap import soft_cap
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
 
@@ -116,3 +126,14 @@ class CpuHooks:
     @hookimpl
     def xllm_collectives(self, group: object) -> Collectives:
         return DirectCollectives(self._launch, group)
+
+    @hookimpl
+    def xllm_op(self, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
+        match spec:
+            case MropeSpec():
+                return MultimodalRotary(self._launch, spec.axes, weights["table"])
+            case SelectRowsSpec():
+                return partial(select_rows, self._launch)
+            case SoftCapSpec():
+                return partial(soft_cap, self._launch, spec.cap)
+        return None

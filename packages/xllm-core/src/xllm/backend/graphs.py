@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from attrs import frozen
@@ -27,14 +28,6 @@ class Bucket:
     """Whatever else tells the backend's graphs apart, such as a bound on the context."""
 
 
-class ImageRows(NamedTuple):
-    rows: Tensor
-    features: Tensor
-    """`[rows, 1 + layers, width]`: their embeddings, then what is added after each of the first layers."""
-    angles: Tensor | None
-    """RoPE's cosines and sines for every row of the step, where images give positions several axes."""
-
-
 class StepInputs(NamedTuple):
     """What a model's forward pass takes."""
 
@@ -46,8 +39,8 @@ class StepInputs(NamedTuple):
     caches: list[Any]
     live: int
     """How many leading rows are not padding. The output of the others is never read."""
-    images: ImageRows | None = None
-    """A step with images always runs eagerly."""
+    named: Mapping[str, Tensor] = MappingProxyType({})
+    """More arrays, each `[rows, width]`, which only some models and steps have, such as images."""
 
 
 class StepOutputs(NamedTuple):

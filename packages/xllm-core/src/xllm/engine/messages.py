@@ -30,7 +30,7 @@ class EncodedImage(NamedTuple):
     rows: NDArray[np.intp]
     """Where its tokens stand in the prompt."""
     features: NDArray[np.float32]
-    """As `ImageRows.features`."""
+    """As `Vision.encode` gives them."""
 
     def within(self, start: int, end: int) -> slice:
         """Those of its tokens that stand in this part of the prompt."""

@@ -6,7 +6,7 @@ from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.pooling import Pooling, declared_pooling
 from xllm.errors import CheckpointError
 from xllm.models import registry
-from xllm.models.spec import Design, LayerSpec
+from xllm.models.spec import Design, ImageSpec, LayerSpec
 
 
 class Checkpoint(CheckpointConfig):
@@ -37,3 +37,9 @@ class Checkpoint(CheckpointConfig):
     @cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
         return self.design.layer_specs()
+
+    @property
+    def images(self) -> ImageSpec | None:
+        """`None` if it is run without images."""
+        vision = self.architecture.vision
+        return vision.spec(self.config) if vision and self.kind == "vlm" else None

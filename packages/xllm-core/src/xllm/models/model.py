@@ -1,11 +1,28 @@
 """The model protocol."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from xllm.backend import StepInputs, StepOutputs
 from xllm.models.kv_cache import KVCache
+
+IMAGE_MASK = "image_mask"
+"""1 in the row of an image token, and otherwise 0."""
+IMAGE_FEATURES = "image_features"
+"""Comes with the mask: an image token's embedding, then its DeepStack features. Other rows may
+hold anything."""
+MROPE_POSITIONS = "mrope_positions"
+"""A token's position in time, in rows and in columns."""
+
+
+class NamedInput(NamedTuple):
+    """An array `[rows, width]` that a step may carry in `StepInputs.named`."""
+
+    width: int
+    dtype: torch.dtype
 
 
 class Model(Protocol):
@@ -14,6 +31,10 @@ class Model(Protocol):
     @property
     def cache(self) -> KVCache:
         """What each layer keeps between steps, on this rank."""
+
+    @property
+    def named_inputs(self) -> Mapping[str, NamedInput]:
+        """Those that it can take. A step carries only those that it needs."""
 
     @property
     def vocab_size(self) -> int: ...

@@ -18,11 +18,27 @@ from xllm.models.spec import RotarySpec
 _SCHEMES = ("default", "linear", "llama3", "yarn", "longrope")
 
 
+def longest_context(config: Any) -> int:
+    """The most that `max_model_len` may be.
+
+    YaRN stretches the original context by its factor, whether or not a config has raised
+    `max_position_embeddings` to match.
+    """
+    declared = int(config.max_position_embeddings)
+    rope = config.rope_parameters
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return declared
+    return max(declared, int(rope["original_max_position_embeddings"] * rope["factor"]))
+
+
 def usual_context(config: Any) -> int:
-    """LongRoPE has other frequencies past its original length, and an engine can use one set."""
+    """The default of `max_model_len`.
+
+    LongRoPE has other frequencies past its original length, and an engine can use only one set.
+    """
     if config.rope_parameters.get("rope_type") == "longrope":
         return int(config.rope_parameters["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)
+    return longest_context(config)
 
 
 def rope_table(config: Any, spec: RotarySpec, positions: int) -> Tensor:

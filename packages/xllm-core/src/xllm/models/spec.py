@@ -42,6 +42,16 @@ class RotarySpec:
 
 
 @frozen(kw_only=True)
+class ImageSpec:
+    """How a decoder takes images."""
+
+    mrope_axes: tuple[int, ...] | None = None
+    """For each frequency of M-RoPE, whether it counts time (0), rows (1) or columns (2)."""
+    deepstack_layers: int = 0
+    """After so many of the first layers, more of an image's features are added."""
+
+
+@frozen(kw_only=True)
 class LayerSpec:
     """One block of the decoder."""
 
@@ -134,6 +144,7 @@ class Design:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
 
     def layer_specs(self) -> tuple[LayerSpec, ...]:
         return tuple(self.layer(self, index) for index in range(self.config.num_hidden_layers))

@@ -5,32 +5,38 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from xllm.models.builder import Builder
+from xllm.models.spec import ImageSpec
 
 
 class Prepared(NamedTuple):
+    """An image as its processor leaves it."""
+
     text: str
     """Takes the place of the image's placeholder in the prompt."""
     inputs: Any
     """For `encode`."""
     grid: tuple[int, int] | None = None
-    """The rows and columns of its tokens, if RoPE knows them."""
+    """The rows and columns of its tokens, if the model has M-RoPE."""
 
 
 class Vision(ABC):
+    """A family's image processor and vision tower, which only rank 0 loads."""
+
     placeholder: str
     """What the chat template writes for an image."""
-    rope_axes: NDArray[np.int64] | None = None
-    """For each frequency of RoPE, whether it counts time (0), rows (1) or columns (2)."""
 
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
         self.image_token: int = config.image_token_id
         self.target = build.backend.target
+
+    @classmethod
+    def spec(cls, config: Any) -> ImageSpec:
+        """How the decoder takes this tower's results, which every rank must know."""
+        return ImageSpec()
 
     @abstractmethod
     def count_tokens(self, width: int, height: int) -> int:
@@ -41,7 +47,7 @@ class Vision(ABC):
 
     @abstractmethod
     def encode(self, inputs: Any) -> Tensor:
-        """`[image tokens, 1 + layers, width]`: their embeddings, then what is added after each of the first layers."""
+        """`[image tokens, 1 + deepstack_layers, width]`, with their embeddings first."""
 
     def tower(self, build: Builder, make: Callable[[], nn.Module]) -> Any:
         """A module of Transformers, with the checkpoint's weights."""
@@ -54,5 +60,5 @@ class Vision(ABC):
             parameter.data = stored.to(self.target.device, self.target.activation_dtype, copy=True)
         return module.to(self.target.device)
 
-    def place(self, pixels: Tensor) -> Tensor:
+    def to_device(self, pixels: Tensor) -> Tensor:
         return pixels.to(self.target.device, self.target.activation_dtype)

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from attrs import define, evolve, field
-from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm.backend import Attention, Bucket, Graphs, ImageRows, StepFunction, StepInputs, StepOutputs
+from xllm.backend import Attention, Bucket, Graphs, StepFunction, StepInputs, StepOutputs
 from xllm.config import EngineConfig
 from xllm.console import log
 from xllm.engine.stats import DeviceStats
 from xllm.engine.step import Step
 from xllm.errors import describe
+from xllm.models.model import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
 from xllm.worker.stream import CheckedStream
 
 CaptureVerdict = Callable[[str | None], str | None]
@@ -37,8 +37,6 @@ class GraphRunner:
     stream: CheckedStream
     device: torch.device
     activation_dtype: torch.dtype
-    angles: Callable[[NDArray[np.int32]], Tensor]
-    """RoPE's cosines and sines on the host, for positions in three axes."""
     config: EngineConfig
     page_size: int
     stats: DeviceStats
@@ -126,19 +124,19 @@ class GraphRunner:
             self.attention.plan(layout, bucket),
             self.caches,
             live,
-            self._images(step),
+            self._named(step),
         )
 
-    def _images(self, step: Step) -> ImageRows | None:
+    def _named(self, step: Step) -> dict[str, Tensor]:
         if step.images is None:
-            return None
+            return {}
         rows, features = map(torch.from_numpy, step.images)
-        features = features.to(self.activation_dtype)
-        angles = (
-            self.stream.place(self.angles(step.positions), self.device)
-            if len(step.positions) > 1
-            else None
-        )
-        return ImageRows(
-            self.stream.place(rows, self.device), self.stream.place(features, self.device), angles
-        )
+        mask = torch.zeros(len(step.tokens), 1, dtype=torch.int32)
+        mask[rows] = 1
+        spread = torch.empty(len(mask), features[0].numel(), dtype=self.activation_dtype)
+        spread[rows] = features.flatten(1).to(self.activation_dtype)
+
+        named = {IMAGE_MASK: mask, IMAGE_FEATURES: spread}
+        if len(step.positions) > 1:
+            named[MROPE_POSITIONS] = torch.from_numpy(step.positions).T.contiguous()
+        return {name: self.stream.place(values, self.device) for name, values in named.items()}

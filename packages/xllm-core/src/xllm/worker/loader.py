@@ -4,9 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 from attrs import evolve, frozen
-from numpy.typing import NDArray
 from torch import nn
 
 from xllm.backend import Code, Collectives, MemoryInfo
@@ -62,8 +60,6 @@ class Models(NamedTuple):
     main: LoadedModel
     draft: LoadedModel | None
     pages: int
-    rope_axes: NDArray[np.int64] | None
-    """As the vision part says, which only rank 0 has."""
 
 
 class _Source(NamedTuple):
@@ -108,9 +104,7 @@ class Loader:
 
         weight_bytes = main.bytes + (draft.bytes if draft else 0)
         pages = pages_beside(weight_bytes // self.backend.target.devices)
-        axes = main.vision.rope_axes if main.vision else None
-        listed = self._of_each_rank(None if axes is None else axes.tolist())[0]
-        return Models(main, draft, min(self._of_each_rank(pages)), listed and np.array(listed))
+        return Models(main, draft, min(self._of_each_rank(pages)))
 
     @property
     def _shard(self) -> Shard:
@@ -181,7 +175,12 @@ class Loader:
             task = bar.add_task("Loading weights", total=expected or None)
             with weights.counting(lambda loaded: bar.update(task, completed=loaded)):
                 model = Decoder(
-                    checkpoint.design, checkpoint.layers, build, cache, own_head=own_head
+                    checkpoint.design,
+                    checkpoint.layers,
+                    checkpoint.images,
+                    build,
+                    cache,
+                    own_head=own_head,
                 )
 
         held_bytes = weights.loaded * weights.itemsize - weights.bytes_saved
@@ -228,7 +227,7 @@ class Loader:
                 )
             return True
 
-        if "int8" not in self.backend.capabilities.features:
+        if "quantized" not in self.backend.capabilities.proposers:
             return False
         if checkpoint.scheme or config.quantization or not self.backend.batch_invariant:
             return False

@@ -16,9 +16,10 @@ from xllm.config import EngineConfig
 from xllm.engine.stats import DeviceStats
 from xllm.errors import BackendError
 from xllm.models.checkpoint import Checkpoint
-from xllm.models.rope import usual_context
+from xllm.models.model import Model
+from xllm.models.rope import longest_context, usual_context
 from xllm.worker.graph_runner import CaptureVerdict, GraphRunner
-from xllm.worker.loader import LoadedModel, Loader, Models, Ranks
+from xllm.worker.loader import Loader, Models, Ranks
 from xllm.worker.model_runner import ModelRunner
 from xllm.worker.stream import CheckedStream
 
@@ -77,43 +78,41 @@ def load_worker(
 ) -> Worker:
     text, able, stats = checkpoint.text_config, backend.capabilities, DeviceStats()
     config = config.resolved(
-        context=text.max_position_embeddings,
+        context=longest_context(text),
         usual_context=usual_context(text),
         page_sizes=able.page_sizes,
         tokens_per_batch=able.tokens_per_batch,
     )
-    models = main, draft, pages, rope_axes = Loader(config, backend, ranks).load(checkpoint)
+    models = main, draft, pages = Loader(config, backend, ranks).load(checkpoint)
     stream, graphs, sampler = (
         CheckedStream(backend.stream, stats),
         _graphs(backend, ranks),
         backend.sampler(text.vocab_size),
     )
 
-    def runner(model: LoadedModel, caches: list[Any] | None) -> ModelRunner:
-        decoder = model.decoder
+    def runner(model: Model, caches: list[Any] | None) -> ModelRunner:
         with stream.scope():
-            caches = caches or decoder.attention.allocate(pages + 1)
+            caches = caches or model.cache.attention.allocate(pages + 1)
         forward = GraphRunner(
-            model=decoder,
-            attention=decoder.attention,
+            model=model,
+            attention=model.cache.attention,
             caches=caches,
             graphs=graphs,
             stream=stream,
             device=backend.target.device,
             activation_dtype=backend.target.activation_dtype,
-            angles=partial(decoder.angles, rope_axes),
             config=config,
             page_size=cast(int, config.block_size),
             stats=stats,
             capture_verdict=capture_verdict,
         )
-        same = decoder.design.config.vocab_size == text.vocab_size
-        head = decoder.logits if same else partial(_resized, decoder.logits, text.vocab_size)
+        same = model.vocab_size == text.vocab_size
+        head = model.logits if same else partial(_resized, model.logits, text.vocab_size)
         return ModelRunner(forward, head, sampler, stream, able.static_shapes)
 
-    runners = [runner(main, None)]
+    runners = [runner(main.model, None)]
     if draft:
-        runners.append(runner(draft, None if config.draft_model else runners[0].model.caches))
+        runners.append(runner(draft.model, None if config.draft_model else runners[0].model.caches))
     return Worker(config, backend, stats, models, runners)
 
 

@@ -3,11 +3,21 @@
 from torch import Tensor
 
 from xllm_cpu.jit.compiler import function
-from xllm_cpu.jit.language import Pointer
+from xllm_cpu.jit.language import Pointer, Vector
 from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import load_part, store_part
 from xllm_cpu.launcher import Launcher, Task
 from xllm_cpu.machine import WIDTH
+
+
+@function
+def rotate_pairs(low: Pointer, half: int, cos: Vector, sin: Vector, count: int) -> None:
+    """Rotate the channels from `low` on with those that lie `half` further."""
+    high = low + half
+    first = load_part(low, count)
+    second = load_part(high, count)
+    store_part(low, first * cos - second * sin, count)
+    store_part(high, second * cos + first * sin, count)
 
 
 @function
@@ -18,13 +28,7 @@ def _rotate_heads(x: Pointer, width: int, angles: Pointer, head_size: int) -> No
             count = half - i
             cos = load_part(angles + i, count)
             sin = load_part(angles + half + i, count)
-
-            low = x + head + i
-            high = low + half
-            first = load_part(low, count)
-            second = load_part(high, count)
-            store_part(low, first * cos - second * sin, count)
-            store_part(high, second * cos + first * sin, count)
+            rotate_pairs(x + head + i, half, cos, sin, count)
 
 
 def _rotate(

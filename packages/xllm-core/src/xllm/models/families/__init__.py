@@ -12,6 +12,7 @@ from xllm.models.families import (
     phi,
     qwen,
     qwen_vl,
+    smollm,
 )
 
 
@@ -24,6 +25,8 @@ def xllm_architectures() -> list[Architecture]:
         Architecture("qwen2", qwen.qwen2),
         Architecture("qwen3", qwen.qwen3),
         Architecture("qwen3_moe", qwen.qwen3_moe),
+        Architecture("smollm3", smollm.smollm3),
+        Architecture("gemma2", gemma.gemma2),
         Architecture("gemma3_text", gemma.gemma3),
         Architecture("gemma3", gemma.gemma3),
         Architecture("phi3", phi.phi3),

@@ -1,4 +1,4 @@
-"""Gemma 3's text model."""
+"""Gemma 2, and Gemma 3's text model."""
 
 from typing import Any
 
@@ -8,26 +8,40 @@ from xllm.errors import CheckpointError
 from xllm.models.families.llama import llama
 from xllm.models.spec import Design, Norms
 
+_NORMS = Norms(
+    before_attention="input_layernorm",
+    after_attention="post_attention_layernorm",
+    before_mlp="pre_feedforward_layernorm",
+    after_mlp="post_feedforward_layernorm",
+)
+
+
+def gemma2(config: Any) -> Design:
+    return evolve(
+        _gemma(config),
+        soft_cap=config.attn_logit_softcapping,
+        logit_soft_cap=config.final_logit_softcapping,
+    )
+
 
 def gemma3(config: Any) -> Design:
-    for setting in (
-        "final_logit_softcapping",
-        "attn_logit_softcapping",
-        "use_bidirectional_attention",
-    ):
-        if getattr(config, setting, None):
-            raise CheckpointError(f"Gemma 3 with {setting} is not supported")
+    _refuse(config, "attn_logit_softcapping", "final_logit_softcapping")
+    return evolve(_gemma(config), qk_norm=True)
+
+
+def _gemma(config: Any) -> Design:
+    _refuse(config, "use_bidirectional_attention")
     return evolve(
         llama(config),
         attention_scale=config.query_pre_attn_scalar**-0.5,
         activation=config.hidden_activation,
-        qk_norm=True,
-        norms=Norms(
-            "input_layernorm",
-            "post_attention_layernorm",
-            "pre_feedforward_layernorm",
-            "post_feedforward_layernorm",
-        ),
+        norms=_NORMS,
         norm_offset=1.0,
         embedding_scale=config.hidden_size**0.5,
     )
+
+
+def _refuse(config: Any, *settings: str) -> None:
+    for setting in settings:
+        if getattr(config, setting, None):
+            raise CheckpointError(f"a {config.model_type} model with {setting} is not supported")

@@ -57,6 +57,7 @@ class Idefics3Vision(Vision):
 
     def encode(self, inputs: Tensor) -> Tensor:
         tiles = (
-            self._tower(pixel_values=self.place(tile[None])).last_hidden_state for tile in inputs
+            self._tower(pixel_values=self.to_device(tile[None])).last_hidden_state
+            for tile in inputs
         )
         return torch.cat([self._connector(tile)[0] for tile in tiles])[:, None]

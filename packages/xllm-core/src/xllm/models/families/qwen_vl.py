@@ -1,26 +1,33 @@
-"""The vision of Qwen2.5-VL and Qwen3-VL, whose RoPE knows each image token's row and column."""
+"""The vision of Qwen2.5-VL and Qwen3-VL, whose M-RoPE knows each image token's row and column."""
 
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from xllm.backend.ops.mrope import AXES
 from xllm.models.builder import Builder
+from xllm.models.spec import ImageSpec
 from xllm.models.vision import Prepared, Vision
 
 
 class _QwenVision(Vision):
     placeholder = "<|image_pad|>"
 
-    def load(self, tower: Any, config: Any, folder: Path, build: Builder) -> None:
+    def __init__(self, config: Any, folder: Path, build: Builder) -> None:
         from transformers import AutoImageProcessor
 
+        super().__init__(config, folder, build)
         self._processor: Any = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        build = build.within("visual")
-        self._tower = self.tower(build, lambda: tower._from_config(config.vision_config))
+        self._tower = self.tower(
+            build.within("visual"), lambda: self._tower_class()._from_config(config.vision_config)
+        )
+
+    @abstractmethod
+    def _tower_class(self) -> Any: ...
 
     def count_tokens(self, width: int, height: int) -> int:
         patches = self._processor.get_number_of_image_patches(height, width, {})
@@ -32,32 +39,39 @@ class _QwenVision(Vision):
         return Prepared(self.placeholder * (rows * columns), batch, (rows, columns))
 
     def encode(self, inputs: Any) -> Tensor:
-        out = self._tower(
-            self.place(inputs["pixel_values"]),
-            grid_thw=inputs["image_grid_thw"].to(self.target.device),
-        )
+        pixels = self.to_device(inputs["pixel_values"])
+        out = self._tower(pixels, grid_thw=inputs["image_grid_thw"].to(self.target.device))
         return torch.stack([out.pooler_output, *getattr(out, "deepstack_features", ())], dim=1)
 
 
 class Qwen25Vision(_QwenVision):
-    def __init__(self, config: Any, folder: Path, build: Builder) -> None:
-        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
-            Qwen2_5_VisionTransformerPretrainedModel,
-        )
+    """Each axis of M-RoPE has a section of the frequencies."""
 
-        super().__init__(config, folder, build)
-        self.load(Qwen2_5_VisionTransformerPretrainedModel, config, folder, build)
-        self.rope_axes = np.repeat([0, 1, 2], config.text_config.rope_parameters["mrope_section"])
+    @classmethod
+    def spec(cls, config: Any) -> ImageSpec:
+        sections = config.text_config.rope_parameters["mrope_section"]
+        axes = [axis for axis, length in enumerate(sections) for _ in range(length)]
+        return ImageSpec(mrope_axes=tuple(axes))
+
+    def _tower_class(self) -> Any:
+        from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
+
+        return modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel
 
 
 class Qwen3Vision(_QwenVision):
-    def __init__(self, config: Any, folder: Path, build: Builder) -> None:
-        from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
+    """The axes of M-RoPE take turns until each has its share, and the tower feeds DeepStack."""
 
-        super().__init__(config, folder, build)
-        self.load(Qwen3VLVisionModel, config, folder, build)
-        sections = np.array(config.text_config.rope_parameters["mrope_section"])
-        turn, axis = np.divmod(np.arange(config.text_config.head_dim // 2), 3)
-        self.rope_axes = np.where(
-            turn < sections[axis], axis, 0
-        )  # the axes take turns until each has its share
+    @classmethod
+    def spec(cls, config: Any) -> ImageSpec:
+        sections = config.text_config.rope_parameters["mrope_section"]
+        turns = (divmod(frequency, AXES) for frequency in range(config.text_config.head_dim // 2))
+        return ImageSpec(
+            mrope_axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns),
+            deepstack_layers=len(config.vision_config.deepstack_visual_indexes),
+        )
+
+    def _tower_class(self) -> Any:
+        from transformers.models.qwen3_vl import modeling_qwen3_vl
+
+        return modeling_qwen3_vl.Qwen3VLVisionModel

@@ -4,8 +4,8 @@ from attrs import define
 from torch import Tensor
 
 from xllm.backend import Rope, StepInputs
-from xllm.backend.ops.rope import rotate
 from xllm.models.kv_cache import LayerCache
+from xllm.models.model import MROPE_POSITIONS
 
 
 @define
@@ -14,14 +14,16 @@ class Context:
 
     step: StepInputs
     rope: Rope | None
+    mrope: Rope | None
+    """Takes the place of `rope` in a step whose positions have three axes."""
     cache: LayerCache | None
 
     def rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        if self.rope is None:
-            return q, k
-        if self.step.images and (angles := self.step.images.angles) is not None:
-            return rotate(q, angles), rotate(k, angles)
-        return self.rope(q, k, self.step.positions)
+        if self.mrope is not None:
+            return self.mrope(q, k, self.step.named[MROPE_POSITIONS].T)
+        if self.rope is not None:
+            return self.rope(q, k, self.step.positions)
+        return q, k
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         assert self.cache is not None, "this layer's spec declares no cache"
@@ -29,6 +31,7 @@ class Context:
 
     def rotate_and_attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Both, in one op where the backend has that."""
-        if self.rope is None or self.cache is None or self.step.images:
-            return self.attend(*self.rotate(q, k), v)
-        return self.cache.rotate_and_attend(q, k, v, self.step)
+        if self.cache is not None and self.rope is not None and self.mrope is None:
+            return self.cache.rotate_and_attend(q, k, v, self.step)
+        q, k = self.rotate(q, k)
+        return self.attend(q, k, v)
