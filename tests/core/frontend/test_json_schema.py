@@ -156,6 +156,8 @@ CASES = {
         ["1.50", "-.5"],
         ["", "-."],
     ),
+    "spaces of Python": (text(pattern=r"^\S[^\s][\s\S]$"), ["ab\x1c"], ["\x1cab", "a\x85b"]),
+    "a keyword of draft 3 alone": ({**INT, "extends": STR}, [1], ["a"]),
     "control characters": (text(maxLength=2), ["\n\x01", "é😀"], ["\n\n\n"]),
     "oneOf of overlapping ranges": (
         {"oneOf": [{**INT, "minimum": 3}, {**INT, "maximum": 5}]},

@@ -62,7 +62,8 @@ class Document:
         self.root = Place(schema)
         self._budget = budget
         dialect = str(schema.get("$schema"))
-        self._id_keyword = "id" if "draft-04" in dialect or "draft-03" in dialect else "$id"
+        self.is_draft_3 = "draft-03" in dialect
+        self._id_keyword = "id" if "draft-04" in dialect or self.is_draft_3 else "$id"
 
     def resolve(self, reference: Place) -> Place:
         text = reference.text()

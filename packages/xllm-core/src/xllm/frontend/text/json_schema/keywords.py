@@ -20,6 +20,7 @@ from xllm.frontend.text.json_schema.shapes import (
     Arrays,
     Bound,
     Condition,
+    Constants,
     KeyRule,
     Numbers,
     Objects,
@@ -29,6 +30,7 @@ from xllm.frontend.text.json_schema.shapes import (
     conjoin,
     constants,
     exact,
+    merged_constants,
 )
 
 _TYPES = ("null", "boolean", "number", "string", "array", "object")
@@ -41,9 +43,10 @@ _TYPE_KEYWORDS = frozenset(
 )
 _UNIONS = frozenset({"$ref", "allOf", "anyOf", "enum", "const"})
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-_UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "maxContains", "extends", "disallow", "divisibleBy")
+_UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "maxContains")
+_DRAFT_3_ONLY = ("extends", "disallow", "divisibleBy")
 _KEYWORDS = frozenset(
-    {*_TYPE_KEYWORDS, *_UNIONS, *_DEPENDENCIES, *_UNSUPPORTED}
+    {*_TYPE_KEYWORDS, *_UNIONS, *_DEPENDENCIES, *_UNSUPPORTED, *_DRAFT_3_ONLY}
     | {"oneOf", "not", "if", "unevaluatedProperties", "unevaluatedItems"}
 )
 _MAX_PEEK_DEPTH = 4
@@ -146,7 +149,7 @@ class Reader:
         own = self._typed(schema) if _TYPE_KEYWORDS.intersection(keywords) else EVERYTHING
         shapes = EVERYTHING
         for keyword in keywords:
-            if keyword in _UNSUPPORTED:
+            if keyword in _UNSUPPORTED or (keyword in _DRAFT_3_ONLY and self._document.is_draft_3):
                 raise schema[keyword].error("is not supported")
             if keyword == "properties":
                 shapes = self.algebra.intersect(shapes, own, schema)
@@ -178,12 +181,22 @@ class Reader:
             case "allOf":
                 return [self._subschema(part) for part in keyword.elements()]
             case "anyOf":
-                shapes = [shape for part in keyword.elements() for shape in self._subschema(part)]
-                self._budget.spend(len(shapes) // 4)
-                return [list(dict.fromkeys(shapes))]
+                return [self._any_of(keyword)]
             case "enum":
                 return [self._listed(keyword.elements())]
         return [self._listed([keyword])]
+
+    def _any_of(self, keyword: Place) -> list[Shape]:
+        every = [shape for part in keyword.elements() for shape in self._subschema(part)]
+        self._budget.spend(len(every) // 4)
+        shapes = list(dict.fromkeys(every))
+        others = [shape for shape in shapes if shape.doubt or not isinstance(shape, Constants)]
+        if len(shapes) - len(others) <= 1:
+            return shapes
+
+        merged = merged_constants(shapes) or constants()
+        self._budget.spend(len(merged.values) // 8)
+        return [merged, *others]
 
     def _listed(self, places: list[Place]) -> list[Shape]:
         self._budget.spend(len(places))

@@ -42,6 +42,8 @@ _CLASSES = {
     "w": _spans("09", "AZ", "az", "_"),
     "s": _spans("\t\r", "\u2000\u200a", *" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"),
 }
+_MORE_SPACES = _spans("\x1c\x1f", "\x85")
+"""Spaces to Python but not to JavaScript. They are kept out of `\\S`, so that both agree."""
 _DOT = invert(_spans(*"\n\r\u2028\u2029"))
 _CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r", "0": "\0", "b": "\b"}
 _SOMETHING = repeat(ANY_CHAR, 1, inf)
@@ -268,9 +270,14 @@ class _Parser:
         return _with_other_case(ranges) if "i" in self._flags else ranges
 
     def _class(self) -> Ranges:
+        if self._take(r"\s\S]", r"\S\s]"):
+            return ANY_CHAR.ranges
+
         negated = self._take("^")
         members: list[tuple[int, int]] = []
         while not self._take("]"):
+            if negated and self._text.startswith(r"\s", self._at):
+                members += _MORE_SPACES
             posix = self._match(_POSIX_CLASS)
             members += self._lookup(posix[0]) if posix else self._class_range()
         ranges = self._cased(merge(members))
@@ -308,7 +315,9 @@ class _Parser:
         return self._escaped(self._next())
 
     def _escaped(self, char: str) -> Ranges:
-        if char in "dwsDWS":
+        if char == "S":
+            return invert(_CLASSES["s"] + _MORE_SPACES)
+        if char in "dwsDW":
             return _CLASSES[char] if char.islower() else invert(_CLASSES[char.lower()])
         if char in "123456789k":
             raise PatternError("has a backreference, which no grammar can enforce")

@@ -161,4 +161,11 @@ def constants(*values: Scalar) -> Constants:
     return Constants({identity(value): value for value in values})
 
 
+def merged_constants(shapes: list[Shape]) -> Constants | None:
+    """All the constants of a union that are not in doubt."""
+    listed = (shape for shape in shapes if isinstance(shape, Constants) and not shape.doubt)
+    values = {key: value for shape in listed for key, value in shape.values.items()}
+    return Constants(values) if values else None
+
+
 EVERYTHING: list[Shape] = [constants(None, True, False), Numbers(), Strings(), Arrays(), Objects()]

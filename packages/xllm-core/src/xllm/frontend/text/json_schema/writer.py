@@ -23,6 +23,7 @@ from xllm.frontend.text.json_schema.shapes import (
     Shape,
     Strings,
     conjoin,
+    merged_constants,
 )
 
 _COMMA = '", "'
@@ -104,7 +105,7 @@ class Writer:
 
     def _alternatives(self, shapes: list[Shape], place: Place) -> list[Symbols]:
         alternatives: list[Symbols] = []
-        if values := _constants(shapes):
+        if values := merged_constants(shapes):
             alternatives.append((self._lexemes.constants(values.values.values()),))
         for shape in shapes:
             self._budget.spend(4)
@@ -149,7 +150,7 @@ class Writer:
         items = self._reader.shapes(first)
         most = shape.most
         if all(isinstance(item, Constants) for item in items):
-            values = _constants(items)
+            values = merged_constants(items)
             most = min(most, len(values.values) if values else 0)
         return evolve(shape, prefix=(), rest=first, most=most)
 
@@ -284,12 +285,6 @@ def _place(condition: Condition) -> Place:
 
 def _reads_alike(a: Condition, b: Condition) -> bool:
     return [(t.schema.value, t.valid) for t in a] == [(t.schema.value, t.valid) for t in b]
-
-
-def _constants(shapes: list[Shape]) -> Constants | None:
-    listed = (shape.values for shape in shapes if isinstance(shape, Constants))
-    values = {key: value for values in listed for key, value in values.items()}
-    return Constants(values) if values else None
 
 
 def _is_plain_list(shape: Arrays) -> bool:
