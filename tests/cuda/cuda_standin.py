@@ -1,4 +1,4 @@
-"""The CUDA backend on CPU tensors: its kernels under Triton's interpreter, and `torch.cuda` stood in for."""
+"""The CUDA backend on CPU tensors, with Triton's interpreter and a stand-in for `torch.cuda`."""
 
 from types import SimpleNamespace
 

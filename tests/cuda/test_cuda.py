@@ -11,23 +11,25 @@ from support.accelerators import (
     assert_matches_transformers,
     assert_real_greedy_text,
     assert_speculates,
-    models,
+    for_each_family,
     on_hardware,
 )
-from support.checkpoints import write_checkpoint
 from xllm import conformance
 
 HARDWARE = on_hardware("cuda")
+SLOW_CHECKS = ("attention", "model", "graphs", "sampler")
+MATMUL_KERNELS = {"attend", "_grouped_matmul", "_quantized_matmul"}
+OTHER_KERNELS = {"merge_splits", "_rotate_and_store", "_rms_norm", "_gated_activation", "_sample"}
 
 
-CASES = [
-    (name, dtype)
-    for name in conformance.CHECKS
-    for dtype in ("float16", "float32", "bfloat16")
-    if HARDWARE
-    or dtype == "float16"
-    or (dtype == "float32" and name not in ("attention", "model", "graphs", "sampler"))
-]
+def dtypes_for(check):
+    """The interpreter is slow, and has no bfloat16."""
+    if HARDWARE:
+        return ("float16", "float32", "bfloat16")
+    return ("float16",) if check in SLOW_CHECKS else ("float16", "float32")
+
+
+CASES = [(check, dtype) for check in conformance.CHECKS for dtype in dtypes_for(check)]
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
@@ -36,12 +38,10 @@ def test_conformance(device, name, dtype):
 
 
 def test_speculation(device, tmp_path):
-    assert_speculates(
-        device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16"
-    )
+    assert_speculates(device, tmp_path, "float16")
 
 
-@models
+@for_each_family
 def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32")
 
@@ -52,24 +52,16 @@ def test_real_weights(device):
     assert_real_greedy_text(device, "bfloat16")
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_and_fits_any_ampere(architecture):
+@pytest.mark.parametrize(("architecture", "shared_memory_kb"), [(80, 99), (90, 227)])
+def test_every_kernel_compiles_and_fits_any_ampere(architecture, shared_memory_kb):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(architecture)]
-    kernels = list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
-    assert {each["kernel"] for each in kernels} == {
-        "attend",
-        "merge_splits",
-        "_rotate_and_store",
-        "_norm",
-        "_gate",
-        "_multiply",
-        "_project",
-        "_sample",
-    }
-    for each in kernels:
-        assert each["cubin"]
-        assert each["shared"] <= (99 if architecture == 80 else 227) * 1024, each
-        assert each["mma"] == (
-            each["kernel"] in ("attend", "_multiply", "_project") and each["dtype"] != "*fp32"
-        ), each
+    lines = subprocess.check_output(command, env=environment).splitlines()
+    variants = [json.loads(line) for line in lines]
+
+    assert {variant["kernel"] for variant in variants} == MATMUL_KERNELS | OTHER_KERNELS
+    for variant in variants:
+        uses_tensor_cores = variant["kernel"] in MATMUL_KERNELS and variant["dtype"] != "*fp32"
+        assert variant["cubin"]
+        assert variant["shared"] <= shared_memory_kb * 1024, variant
+        assert variant["mma"] == uses_tensor_cores, variant

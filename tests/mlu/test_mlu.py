@@ -5,10 +5,9 @@ from support.accelerators import (
     assert_matches_transformers,
     assert_real_greedy_text,
     assert_speculates,
-    models,
+    for_each_family,
     on_hardware,
 )
-from support.checkpoints import write_checkpoint
 from xllm import LLM, conformance
 from xllm.errors import BackendError
 
@@ -20,12 +19,10 @@ def test_conformance(device, name, dtype):
 
 
 def test_speculation(device, tmp_path):
-    assert_speculates(
-        device, write_checkpoint(tmp_path, head_dim=32, num_hidden_layers=1), "float16"
-    )
+    assert_speculates(device, tmp_path, "float16")
 
 
-@models
+@for_each_family
 def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32")
 

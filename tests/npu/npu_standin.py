@@ -1,4 +1,7 @@
-"""`torch_npu`, on the CPU. It computes real results, and refuses what the vendor's documentation rules out."""
+"""A stand-in for `torch_npu`, on the CPU.
+
+It computes real results, and refuses what the vendor's documentation rules out.
+"""
 
 import sys
 from contextlib import contextmanager
@@ -8,33 +11,40 @@ import torch
 from attrs import evolve
 
 import xllm_npu
-from support.device_module import DeviceModule, Graph, attend, demand, rms_norm, rotate, vendor_op
-from xllm.backend import Detection, hookimpl
+from support.device_module import (
+    DeviceModule,
+    Graph,
+    attend,
+    demand,
+    grouped_matmul,
+    rms_norm,
+    rotate,
+    vendor_op,
+)
+from xllm.backend import Detection, ceil_div, hookimpl
 
 API_VERSION = 1
 HALF = (torch.float16, torch.bfloat16)
+CAUSAL_MODE = 3
+BAND_MODE = 4
 
 
 class NPUGraph(Graph):
-    auto_dispatch_capture = updated = False
+    auto_dispatch_capture = False
+    updated = False
 
     def update(self, cpu_update_input):
-        demand(
-            self.auto_dispatch_capture, "a graph to update was captured with auto_dispatch_capture"
-        )
+        demand(self.auto_dispatch_capture, "a graph to update has auto_dispatch_capture")
         [changes] = cpu_update_input
         for launch in self.launches:
             if launch.function is npu_fused_infer_attention_score.__wrapped__:
-                launch.kwargs |= {
-                    name: list(value) for name, value in changes.items() if name in launch.kwargs
-                }
+                for name in changes.keys() & launch.kwargs.keys():
+                    launch.kwargs[name] = list(changes[name])
         self.updated = True
 
     def replay(self):
-        demand(
-            self.updated or not self.auto_dispatch_capture,
-            "every replay has its update, or it hangs",
-        )
+        if self.auto_dispatch_capture:
+            demand(self.updated, "every replay has its update, or it hangs")
         self.updated = False
         super().replay()
 
@@ -59,6 +69,10 @@ class Npu(DeviceModule):
 npu = Npu()
 
 
+def _check_contiguous(*tensors):
+    demand(all(tensor.is_contiguous() for tensor in tensors), "the inputs are contiguous")
+
+
 @vendor_op
 def npu_fused_infer_attention_score(
     query,
@@ -78,51 +92,37 @@ def npu_fused_infer_attention_score(
     sparse_mode=0,
     block_size=0,
 ):
-    size, ends, lengths = query.shape[2], actual_seq_lengths, actual_seq_lengths_kv
-    demand(
-        query.dtype in HALF and query.dtype == key.dtype == value.dtype,
-        "the inputs are of one 16-bit type",
-    )
-    demand(
-        all(x.is_contiguous() for x in (query, key, value, block_table)),
-        "the inputs are contiguous",
-    )
-    demand(
-        input_layout == "TND" and query.shape[1] == num_heads <= 64 * num_key_value_heads,
-        "queries are [T, N, D]",
-    )
-    demand(
-        size % 16 == 0 and size <= 512 and block_size in (128, 256, 384, 512),
-        "heads and pages have such sizes",
-    )
-    demand(
-        key.shape[1:] == (block_size, num_key_value_heads * size),
-        "the cache is [pages, page, N * D]",
-    )
+    rows, heads, head_size = query.shape
+    kv_heads = num_key_value_heads
+    ends = actual_seq_lengths
+    lengths = actual_seq_lengths_kv
+    fixed_mask = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
+
+    _check_contiguous(query, key, value, block_table)
+    demand(query.dtype in HALF, "the inputs have 16 bits")
+    demand(query.dtype == key.dtype == value.dtype, "the types match")
+    demand(input_layout == "TND" and heads == num_heads, "queries are [T, N, D]")
+    demand(heads <= 64 * kv_heads, "at most 64 heads share a KV head")
+    demand(head_size % 16 == 0 and head_size <= 512, "heads are multiples of 16 up to 512")
+    demand(block_size in (128, 256, 384, 512), "pages are multiples of 128 up to 512")
+    demand(key.shape[1:] == (block_size, kv_heads * head_size), "the cache is [pages, page, N * D]")
     demand(isinstance(ends, list) and isinstance(lengths, list), "lengths are lists on the host")
-    demand(
-        ends[-1] == len(query) and len(ends) == len(lengths) == len(block_table),
-        "every row is in a sequence",
-    )
+    demand(ends[-1] == rows, "every row is in a sequence")
+    demand(len(ends) == len(lengths) == len(block_table), "every sequence has a length and pages")
     demand(block_table.dtype == torch.int32, "the page table is int32")
-    demand(
-        torch.equal(atten_mask, torch.ones(2048, 2048, dtype=torch.int8).triu(1)),
-        "the mask is the fixed one",
-    )
-    demand(sparse_mode == 3 or (sparse_mode == 4 and next_tokens == 0), "the mode is causal")
+    demand(torch.equal(atten_mask, fixed_mask), "the mask is the fixed one")
+    is_band = sparse_mode == BAND_MODE and next_tokens == 0
+    demand(sparse_mode == CAUSAL_MODE or is_band, "the mode is causal")
+
     out = torch.empty_like(query)
+    window_left = pre_tokens if is_band else -1
     for (start, end), length, pages in zip(pairwise([0, *ends]), lengths, block_table, strict=True):
-        demand(
-            0 < end - start <= length <= len(pages) * block_size,
-            "lengths fit each other and the table",
-        )
-        keys, values = (
-            x[pages[: -(-length // block_size)]].view(-1, num_key_value_heads, size)[:length]
-            for x in (key, value)
-        )
-        out[start:end] = attend(
-            query[start:end], keys, values, scale, pre_tokens if sparse_mode == 4 else -1
-        )
+        demand(0 < end - start <= length, "a sequence's queries are among its keys")
+        demand(length <= len(pages) * block_size, "a length fits the page table")
+        used_pages = pages[: ceil_div(length, block_size)]
+        keys = key[used_pages].view(-1, kv_heads, head_size)[:length]
+        values = value[used_pages].view(-1, kv_heads, head_size)[:length]
+        out[start:end] = attend(query[start:end], keys, values, scale, window_left)
     return out, torch.empty(0)
 
 
@@ -130,19 +130,14 @@ def npu_fused_infer_attention_score(
 def npu_scatter_pa_kv_cache(
     key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ"
 ):
-    demand(
-        cache_mode == "Norm" and key_cache.shape[2:] == key.shape[1:],
-        "a [pages, page, N, D] cache is in Norm mode",
-    )
-    demand(
-        all(x.is_contiguous() for x in (key, value, key_cache, value_cache)),
-        "the inputs are contiguous",
-    )
-    demand(
-        len(slot_mapping.unique()) == len(key) and slot_mapping.min() >= 0,
-        "each row has a slot of its own",
-    )
-    key_cache.flatten(0, 1)[slot_mapping], value_cache.flatten(0, 1)[slot_mapping] = key, value
+    _check_contiguous(key, value, key_cache, value_cache)
+    demand(key_cache.shape[2:] == key.shape[1:], "the cache is [pages, page, N, D]")
+    demand(cache_mode == "Norm", "such a cache is in Norm mode")
+    demand(len(slot_mapping.unique()) == len(key), "each row has a slot of its own")
+    demand(slot_mapping.min() >= 0, "no slot is negative")
+
+    key_cache.flatten(0, 1)[slot_mapping] = key
+    value_cache.flatten(0, 1)[slot_mapping] = value
 
 
 @vendor_op
@@ -154,19 +149,18 @@ def npu_rms_norm(self, gamma, epsilon=1e-6):
 @vendor_op
 def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
     demand(x1.dtype == x2.dtype == gamma.dtype, "the types match")
-    return rms_norm(x1 + x2, gamma, epsilon), torch.empty(len(x1), 1), x1 + x2
+    total = x1 + x2
+    return rms_norm(total, gamma, epsilon), torch.empty(len(x1), 1), total
 
 
 @vendor_op
 def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
-    demand(
-        self.ndim == 4 and r1.shape == r2.shape == (1, self.shape[1], 1, self.shape[3]),
-        "the inputs are [B, S, N, D]",
-    )
-    demand(
-        self.dtype == r1.dtype == r2.dtype and self.shape[3] < 896 and rotary_mode == "half",
-        "types and size fit",
-    )
+    demand(self.ndim == 4, "the input is [B, S, N, D]")
+    _, tokens, _, head_size = self.shape
+    demand(r1.shape == r2.shape == (1, tokens, 1, head_size), "the angles are [1, S, 1, D]")
+    demand(self.dtype == r1.dtype == r2.dtype, "the types match")
+    demand(head_size < 896, "a head is smaller than 896")
+    demand(rotary_mode == "half", "the halves are rotated")
     return rotate(self, r1, r2)
 
 
@@ -180,36 +174,25 @@ def npu_swiglu(self, dim=-1):
 def npu_grouped_matmul(
     x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0, act_type=0
 ):
-    [x], [weight] = x, weight
-    demand(
-        (split_item, group_type, act_type) == (2, 0, 0),
-        "one tensor is grouped by rows, with no activation",
-    )
-    demand(
-        group_list.dtype == torch.int64 and len(group_list) == len(weight) <= 1024,
-        "each expert has an int64",
-    )
-    demand(x.shape[1] == weight.shape[1] and x.dtype == weight.dtype, "weights are [E, K, N]")
-    counts = (
-        group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
-    )
-    return [
-        torch.cat(
-            [
-                rows.float() @ w.float()
-                for rows, w in zip(x.split(counts.tolist()), weight, strict=True)
-            ]
-        ).to(x.dtype)
-    ]
+    [rows] = x
+    [weights] = weight
+    demand(split_item == 2 and group_type == 0, "one tensor is grouped by rows")
+    demand(act_type == 0, "there is no activation")
+    demand(group_list.dtype == torch.int64, "the groups are int64")
+    demand(len(group_list) == len(weights) <= 1024, "each of at most 1,024 experts has a group")
+    demand(rows.shape[1] == weights.shape[1], "weights are [E, K, N]")
+    demand(rows.dtype == weights.dtype, "the types match")
+
+    counts = group_list
+    if group_list_type != 1:  # a running sum
+        counts = group_list.diff(prepend=group_list.new_zeros(1))
+    return [grouped_matmul(rows, weights, counts)]
 
 
 @hookimpl
 def xllm_detect():
-    return Detection(
-        priority=-5,
-        devices=("stand-in",),
-        capabilities=evolve(xllm_npu.CAPABILITIES, torch_device="cpu"),
-    )
+    capabilities = evolve(xllm_npu.CAPABILITIES, torch_device="cpu")
+    return Detection(priority=-5, devices=("stand-in",), capabilities=capabilities)
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""What every accelerator's tests share. They use the hardware if it is there, and a stand-in otherwise."""
+"""The checks that every accelerator gets: on its hardware if that is there, or on a stand-in."""
 
 import pytest
 import torch
@@ -10,6 +10,16 @@ from xllm import LLM, SamplingParams, conformance
 from xllm.backend.discovery import discover
 
 TOLERANCE = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
+ALWAYS_ON_THE_REFERENCE = (
+    "router",
+    "head_linear",
+    "collectives",
+    "mrope",
+    "select_rows",
+    "soft_cap",
+)
+
+for_each_family = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 
 
 def on_hardware(name):
@@ -19,7 +29,10 @@ def on_hardware(name):
 
 
 def device_fixture(name):
-    """Gives the name to pass as `device`. The stand-in is the plugin `<name>_standin`, a module beside the tests."""
+    """A fixture with the name to pass as `device`.
+
+    The stand-in is the plugin `<name>_standin`, a module beside the tests.
+    """
 
     @pytest.fixture(scope="session")
     def device(tmp_path_factory, request):
@@ -27,9 +40,8 @@ def device_fixture(name):
             yield name
             return
         with pytest.MonkeyPatch.context() as patch:
-            plugins.register(
-                folder := tmp_path_factory.mktemp("standin"), "standin", f"{name}_standin"
-            )
+            folder = tmp_path_factory.mktemp("standin")
+            plugins.register(folder, "standin", f"{name}_standin")
             patch.syspath_prepend(folder)
             patch.syspath_prepend(request.config.rootpath / "tests" / name)
             patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
@@ -39,26 +51,22 @@ def device_fixture(name):
 
 
 def assert_conforms(device, name, dtype, fallen_back=()):
-    everywhere = "router", "head_linear", "collectives", "mrope", "select_rows", "soft_cap"
-    fallen_back = *everywhere, *fallen_back
+    expected = "fallen back" if name in (*ALWAYS_ON_THE_REFERENCE, *fallen_back) else "passed"
     result = conformance.check(device, name, dtype=dtype)
-    assert result.status == ("fallen back" if name in fallen_back else "passed"), result.detail
-
-
-models = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+    assert result.status == expected, result.detail
 
 
 def assert_matches_transformers(device, folder, family, dtype, **settings):
     model = write_checkpoint(folder, family, **FAMILIES[family], head_dim=32)
-    with LLM(
-        model, device=device, dtype=dtype, max_tokens_per_batch=32, max_cache_size=2**23, **settings
-    ) as llm:
+    settings |= {"max_tokens_per_batch": 32, "max_cache_size": 2**23}
+    with LLM(model, device=device, dtype=dtype, **settings) as llm:
         assert max(logprob_errors(llm, model, PROSE[:100], new_tokens=6)) < TOLERANCE[dtype]
         assert llm.stats().device.graph_replays >= 5
 
 
-def assert_speculates(device, model, dtype):
-    """The model's int8 copy shares its cache, so were that handled wrongly, logprobs or acceptance would show it."""
+def assert_speculates(device, folder, dtype):
+    """The int8 draft shares the model's cache. A fault there shows in logprobs or acceptance."""
+    model = write_checkpoint(folder, head_dim=32, num_hidden_layers=1)
     settings = {
         "speculative_algorithm": "quantized",
         "num_speculative_tokens": 2,
@@ -70,26 +78,30 @@ def assert_speculates(device, model, dtype):
 
 
 def assert_real_greedy_text(device, dtype, **settings):
-    """Each token is the reference's own choice, or within the dtype's tolerance of it."""
-    prompts, params = (
-        ["The capital of France is", PROSE[:700]],
-        SamplingParams(temperature=0, max_tokens=12, logprobs=0),
-    )
+    prompts = ["The capital of France is", PROSE[:700]]
+    greedy = SamplingParams(temperature=0, max_tokens=12, logprobs=0)
     with LLM(REAL, device=device, dtype=dtype, max_cache_size=2**27, **settings) as llm:
-        outputs, stats = llm.generate(prompts, params), llm.stats().device
+        outputs = llm.generate(prompts, greedy)
+        stats = llm.stats().device
+
     assert stats.graph_replays >= 11
     assert not stats.eager_steps["capture_failed"]
     assert outputs[0].outputs[0].text.startswith(" Paris")
     with LLM(REAL, device="reference") as reference:
         for output in outputs:
-            tokens = output.outputs[0].token_ids
-            scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
-            entries = reference.generate(output.prompt_token_ids + tokens, scoring)[
-                0
-            ].prompt_logprobs[-len(tokens) :]
-            best = [max(each.logprob for each in entry.values()) for entry in entries]
-            assert chosen(tokens, entries) == pytest.approx(best, abs=2 * TOLERANCE[dtype])
-            errors = torch.tensor(chosen(tokens, output.outputs[0].logprobs)) - torch.tensor(
-                chosen(tokens, entries)
-            )
-            assert errors.abs().mean() < TOLERANCE[dtype]
+            _assert_the_reference_agrees(reference, output, TOLERANCE[dtype])
+
+
+def _assert_the_reference_agrees(reference, output, tolerance):
+    """Each token is the reference's own choice, or within the tolerance of it."""
+    [reply] = output.outputs
+    scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
+    [scored] = reference.generate(output.prompt_token_ids + reply.token_ids, scoring)
+    entries = scored.prompt_logprobs[-len(reply.token_ids) :]
+
+    expected = chosen(reply.token_ids, entries)
+    best = [max(each.logprob for each in entry.values()) for entry in entries]
+    assert expected == pytest.approx(best, abs=2 * tolerance)
+
+    errors = torch.tensor(chosen(reply.token_ids, reply.logprobs)) - torch.tensor(expected)
+    assert errors.abs().mean() < tolerance

@@ -15,10 +15,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _state = threading.local()
-aten = torch.ops.aten
+_HOST_OPS = (
+    torch.ops.aten._local_scalar_dense.default,
+    torch.ops.aten.lift_fresh.default,
+    torch.ops.aten.nonzero.default,
+)
 
 
 def capturing():
+    """The graph that this thread is capturing, if any."""
     return getattr(_state, "graph", None)
 
 
@@ -28,7 +33,8 @@ def vendor_op(function):
     @functools.wraps(function)
     def launch(*args, **kwargs):
         assert getattr(_state, "stream", None), "launched outside the engine's stream"
-        graph, _state.graph = capturing(), None
+        graph = capturing()
+        _state.graph = None
         try:
             with _disable_current_modes():
                 result = function(*args, **kwargs)
@@ -42,17 +48,20 @@ def vendor_op(function):
 
 
 class _Recorder(TorchDispatchMode):
+    """Adds torch's own ops to the graph that is being captured."""
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (
-            aten._local_scalar_dense.default,
-            aten.lift_fresh.default,
-            aten.nonzero.default,
-        ):
+        if func in _HOST_OPS:
             raise RuntimeError(f"{func} is not permitted while the stream is capturing")
-        result = func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if not func.is_view and "empty" not in func.__name__:
-            capturing().add(func, args, kwargs or {}, result)
+            capturing().add(func, args, kwargs, result)
         return result
+
+
+def _frozen(argument):
+    return argument if isinstance(argument, torch.Tensor) else copy.copy(argument)
 
 
 class Graph:
@@ -60,19 +69,15 @@ class Graph:
         self.launches = []
 
     def add(self, function, args, kwargs, result):
-        args, kwargs = pytree.tree_map(
-            lambda x: x if isinstance(x, torch.Tensor) else copy.copy(x), (args, kwargs)
-        )
-        self.launches.append(
-            SimpleNamespace(function=function, args=args, kwargs=kwargs, result=result)
-        )
+        args, kwargs = pytree.tree_map(_frozen, (args, kwargs))
+        launch = SimpleNamespace(function=function, args=args, kwargs=kwargs, result=result)
+        self.launches.append(launch)
 
     def replay(self):
         for launch in self.launches:
-            fresh = launch.function(*launch.args, **launch.kwargs)
-            for old, new in zip(
-                pytree.tree_leaves(launch.result), pytree.tree_leaves(fresh), strict=True
-            ):
+            recorded = pytree.tree_leaves(launch.result)
+            fresh = pytree.tree_leaves(launch.function(*launch.args, **launch.kwargs))
+            for old, new in zip(recorded, fresh, strict=True):
                 if isinstance(old, torch.Tensor) and old is not new:
                     old.copy_(new)
 
@@ -98,7 +103,7 @@ class DeviceModule:
 
     def mem_get_info(self, device):
         assert device < self.device_count()
-        return 1 << 30, 2 << 30
+        return 1 << 30, 2 << 30  # free and total
 
     def graph_pool_handle(self):
         return 1, 0
@@ -113,7 +118,8 @@ class DeviceModule:
 
     @contextmanager
     def stream(self, stream):
-        before, _state.stream = self.current_stream(), stream
+        before = self.current_stream()
+        _state.stream = stream
         try:
             yield
         finally:
@@ -135,27 +141,37 @@ def demand(condition, rule):
         raise RuntimeError(f"the vendor's kernel demands that {rule}")
 
 
-def attend(q, keys, values, scale, before):
-    """Causal and aligned to the last key. `before` is how many earlier keys a query sees, or -1 for all."""
-    keys, values = (
-        x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (keys, values)
-    )
-    age = torch.arange(len(keys) - len(q), len(keys))[:, None] - torch.arange(len(keys))
-    hidden = (age < 0) | ((age > before) if before >= 0 else False)
-    weights = (
-        (torch.einsum("qhd,khd->hqk", q.float(), keys) * scale)
-        .masked_fill(hidden, -torch.inf)
-        .softmax(-1)
-    )
+def attend(q, keys, values, scale, window_left):
+    """Causal attention, aligned to the last key.
+
+    `window_left` is how many earlier keys a query sees, or -1 for all.
+    """
+    group = q.shape[1] // keys.shape[1]
+    keys = keys.float().repeat_interleave(group, dim=1)
+    values = values.float().repeat_interleave(group, dim=1)
+
+    query_positions = torch.arange(len(keys) - len(q), len(keys))
+    distance = query_positions[:, None] - torch.arange(len(keys))
+    hidden = distance < 0
+    if window_left >= 0:
+        hidden |= distance > window_left
+
+    scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * scale
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, values).to(q.dtype)
 
 
 def rms_norm(x, weight, eps):
-    return (x.float() * (x.float().square().mean(-1, keepdim=True) + eps).rsqrt() * weight).to(
-        x.dtype
-    )
+    mean_square = x.float().square().mean(-1, keepdim=True)
+    return (x.float() * (mean_square + eps).rsqrt() * weight).to(x.dtype)
 
 
 def rotate(x, cos, sin):
     first, second = x.float().chunk(2, dim=-1)
     return (x.float() * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)
+
+
+def grouped_matmul(x, weights, counts):
+    """`weights` is `[experts, inputs, outputs]`."""
+    groups = zip(x.split(counts.tolist()), weights, strict=True)
+    return torch.cat([rows.float() @ weight.float() for rows, weight in groups]).to(x.dtype)

@@ -1,4 +1,4 @@
-"""The TPU backend on JAX's CPU device. megablox is interpreted; only the attention kernel is stood in for."""
+"""The TPU backend on JAX's CPU device. megablox is interpreted, and attention has a stand-in."""
 
 from functools import partial
 
@@ -14,29 +14,33 @@ from xllm_tpu.hooks import TpuHooks
 API_VERSION = 1
 
 
-def ragged_paged_attention(q, pages, lengths, table, starts, count, **options):
-    kernel.static_validate_inputs(q, pages, lengths, table, starts, count, **options)
+def ragged_paged_attention(q, cache, lengths, table, starts, count, **options):
+    kernel.static_validate_inputs(q, cache, lengths, table, starts, count, **options)
+    _, page_size, interleaved_heads, head_size = cache.shape
+    max_context = table.shape[1] * page_size
+    window = options.get("sliding_window") or max_context
+    soft_cap = options.get("soft_cap")
+
+    def attend_row(query, sequence, position):
+        context = cache[table[sequence]].reshape(max_context, interleaved_heads, head_size)
+        keys = context[:, 0::2].astype(jnp.float32)
+        values = context[:, 1::2].astype(jnp.float32)
+        query = query.reshape(interleaved_heads // 2, -1, head_size).astype(jnp.float32)
+
+        scores = jnp.einsum("hgd,khd->hgk", query, keys) * options["sm_scale"]
+        if soft_cap:
+            scores = soft_cap * jnp.tanh(scores / soft_cap)
+        distance = position - jnp.arange(max_context)
+        weights = jax.nn.softmax(scores, where=(distance >= 0) & (distance < window))
+        return jnp.einsum("hgk,khd->hgd", weights, values).reshape(q.shape[1:])
+
     rows = jnp.arange(len(q))
-    sequence = jnp.minimum((rows[:, None] >= starts[1:]).sum(1), count[0] - 1)
-    age = (lengths[sequence] - starts[sequence + 1] + rows)[:, None] - jnp.arange(
-        table.shape[1] * pages.shape[1]
-    )
+    sequences = jnp.minimum((rows[:, None] >= starts[1:]).sum(1), count[0] - 1)
+    positions = lengths[sequences] - starts[sequences + 1] + rows
+    out = jax.lax.map(lambda row: attend_row(*row), (q, sequences, positions))
 
-    def one(query, sequence, age):
-        context = pages[table[sequence]].reshape(-1, *pages.shape[2:]).astype(jnp.float32)
-        query = query.reshape(pages.shape[2] // 2, -1, q.shape[2]).astype(jnp.float32)
-        scores = jnp.einsum("hgd,khd->hgk", query, context[:, 0::2]) * options["sm_scale"]
-        if cap := options.get("soft_cap"):
-            scores = cap * jnp.tanh(scores / cap)
-        weights = jax.nn.softmax(
-            scores, where=(age >= 0) & (age < (options.get("sliding_window") or len(age)))
-        )
-        return jnp.einsum("hgk,khd->hgd", weights, context[:, 1::2]).reshape(q.shape[1:])
-
-    out = jax.lax.map(lambda each: one(*each), (q, sequence, age))
-    return jnp.where((rows < starts[count[0]])[:, None, None], out, jnp.nan).astype(
-        q.dtype
-    )  # the kernel leaves garbage
+    is_token = rows < starts[count[0]]  # in the other rows the kernel leaves garbage
+    return jnp.where(is_token[:, None, None], out, jnp.nan).astype(q.dtype)
 
 
 attention.ragged_paged_attention = ragged_paged_attention

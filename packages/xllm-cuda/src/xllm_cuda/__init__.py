@@ -18,23 +18,27 @@ CAPABILITIES = Capabilities(
 _RUNTIME = Runtime(
     hardware="NVIDIA GPU",
     distributions=("triton",),
-    fix="pip uninstall -y torch && pip install 'torch==={torch}', which is the CUDA build and brings triton",
+    fix=(
+        "pip uninstall -y torch && pip install 'torch==={torch}', "
+        "which is the CUDA build and brings triton"
+    ),
     visibility=("CUDA_VISIBLE_DEVICES",),
 )
 
 
+def _torch_has_cuda() -> bool:
+    """Found without importing torch."""
+    spec = find_spec("torch")
+    if not (spec and spec.origin):
+        return False
+    return (Path(spec.origin).parent / "lib" / "libtorch_cuda.so").exists()
+
+
 @hookimpl
 def xllm_detect() -> Detection:
-    found = len(system_files("dev/nvidia[0-9]*") or system_files("usr/lib/wsl/lib/libcuda.so.1"))
-    spec = find_spec("torch")
-    built_for_cuda = (
-        spec
-        and spec.origin
-        and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
-    )
-    return _RUNTIME.detect(
-        found, 100, CAPABILITIES, None if built_for_cuda else "this torch was built without CUDA"
-    )
+    gpus = system_files("dev/nvidia[0-9]*") or system_files("usr/lib/wsl/lib/libcuda.so.1")
+    problem = None if _torch_has_cuda() else "this torch was built without CUDA"
+    return _RUNTIME.detect(len(gpus), priority=100, capabilities=CAPABILITIES, problem=problem)
 
 
 @hookimpl

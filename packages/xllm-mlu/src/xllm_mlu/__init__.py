@@ -16,19 +16,24 @@ CAPABILITIES = Capabilities(
 _RUNTIME = Runtime(
     hardware="Cambricon MLU",
     distributions=("torch-mlu", "torch-mlu-ops"),
-    fix="set NEUWARE_HOME, and in the Cambricon SDK's folder of wheels run: pip install torch_mlu*+torch{torch}*.whl",
+    fix=(
+        "set NEUWARE_HOME, and in the Cambricon SDK's folder of wheels run: "
+        "pip install torch_mlu*+torch{torch}*.whl"
+    ),
     visibility=("CN_VISIBLE_DEVICES", "MLU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
 )
 
 
 @hookimpl
 def xllm_detect() -> Detection:
-    return _RUNTIME.detect(len(system_files("dev/cambricon_dev[0-9]*")), 70, CAPABILITIES)
+    mlus = system_files("dev/cambricon_dev[0-9]*")
+    return _RUNTIME.detect(len(mlus), priority=70, capabilities=CAPABILITIES)
 
 
 @hookimpl
 def xllm_activate(index: int) -> object:
-    vendor, _ = _RUNTIME.load("torch_mlu"), _RUNTIME.load("torch_mlu_ops")
+    torch_mlu = _RUNTIME.load("torch_mlu")
+    _RUNTIME.load("torch_mlu_ops")
     from xllm_mlu.hooks import MluHooks
 
-    return MluHooks(vendor.mlu, index)
+    return MluHooks(torch_mlu.mlu, index)

@@ -22,12 +22,13 @@ _RUNTIME = Runtime(
 
 @hookimpl
 def xllm_detect() -> Detection:
-    return _RUNTIME.detect(len(system_files("dev/davinci[0-9]*")), 80, CAPABILITIES)
+    npus = system_files("dev/davinci[0-9]*")
+    return _RUNTIME.detect(len(npus), priority=80, capabilities=CAPABILITIES)
 
 
 @hookimpl
 def xllm_activate(index: int) -> object:
-    vendor = _RUNTIME.load("torch_npu")
+    torch_npu = _RUNTIME.load("torch_npu")
     from xllm_npu.hooks import NpuHooks
 
-    return NpuHooks(vendor.npu, index)
+    return NpuHooks(torch_npu.npu, index)

@@ -1,6 +1,10 @@
-"""The Google TPU backend of xllm: the same torch models, through torchax and JAX. This module only detects."""
+"""The Google TPU backend of xllm: the same torch models, through torchax and JAX.
+
+This module only detects; `hooks` has the rest.
+"""
 
 import os
+from pathlib import Path
 
 from xllm.backend import Capabilities, Detection, Runtime, hookimpl, system_files
 
@@ -22,24 +26,20 @@ _RUNTIME = Runtime(
     fix="pip install 'jax[tpu]>=0.10.2' torchax==0.0.14.dev20261204",
     visibility=("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"),
 )
-_GOOGLE, _CHIPS = (
-    "0x1ae0",
-    ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076"),
-)  # v4, v5p, v5e, v6e, 7x
+_PCI_VENDOR = "0x1ae0"
+_PCI_DEVICES = ("0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v4, v5p, v5e, v6e, 7x
+
+
+def _is_tpu(vendor_file: Path) -> bool:
+    if vendor_file.read_text().strip() != _PCI_VENDOR:
+        return False
+    return vendor_file.with_name("device").read_text().strip() in _PCI_DEVICES
 
 
 @hookimpl
 def xllm_detect() -> Detection:
-    google = [
-        path
-        for path in system_files("sys/bus/pci/devices/*/vendor")
-        if path.read_text().strip() == _GOOGLE
-    ]
-    return _RUNTIME.detect(
-        sum(path.with_name("device").read_text().strip() in _CHIPS for path in google),
-        90,
-        CAPABILITIES,
-    )
+    chips = sum(map(_is_tpu, system_files("sys/bus/pci/devices/*/vendor")))
+    return _RUNTIME.detect(chips, priority=90, capabilities=CAPABILITIES)
 
 
 @hookimpl
@@ -48,4 +48,5 @@ def xllm_activate(index: int) -> object:
     _RUNTIME.load("torchax")
     from xllm_tpu.hooks import TpuHooks
 
-    return TpuHooks(_RUNTIME.load("jax").local_devices(backend="tpu"), index)
+    jax = _RUNTIME.load("jax")
+    return TpuHooks(jax.local_devices(backend="tpu"), index)

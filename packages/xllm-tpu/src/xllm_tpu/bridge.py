@@ -1,4 +1,4 @@
-"""Between torch tensors and JAX arrays. A torchax tensor is a wrapper around an array."""
+"""Conversions between torch tensors and JAX arrays. A torchax tensor wraps an array."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +12,8 @@ from torch import Tensor
 from xllm.backend import Stream
 
 ENV = torchax.default_env()
-ENV.config.use_dlpack_for_data_conversion = (
-    False  # which would share memory that the loader uses again
-)
+# DLPack would share memory that the loader uses again.
+ENV.config.use_dlpack_for_data_conversion = False
 
 
 def to_jax(tensor: Any) -> Any:
@@ -31,7 +30,7 @@ def jax_dtype(dtype: torch.dtype) -> Any:
 
 
 class JaxStream(Stream):
-    """JAX has no streams to choose from, and waits for values: an event is the arrays themselves."""
+    """JAX's queue of work. It waits for values, so an event is the arrays themselves."""
 
     def __init__(self, device: Any) -> None:
         self._device = device

@@ -13,6 +13,7 @@ from xllm_tpu.bridge import to_jax, to_torch
 from xllm_tpu.mesh import on_each, sharding
 
 _TILE = 128
+_WEIGHT_OUTPUT_AXIS = 2
 # JAX's gelu is the tanh form unless it is told otherwise.
 _ACTIVATIONS: dict[Activation, Any] = {
     "silu": jax.nn.silu,
@@ -27,6 +28,8 @@ def _gate(x: Any, activation: Activation) -> Any:
 
 
 class Gated:
+    """The activation of a row's first half, times its second half, in float32."""
+
     def __init__(self, activation: Activation) -> None:
         self._activation = activation
 
@@ -36,30 +39,37 @@ class Gated:
 
 
 class Experts(nn.Module):
+    """The grouped matmul of `[experts, inputs, outputs]` weights, sharded by their outputs."""
+
     def __init__(self, weight: Tensor, activation: Activation | None, mesh: Any) -> None:
-        """`weight` is `[experts, inputs, outputs]`. Each chip has some outputs of every expert."""
         super().__init__()
-        self._activation, self._outputs, self._mesh, array = (
-            activation,
-            weight.shape[2],
-            mesh,
-            to_jax(weight),
-        )
+        self._activation = activation
+        self._outputs = weight.shape[_WEIGHT_OUTPUT_AXIS]
+        self._mesh = mesh
+
+        array = to_jax(weight)
         if mesh.size > 1:
-            array = jax.device_put(
-                jnp.pad(array, ((0, 0), (0, 0), (0, -self._outputs % mesh.size))), sharding(mesh, 2)
-            )
+            array = _pad_to_multiple(array, _WEIGHT_OUTPUT_AXIS, mesh.size)
+            array = jax.device_put(array, sharding(mesh, _WEIGHT_OUTPUT_AXIS))
         self.register_buffer("weight", to_torch(array))
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        rows = jnp.pad(to_jax(x), ((0, -len(x) % _TILE), (0, 0)))
-        kernel = on_each(
-            lambda *operands: gmm(*operands, jnp.float32, (_TILE,) * 3),
-            self._mesh,
-            (None, 2, None),
-            1,
-        )
-        product = kernel(rows, to_jax(self.weight), to_jax(counts))[: len(x), : self._outputs]
-        return to_torch(
-            (_gate(product, self._activation) if self._activation else product).astype(rows.dtype)
-        )
+        rows = _pad_to_multiple(to_jax(x), axis=0, multiple=_TILE)
+        input_axes = (None, _WEIGHT_OUTPUT_AXIS, None)
+        kernel = on_each(_grouped_matmul, self._mesh, input_axes, output_axis=1)
+        product = kernel(rows, to_jax(self.weight), to_jax(counts))
+
+        product = product[: len(x), : self._outputs]
+        if self._activation:
+            product = _gate(product, self._activation)
+        return to_torch(product.astype(rows.dtype))
+
+
+def _grouped_matmul(rows: Any, weight: Any, counts: Any) -> Any:
+    return gmm(rows, weight, counts, preferred_element_type=jnp.float32, tiling=(_TILE,) * 3)
+
+
+def _pad_to_multiple(array: Any, axis: int, multiple: int) -> Any:
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, -array.shape[axis] % multiple)
+    return jnp.pad(array, padding)

@@ -7,4 +7,10 @@ import triton
 
 
 def kernel(function: Callable[..., Any]) -> Any:
+    """`triton.jit`, with a type."""
     return triton.jit(function)
+
+
+def warps_for(block: int) -> int:
+    """The warps for a program that works on one block: 8 elements to a thread, up to 16 warps."""
+    return min(max(block // 256, 1), 16)

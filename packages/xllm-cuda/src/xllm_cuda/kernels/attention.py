@@ -15,6 +15,43 @@ PARTIAL_EXTRA = tl.constexpr(4)
 
 
 @kernel
+def _key_range(
+    first_position: tl.tensor,
+    token_count: tl.tensor,
+    WINDOW: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tl.tensor:
+    """The start and end of this program's split of the keys that a tile can see."""
+    start = tl.zeros_like(first_position)
+    end = first_position + token_count
+    if WINDOW:
+        start = tl.maximum(first_position + 1 - WINDOW, 0)
+    if SPLITS > 1:
+        keys_per_split = tl.cdiv(end - start, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
+        start += tl.program_id(2) * keys_per_split
+        end = tl.minimum(end, start + keys_per_split)
+    return start, end
+
+
+@kernel
+def _cap_and_mask(
+    scores: tl.tensor,
+    distance: tl.tensor,
+    in_range: tl.tensor,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+) -> tl.tensor:
+    """The soft cap, then the causal mask and the window. `distance` is from key to query."""
+    if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
+        scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
+    visible = (distance >= 0) & in_range[None, :]
+    if WINDOW:
+        visible &= distance < WINDOW
+    return tl.where(visible, scores, -float("inf"))
+
+
+@kernel
 def attend(
     out: tl.tensor,
     partials: tl.tensor,
@@ -39,7 +76,6 @@ def attend(
     KV_HEADS: tl.constexpr = HEADS // GROUP
     tile = tl.program_id(0)
     kv_head = tl.program_id(1)
-    split = tl.program_id(2)
 
     fields = tiles + TILE_FIELDS * tile
     token_count = tl.load(fields + 1)
@@ -59,15 +95,7 @@ def attend(
     query_mask = row_mask[:, None] & (channels < HEAD_SIZE)
     queries = tl.load(q + rows * q_stride + columns, query_mask, 0.0)
 
-    key_start = tl.zeros_like(first_position)
-    key_end = first_position + token_count
-    if WINDOW:
-        key_start = tl.maximum(first_position + 1 - WINDOW, 0)
-    if SPLITS > 1:
-        keys_per_split = tl.cdiv(key_end - key_start, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
-        key_start += split * keys_per_split
-        key_end = tl.minimum(key_end, key_start + keys_per_split)
-
+    key_start, key_end = _key_range(first_position, token_count, WINDOW, SPLITS, BLOCK_KEYS)
     row_max = tl.full((BLOCK_ROWS,), -1e30, tl.float32)
     row_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
     accumulator = tl.zeros((BLOCK_ROWS, BLOCK_HEAD), tl.float32)
@@ -81,13 +109,8 @@ def attend(
 
         keys = tl.load(key_pointers, kv_mask, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        if SOFT_CAP > 0:  # tanh(x) is 2 * sigmoid(2x) - 1
-            scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)
         distance = (first_position + tokens)[:, None] - key_positions[None, :]
-        visible = (distance >= 0) & in_range[None, :]
-        if WINDOW:
-            visible &= distance < WINDOW
-        scores = tl.where(visible, scores, -float("inf"))
+        scores = _cap_and_mask(scores, distance, in_range, WINDOW, SOFT_CAP)
 
         # Online softmax: what has been summed so far is rescaled to the new maximum.
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -100,7 +123,7 @@ def attend(
         row_max = new_max
 
     if SPLITS > 1:  # the tile is one token
-        index = (tile * HEADS + heads) * SPLITS + split
+        index = (tile * HEADS + heads) * SPLITS + tl.program_id(2)
         partial = partials + index * (BLOCK_HEAD + PARTIAL_EXTRA)
         tl.store(partial[:, None] + channels, accumulator, row_mask[:, None])
         tl.store(partial + BLOCK_HEAD, row_max, row_mask)

@@ -1,7 +1,8 @@
 """Sampling without a sort, a row to a program.
 
-The maxima of the program's lanes give a bound that few tokens reach. Those are gathered, and the
-exact cuts of top-k and top-p are found among them, bit by bit.
+The maxima of the program's lanes give a threshold that few tokens reach. Those candidates are
+gathered, the exact thresholds of top-k and top-p are found among them by binary search, and a token
+is drawn with the Gumbel trick. `SampleBatch` defines the result.
 """
 
 import torch
@@ -10,84 +11,207 @@ from torch import Tensor
 
 from xllm.backend import SampleBatch, Sampled
 from xllm.backend.accelerator import Sender, power_above
-from xllm_cuda.kernels import kernel
+from xllm_cuda.kernels import kernel, warps_for
 
 _LOWEST = tl.constexpr(-3e38)
+_MAX_BLOCK = 4096
+_BATCH_ARRAYS = (
+    "forced",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "key",
+    "edit_starts",
+    "edit_tokens",
+    "edit_scales",
+    "edit_shifts",
+    "mask_rows",
+    "masks",
+)
+"""The fields of `SampleBatch` that the kernel takes, under the same names."""
 
 
 @kernel
-def _level(bits: tl.tensor) -> tl.tensor:
+def _ordered_float(bits: tl.tensor) -> tl.tensor:
     """The float that an unsigned integer stands for, if those are ordered as floats are."""
-    return tl.where((bits >> 31) != 0, bits ^ 0x80000000, bits ^ 0xFFFFFFFF).to(
-        tl.float32, bitcast=True
-    )
+    is_positive = (bits >> 31) != 0
+    float_bits = tl.where(is_positive, bits ^ 0x80000000, bits ^ 0xFFFFFFFF)
+    return float_bits.to(tl.float32, bitcast=True)
 
 
 @kernel
-def _weights(values: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    """Unnormalised probabilities; with a sharpness of 0, a 1 for each finite value."""
-    return tl.where(
-        values >= _LOWEST, tl.exp((tl.maximum(values, _LOWEST) - peak) * sharpness), 0.0
-    )
+def _weights(logits: tl.tensor, maximum: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    """Unnormalised probabilities at the inverse temperature `beta`. At 0, finite logits weigh 1."""
+    is_finite = logits >= _LOWEST
+    weights = tl.exp((tl.maximum(logits, _LOWEST) - maximum) * beta)
+    return tl.where(is_finite, weights, 0.0)
 
 
 @kernel
-def _mass(
-    values: tl.tensor,
+def _weight_above(
+    logits: tl.tensor,
     count: tl.tensor,
-    bound: tl.tensor,
-    peak: tl.tensor,
-    sharpness: tl.tensor,
+    threshold: tl.tensor,
+    maximum: tl.tensor,
+    beta: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
+    """The total weight of those of `count` logits that reach the threshold."""
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, count, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        block = tl.load(values + at, at < count, -float("inf"))
-        total += tl.where(block >= bound, _weights(block, peak, sharpness), 0.0)
+        offsets = start + tl.arange(0, BLOCK)
+        block = tl.load(logits + offsets, offsets < count, -float("inf"))
+        total += tl.where(block >= threshold, _weights(block, maximum, beta), 0.0)
     return tl.sum(total)
 
 
 @kernel
-def _cut(
-    values: tl.tensor,
+def _threshold(
+    logits: tl.tensor,
     count: tl.tensor,
-    target: tl.tensor,
-    peak: tl.tensor,
-    sharpness: tl.tensor,
+    weight: tl.tensor,
+    maximum: tl.tensor,
+    beta: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest bound that values of total weight `target` reach."""
-    bits, bit = tl.full((), 0, tl.uint32), tl.full((), 1 << 31, tl.uint32)
+    """The highest threshold that logits of this total weight reach, found bit by bit."""
+    bits = tl.full((), 0, tl.uint32)
+    bit = tl.full((), 1 << 31, tl.uint32)
     for _ in range(32):
-        enough = _mass(values, count, _level(bits | bit), peak, sharpness, BLOCK) >= target
-        bits, bit = tl.where(enough, bits | bit, bits), bit >> 1
-    return tl.where(_level(bits) > _LOWEST, _level(bits), _LOWEST)
+        trial = bits | bit
+        trial_weight = _weight_above(logits, count, _ordered_float(trial), maximum, beta, BLOCK)
+        bits = tl.where(trial_weight >= weight, trial, bits)
+        bit >>= 1
+    threshold = _ordered_float(bits)
+    return tl.where(threshold > _LOWEST, threshold, _LOWEST)
 
 
 @kernel
 def _mix(z: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
     z = (z ^ (z >> 16)) * 0x85EBCA6B
     z = (z ^ (z >> 13)) * 0xC2B2AE35
     return z ^ (z >> 16)
 
 
 @kernel
-def _wait(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """`-log(1 - u)`, by its series where `1 - u` would round."""
-    bits = _mix(
-        _mix(tokens.to(tl.uint32) + tl.load(key).to(tl.uint32)) ^ tl.load(key + 1).to(tl.uint32)
-    )
+def _exponential_noise(tokens: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """`-log(1 - u)` for each token's uniform `u`, by its series where `1 - u` would round."""
+    bits = _mix(tokens.to(tl.uint32) + tl.load(key).to(tl.uint32))
+    bits = _mix(bits ^ tl.load(key + 1).to(tl.uint32))
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return tl.where(u < 0.02, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4)))
+    return tl.where(u < 0.02, series, -tl.log(1 - u))
+
+
+@kernel
+def _apply_edits(
+    logits: tl.tensor,
+    starts: tl.tensor,
+    tokens: tl.tensor,
+    scales: tl.tensor,
+    shifts: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Penalties and logit bias, in place: the edits from `starts[0]` to `starts[1]`."""
+    end = tl.load(starts + 1)
+    for start in range(tl.load(starts), end, BLOCK):
+        edits = start + tl.arange(0, BLOCK)
+        mask = edits < end
+        pointers = logits + tl.load(tokens + edits, mask, 0)
+        old = tl.load(pointers)
+        scale = tl.load(scales + edits, mask, 1.0)
+        shift = tl.load(shifts + edits, mask, 0.0)
+        tl.store(pointers, tl.where(old > 0, old / scale, old * scale) + shift, mask)
+    tl.debug_barrier()
+
+
+@kernel
+def _mask_and_find_maxima(
+    logits: tl.tensor,
+    masks: tl.tensor,
+    mask_stride: tl.tensor,
+    mask_row: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Applies any token mask in place. Returns each lane's maximum, and its first token with it."""
+    lanes = tl.arange(0, BLOCK)
+    lane_maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
+    lane_tokens = lanes
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + lanes
+        block = tl.load(logits + tokens, tokens < VOCAB, -float("inf"))
+        if mask_row >= 0:
+            words = tl.load(masks + mask_row * mask_stride + tokens // 32, tokens < VOCAB, 0)
+            allowed = ((words >> (tokens % 32)) & 1) != 0
+            block = tl.where(allowed, block, -float("inf"))
+            tl.store(logits + tokens, block, tokens < VOCAB)
+        is_higher = block > lane_maxima
+        lane_tokens = tl.where(is_higher, tokens, lane_tokens)
+        lane_maxima = tl.where(is_higher, block, lane_maxima)
+    return lane_maxima, lane_tokens
+
+
+@kernel
+def _gather_candidates(
+    candidates: tl.tensor,
+    candidate_tokens: tl.tensor,
+    logits: tl.tensor,
+    threshold: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Compacts the logits that reach the threshold, with their tokens. Returns how many do."""
+    count = tl.full((), 0, tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        block = tl.load(logits + tokens, tokens < VOCAB, -float("inf"))
+        kept = (block >= threshold).to(tl.int32)
+        indices = count + tl.cumsum(kept, 0) - 1
+        tl.store(candidates + indices, block, kept != 0)
+        tl.store(candidate_tokens + indices, tokens, kept != 0)
+        count += tl.sum(kept)
+    tl.debug_barrier()
+    return count
+
+
+@kernel
+def _draw(
+    candidates: tl.tensor,
+    candidate_tokens: tl.tensor,
+    count: tl.tensor,
+    threshold: tl.tensor,
+    min_p: tl.tensor,
+    maximum: tl.tensor,
+    beta: tl.tensor,
+    key: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The Gumbel trick in its exponential form: the highest weight over noise wins."""
+    lanes = tl.arange(0, BLOCK)
+    lane_scores = tl.zeros((BLOCK,), tl.float32)
+    lane_tokens = lanes
+    for start in range(0, count, BLOCK):
+        offsets = start + lanes
+        block = tl.load(candidates + offsets, offsets < count, -float("inf"))
+        tokens = tl.load(candidate_tokens + offsets, offsets < count, 0)
+        weights = _weights(block, maximum, beta)
+        kept = (block >= threshold) & (weights >= min_p)
+        scores = tl.where(kept, weights / _exponential_noise(tokens, key), 0.0)
+        lane_tokens = tl.where(scores > lane_scores, tokens, lane_tokens)
+        lane_scores = tl.maximum(scores, lane_scores)
+    return tl.min(tl.where(lane_scores == tl.max(lane_scores), lane_tokens, VOCAB))
 
 
 @kernel
 def _sample(
-    chosen: tl.tensor,
-    values: tl.tensor,
-    kept: tl.tensor,
-    kept_tokens: tl.tensor,
+    out: tl.tensor,
+    logits: tl.tensor,
+    candidates: tl.tensor,
+    candidate_tokens: tl.tensor,
     forced: tl.tensor,
     temperature: tl.tensor,
     top_k: tl.tensor,
@@ -104,114 +228,94 @@ def _sample(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`values` is a float32 copy of the logits, which this changes."""
-    row, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    values, kept, kept_tokens = (
-        values + row * VOCAB,
-        kept + row * (VOCAB + BLOCK),
-        kept_tokens + row * VOCAB,
-    )
-    last_edit = tl.load(edit_starts + row + 1)
-    for start in range(tl.load(edit_starts + row), last_edit, BLOCK):
-        edits = start + lanes
-        edited = values + tl.load(edit_tokens + edits, edits < last_edit, 0)
-        old, scale = tl.load(edited), tl.load(edit_scales + edits, edits < last_edit, 1.0)
-        shift = tl.load(edit_shifts + edits, edits < last_edit, 0.0)
-        tl.store(edited, tl.where(old > 0, old / scale, old * scale) + shift, edits < last_edit)
-    tl.debug_barrier()
+    """`logits` is a float32 copy, which this changes. The two arrays of candidates are scratch."""
+    row = tl.program_id(0)
+    logits += row * VOCAB
+    candidates += row * (VOCAB + BLOCK)
+    candidate_tokens += row * VOCAB
+    saved_maxima = candidates + VOCAB
 
+    _apply_edits(logits, edit_starts + row, edit_tokens, edit_scales, edit_shifts, BLOCK)
     mask_row = tl.load(mask_rows + row)
-    peaks, firsts = tl.full((BLOCK,), -float("inf"), tl.float32), lanes
-    for start in range(0, VOCAB, BLOCK):
-        at = start + lanes
-        block = tl.load(values + at, at < VOCAB, -float("inf"))
-        if mask_row >= 0:
-            words = tl.load(masks + mask_row * mask_stride + at // 32, at < VOCAB, 0)
-            block = tl.where(((words >> (at % 32)) & 1) != 0, block, -float("inf"))
-            tl.store(values + at, block, at < VOCAB)
-        firsts, peaks = tl.where(block > peaks, at, firsts), tl.where(block > peaks, block, peaks)
-    peak = tl.max(peaks)
-    token, finite = tl.min(tl.where(peaks == peak, firsts, VOCAB)), tl.abs(peak) < float("inf")
+    lane_maxima, lane_tokens = _mask_and_find_maxima(
+        logits, masks, mask_stride, mask_row, VOCAB, BLOCK
+    )
+    maximum = tl.max(lane_maxima)
+    token = tl.min(tl.where(lane_maxima == maximum, lane_tokens, VOCAB))  # the greedy choice
+    is_finite = tl.abs(maximum) < float("inf")
 
-    if finite & (tl.load(temperature + row) > 0):
-        sharpness, k, p = 1 / tl.load(temperature + row), tl.load(top_k + row), tl.load(top_p + row)
-        limited, bound, target = (
-            (k > 0) & (k < VOCAB),
-            tl.full((), _LOWEST, tl.float32),
-            tl.full((), 0, tl.float32),
-        )
-        tl.store(kept + VOCAB + lanes, peaks)
+    row_temperature = tl.load(temperature + row)
+    if is_finite & (row_temperature > 0):
+        beta = 1 / row_temperature
+        k = tl.load(top_k + row)
+        p = tl.load(top_p + row)
+        has_top_k = (k > 0) & (k < VOCAB)
+
+        # The lanes' maxima are some of the logits, so their threshold is at most the true one.
+        threshold = tl.full((), _LOWEST, tl.float32)
+        nucleus_weight = tl.full((), 0, tl.float32)
+        tl.store(saved_maxima + tl.arange(0, BLOCK), lane_maxima)
         tl.debug_barrier()
-        if limited:
-            bound = _cut(kept + VOCAB, BLOCK, k, peak, 0.0, BLOCK)
+        if has_top_k:
+            threshold = _threshold(saved_maxima, BLOCK, k, maximum, 0.0, BLOCK)
         elif p < 1:
-            target = p * _mass(values, VOCAB, bound, peak, sharpness, BLOCK)
-            bound = _cut(kept + VOCAB, BLOCK, target, peak, sharpness, BLOCK)
+            nucleus_weight = p * _weight_above(logits, VOCAB, threshold, maximum, beta, BLOCK)
+            threshold = _threshold(saved_maxima, BLOCK, nucleus_weight, maximum, beta, BLOCK)
+        count = _gather_candidates(candidates, candidate_tokens, logits, threshold, VOCAB, BLOCK)
 
-        count = 0 * k
-        for start in range(0, VOCAB, BLOCK):
-            at = start + lanes
-            block = tl.load(values + at, at < VOCAB, -float("inf"))
-            reaches = (block >= bound).to(tl.int32)
-            places = count + tl.cumsum(reaches, 0) - 1
-            tl.store(kept + places, block, reaches != 0)
-            tl.store(kept_tokens + places, at, reaches != 0)
-            count += tl.sum(reaches)
-        tl.debug_barrier()
-
-        if limited:
-            bound = _cut(kept, count, k, peak, 0.0, BLOCK)
-            target = p * _mass(kept, count, bound, peak, sharpness, BLOCK)
+        # The exact thresholds. Top-p applies to what top-k leaves.
+        if has_top_k:
+            threshold = _threshold(candidates, count, k, maximum, 0.0, BLOCK)
+            nucleus_weight = p * _weight_above(candidates, count, threshold, maximum, beta, BLOCK)
         if p < 1:
-            bound = tl.maximum(bound, _cut(kept, count, target, peak, sharpness, BLOCK))
-        bests, leaders = tl.full((BLOCK,), 0, tl.float32), lanes
-        for start in range(0, count, BLOCK):
-            at = start + lanes
-            block, tokens = (
-                tl.load(kept + at, at < count, -float("inf")),
-                tl.load(kept_tokens + at, at < count, 0),
-            )
-            weights = _weights(block, peak, sharpness)
-            speeds = tl.where(
-                (block >= bound) & (weights >= tl.load(min_p + row)),
-                weights / _wait(tokens, key + 2 * row),
-                0.0,
-            )
-            leaders, bests = tl.where(speeds > bests, tokens, leaders), tl.maximum(speeds, bests)
-        token = tl.min(tl.where(bests == tl.max(bests), leaders, VOCAB))
-    token = tl.where(tl.load(forced + row) >= 0, tl.load(forced + row), token)
-    tl.store(chosen + row, tl.where(finite, token, -1))
+            nucleus = _threshold(candidates, count, nucleus_weight, maximum, beta, BLOCK)
+            threshold = tl.maximum(threshold, nucleus)
+
+        token = _draw(
+            candidates,
+            candidate_tokens,
+            count,
+            threshold,
+            min_p=tl.load(min_p + row),
+            maximum=maximum,
+            beta=beta,
+            key=key + 2 * row,
+            VOCAB=VOCAB,
+            BLOCK=BLOCK,
+        )
+
+    forced_token = tl.load(forced + row)
+    token = tl.where(forced_token >= 0, forced_token, token)
+    tl.store(out + row, tl.where(is_finite, token, -1))
 
 
 class RowSampler:
+    """The sampler: one kernel for the tokens, and torch for the logprobs."""
+
     def __init__(self, send: Sender) -> None:
         self._send = send
 
     def __call__(self, logits: Tensor, batch: SampleBatch) -> Sampled:
-        (rows, vocab), values = (
-            logits.shape,
-            logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True),
-        )
-        block = min(power_above(vocab), 4096)
-        settings = batch.forced, batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.key
-        edits = batch.edit_starts, batch.edit_tokens, batch.edit_scales, batch.edit_shifts
-        tokens, scratch = (
-            values.new_empty(rows, dtype=torch.int32),
-            values.new_empty(rows, vocab + block),
-        )
+        rows, vocab = logits.shape
+        block = min(power_above(vocab), _MAX_BLOCK)
+        copy = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        tokens = copy.new_empty(rows, dtype=torch.int32)
+        arrays = self._send(*(getattr(batch, name) for name in _BATCH_ARRAYS))
         _sample[rows,](
-            *(tokens, values, scratch, torch.empty_like(values, dtype=torch.int32)),
-            *self._send(*settings, *edits, batch.mask_rows, batch.masks),
-            *(batch.masks.shape[1], vocab, block),
-            num_warps=min(max(block // 256, 1), 16),
+            out=tokens,
+            logits=copy,
+            candidates=copy.new_empty(rows, vocab + block),
+            candidate_tokens=torch.empty_like(copy, dtype=torch.int32),
+            **dict(zip(_BATCH_ARRAYS, arrays, strict=True)),
+            mask_stride=batch.masks.shape[1],
+            VOCAB=vocab,
+            BLOCK=block,
+            num_warps=warps_for(block),
         )
-        if batch.most_logprobs < 0:
-            return Sampled(tokens, values[:, 0], tokens[:, None][:, :0], values[:, :0])
+
+        if batch.most_logprobs < 0:  # nobody reads the rest, so views of the right shapes will do
+            return Sampled(tokens, copy[:, 0], tokens[:, None][:, :0], copy[:, :0])
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         top = logprobs.topk(batch.most_logprobs)
-        return Sampled(
-            tokens,
-            logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0],
-            top.indices,
-            top.values,
-        )
+        indices = tokens.clamp(min=0).long()[:, None]
+        return Sampled(tokens, logprobs.gather(1, indices)[:, 0], top.indices, top.values)
