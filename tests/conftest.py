@@ -33,11 +33,13 @@ def _clean_settings(monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    """The folder of a tiny Llama with random weights."""
     return checkpoints.write_checkpoint(tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture(scope="session")
 def llm(tiny):
+    """That model on the reference backend."""
     with LLM(tiny, device="reference", max_cache_size=2**24) as loaded:
         yield loaded
 

@@ -1,9 +1,16 @@
 import gc
 import logging
+from typing import NamedTuple
 
 import pytest
 
 from xllm import cli
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    errors: str
 
 
 @pytest.fixture
@@ -14,9 +21,9 @@ def xllm(capsys):
         capsys.readouterr()
         try:
             status = cli.run(list(map(str, words)))
-        except SystemExit as leaving:
-            status = leaving.code
-        return status, *capsys.readouterr()
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capsys.readouterr())
 
     handlers = logging.root.handlers[:]
     yield run

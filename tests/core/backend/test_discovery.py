@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from xllm import LLM, SamplingParams
 from xllm.backend import AttentionSpec
@@ -79,10 +80,15 @@ def test_a_broken_plugin_is_reported_and_takes_nothing_down(install, source, rea
 
 
 def test_a_misspelled_hook_of_the_activated_object_is_refused(install):
-    install(
-        "acme",
-        "class H:\n    @hookimpl\n    def xllm_nrom(self): pass\n@hookimpl\ndef xllm_activate(): return H()",
-    )
+    source = """
+        class Hooks:
+            @hookimpl
+            def xllm_nrom(self): pass
+
+        @hookimpl
+        def xllm_activate(): return Hooks()
+    """
+    install("acme", source)
     with pytest.raises(BackendError, match="xllm_nrom"):
         Backend(*select(discover(), "acme"))
 
@@ -94,9 +100,9 @@ def test_what_the_winner_declines_goes_to_the_reference_not_to_another_plugin(
     install("second", "@hookimpl\ndef xllm_linear(): raise AssertionError", priority=800)
     params = SamplingParams(temperature=0, max_tokens=5)
     with LLM(tiny) as first:
-        assert (
-            first.generate("Hello", params)[0].outputs == llm.generate("Hello", params)[0].outputs
-        )
+        [actual] = first.generate("Hello", params)
+    [expected] = llm.generate("Hello", params)
+    assert actual.outputs == expected.outputs
     assert "linear" in capsys.readouterr().err
 
 
@@ -124,10 +130,8 @@ def test_an_op_is_not_offered_a_feature_that_its_plugin_does_not_declare(install
 def test_dtype_and_page_size_are_negotiated(install, tiny):
     install("acme", capabilities="dtypes=('float16',), page_sizes=(128,)")
     with LLM(tiny, device="acme") as loaded:
-        assert (str(loaded.backend.target.dtype), loaded.config.block_size) == (
-            "torch.float16",
-            128,
-        )
+        assert loaded.backend.target.dtype == torch.float16
+        assert loaded.config.block_size == 128
     for setting in ({"dtype": "float32"}, {"block_size": 16}):
         with pytest.raises(ConfigError, match=r"float16|128"):
             LLM(tiny, device="acme", **setting)

@@ -17,6 +17,10 @@ HARDWARE = {
     "mlu": {"dev/cambricon_dev0": ""},
     "tpu": {"sys/bus/pci/devices/a/vendor": "0x1ae0\n", "sys/bus/pci/devices/a/device": "0x0063\n"},
 }
+GOOGLE_NETWORK_CARD = {
+    "sys/bus/pci/devices/b/vendor": "0x1ae0",
+    "sys/bus/pci/devices/b/device": "0x0042",
+}
 
 
 @pytest.fixture
@@ -35,12 +39,14 @@ def system(tmp_path, monkeypatch):
 
 
 def installed(name, release, *requirements):
+    """The files that make a distribution look installed."""
     lines = [
+        "Metadata-Version: 2.1",
         f"Name: {name}",
         f"Version: {release}",
         *(f"Requires-Dist: {each}" for each in requirements),
     ]
-    return {f"{name}-{release}.dist-info/METADATA": "\n".join(["Metadata-Version: 2.1", *lines])}
+    return {f"{name}-{release}.dist-info/METADATA": "\n".join(lines)}
 
 
 def detection(name):
@@ -49,9 +55,7 @@ def detection(name):
 
 @pytest.mark.parametrize("name", HARDWARE)
 def test_without_hardware_the_cpu_is_chosen_and_naming_the_device_says_why(system, name):
-    system(
-        {"sys/bus/pci/devices/b/vendor": "0x1ae0", "sys/bus/pci/devices/b/device": "0x0042"}
-    )  # a network card
+    system(GOOGLE_NETWORK_CARD)
     assert select(discover())[0].name == "cpu"
     with pytest.raises(BackendError, match=r"not available: no .* found"):
         select(discover(), name)
@@ -96,10 +100,7 @@ def test_visible_devices(system, monkeypatch):
 )
 def test_a_runtime_that_does_not_load_is_diagnosed(system, monkeypatch, failure, message):
     monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
-    system(
-        HARDWARE["npu"]
-        | installed("torch_npu", TORCH)
-        | {"torch_npu.py": f"raise ImportError({failure!r})"}
-    )
+    broken_module = {"torch_npu.py": f"raise ImportError({failure!r})"}
+    system(HARDWARE["npu"] | installed("torch_npu", TORCH) | broken_module)
     with pytest.raises(BackendError, match=message):
         Backend(*select(discover()))

@@ -27,10 +27,8 @@ from xllm.cli.flags import engine_settings
     ],
 )
 def test_flags_are_spelled_with_dashes_or_as_in_gflags(words, settings):
-    assert engine_settings(_parser().parse_args(["serve", *words.split()])) == {
-        "model": "M",
-        **settings,
-    }
+    arguments = _parser().parse_args(["serve", *words.split()])
+    assert engine_settings(arguments) == {"model": "M", **settings}
 
 
 @pytest.mark.parametrize(
@@ -51,37 +49,42 @@ def test_flags_are_spelled_with_dashes_or_as_in_gflags(words, settings):
     ],
 )
 def test_a_mistake_gets_one_line(xllm, tiny, words, message):
-    status, out, errors = xllm(*[tiny if word == "M" else word for word in words.split()])
-    assert (status != 0, out, errors.count("\n"), message in errors) == (True, "", 1, True)
+    result = xllm(*[tiny if word == "M" else word for word in words.split()])
+    assert result.status != 0
+    assert result.out == ""
+    assert result.errors.count("\n") == 1
+    assert message in result.errors
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(xllm):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        _, _, errors = xllm(
-            "serve", "/no/such/folder", "--port", taken.getsockname()[1], "--log-format=json"
-        )
-    assert "cannot listen" in json.loads(errors)["reason"]
+        _, port = taken.getsockname()
+        result = xllm("serve", "/no/such/folder", "--port", port, "--log-format=json")
+    assert "cannot listen" in json.loads(result.errors)["reason"]
 
 
-def test_devices(xllm, install):
+@pytest.fixture
+def two_plugins(install):
     install("acme", "@hookimpl\ndef xllm_norm(): pass", priority=900)
     install("broken", "raise OSError('libacme.so [bold]')")
-    status, out, _ = xllm("devices", "--json")
-    rows = {row["name"]: row for row in json.loads(out)}
-    assert (status, [name for name, row in rows.items() if row["selected"]]) == (0, ["acme"])
-    assert (rows["acme"]["priority"], rows["acme"]["ops"], rows["acme"]["memory"]["free"] > 0) == (
-        900,
-        ["norm"],
-        True,
-    )
-    assert (rows["broken"]["available"], rows["broken"]["reason"]) == (
-        False,
-        "OSError: libacme.so [bold]",
-    )
-    status, out, errors = xllm("devices", "--device", "broken")
-    assert (status, "C++11 ABI" in out, "[bold]" in out, "libacme.so" in errors) == (
-        1,
-        True,
-        True,
-        True,
-    )
+
+
+def test_devices_as_json(xllm, two_plugins):
+    result = xllm("devices", "--json")
+    rows = {row["name"]: row for row in json.loads(result.out)}
+
+    assert result.status == 0
+    assert [name for name, row in rows.items() if row["selected"]] == ["acme"]
+    assert rows["acme"]["priority"] == 900
+    assert rows["acme"]["ops"] == ["norm"]
+    assert rows["acme"]["memory"]["free"] > 0
+    assert rows["broken"]["available"] is False
+    assert rows["broken"]["reason"] == "OSError: libacme.so [bold]"
+
+
+def test_devices_fails_for_a_broken_backend_that_is_named(xllm, two_plugins):
+    result = xllm("devices", "--device", "broken")
+    assert result.status == 1
+    assert "C++11 ABI" in result.out
+    assert "[bold]" in result.out
+    assert "libacme.so" in result.errors

@@ -1,15 +1,17 @@
-"""The least time in which the hardware could do a run."""
+"""The roofline: the least time in which the hardware could do a run."""
 
-import math
 import time
 from collections.abc import Callable
 
 import torch
 from attrs import frozen
 
-from xllm.backend import host_threads
+from xllm.backend import ceil_div, host_threads
 from xllm.bench.subjects import Hardware, Timing
 from xllm.engine.stats import ModelSize
+
+_REPEATS = 8
+_ACCELERATOR_BYTES_PER_SECOND = 3e11
 
 
 @frozen
@@ -24,42 +26,48 @@ class Limit:
     def measure(cls, hardware: Hardware) -> "Limit":
         torch.set_num_threads(host_threads())
         with hardware.scope():
-            block = torch.ones(2**17, 1024, device=hardware.device)  # larger than any cache
-            reading = min(
-                map(
-                    _fastest,
-                    [
-                        lambda: block.sum(),
-                        lambda: block @ block[0],
-                        lambda: block.view(8, -1).sum(1),
-                    ],
-                )
-            )
-            side = (
-                8192 if block.nbytes / reading > 3e11 else 1536
-            )  # large enough to reach an accelerator's peak
-            square = torch.rand(
-                side, side, device=hardware.device, dtype=getattr(torch, hardware.dtype)
-            )
-            return cls(
-                hardware.size,
-                block.nbytes / reading,
-                2 * side**3 / _fastest(lambda: square @ square),
-            )
+            bytes_per_second = _memory_bandwidth(hardware)
+            # An accelerator reaches its peak only on a product that would keep a CPU for minutes.
+            side = 8192 if bytes_per_second > _ACCELERATOR_BYTES_PER_SECOND else 1536
+            return cls(hardware.size, bytes_per_second, _matmul_flops(hardware, side))
 
     def seconds(self, timings: list[Timing], clients: int) -> float:
-        """Every step reads the weights once, and every token is multiplied by them. Attention is left out."""
-        size, sampled = self.size, sum(timing.output_tokens for timing in timings)
-        computed = sum(t.prompt_tokens - t.cached_tokens + t.output_tokens - 1 for t in timings)
-        steps = max(math.ceil(sampled / clients), *(timing.output_tokens for timing in timings))
-        reading = steps * (size.body + size.head) * size.bytes_per_parameter / self.bytes_per_second
-        return max(reading, 2 * (computed * size.body + sampled * size.head) / self.flops)
+        """The least time for these requests, with attention left out.
+
+        Every step reads the weights once, and every token is multiplied by them.
+        """
+        size = self.size
+        prefill_tokens = sum(timing.prompt_tokens - timing.cached_tokens for timing in timings)
+        output_tokens = sum(timing.output_tokens for timing in timings)
+        decode_tokens = output_tokens - len(timings)  # a reply's last token is never fed back
+        longest_reply = max(timing.output_tokens for timing in timings)
+        steps = max(ceil_div(output_tokens, clients), longest_reply)
+
+        bytes_read = steps * (size.body + size.head) * size.bytes_per_parameter
+        multiply_adds = (prefill_tokens + decode_tokens) * size.body + output_tokens * size.head
+        return max(bytes_read / self.bytes_per_second, 2 * multiply_adds / self.flops)
+
+
+def _memory_bandwidth(hardware: Hardware) -> float:
+    """The best of three ways to read a matrix that is larger than any cache."""
+    matrix = torch.ones(2**17, 1024, device=hardware.device)
+    seconds = min(
+        _fastest(lambda: matrix.sum()),
+        _fastest(lambda: matrix @ matrix[0]),
+        _fastest(lambda: matrix.view(8, -1).sum(1)),
+    )
+    return matrix.nbytes / seconds
+
+
+def _matmul_flops(hardware: Hardware, side: int) -> float:
+    square = torch.rand(side, side, device=hardware.device, dtype=getattr(torch, hardware.dtype))
+    return 2 * side**3 / _fastest(lambda: square @ square)
 
 
 def _fastest(work: Callable[[], torch.Tensor]) -> float:
     def once() -> float:
         started = time.perf_counter()
-        work().flatten()[0].item()
+        work().flatten()[0].item()  # waits for the device
         return time.perf_counter() - started
 
-    return min(once() for _ in range(8))
+    return min(once() for _ in range(_REPEATS))

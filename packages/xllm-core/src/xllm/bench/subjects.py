@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import httpx
@@ -21,12 +21,17 @@ if TYPE_CHECKING:
     from xllm.llm import LLM
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_SAMPLING: dict[str, Any] = {"temperature": 1, "ignore_eos": True}
+_REQUEST_TIMEOUT_SECONDS = 3600
+_QUERY_TIMEOUT_SECONDS = 30
 
 
 class Timing(NamedTuple):
+    """One request's times, by `time.perf_counter`, and its token counts."""
+
     started: float
     arrivals: list[float]
-    """Of each piece of the reply."""
+    """When each piece of the reply came."""
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -43,135 +48,154 @@ class Hardware(NamedTuple):
 
 
 class Subject(Protocol):
+    """What a benchmark sends its requests to, from several threads."""
+
     name: str
 
-    def complete(self, prompt: Prompt, tokens: int) -> Timing: ...
+    def complete(self, prompt: Prompt, tokens: int) -> Timing:
+        """Generate exactly so many tokens."""
 
     def memory_used(self) -> int | None:
         """Bytes of the device that are in use, by anyone."""
 
-    def hardware(self) -> Hardware | None: ...
+    def hardware(self) -> Hardware | None:
+        """`None` if this process cannot time the device."""
 
 
 class Local:
+    """A model in this process."""
+
     def __init__(self, llm: "LLM") -> None:
-        self._llm, self.name = llm, llm.name
+        self._llm = llm
+        self.name = llm.name
 
     def complete(self, prompt: Prompt, tokens: int) -> Timing:
-        started, params = (
-            time.perf_counter(),
-            SamplingParams(max_tokens=tokens, temperature=1, ignore_eos=True),
-        )
-        input_processor = self._llm.input_processor
-        generation = (
-            input_processor.completion(prompt, params)
-            if isinstance(prompt, str)
-            else input_processor.chat(prompt, params, ChatOptions())
-        )
-        arrivals = [time.perf_counter() for _ in self._llm.batch([generation])]
-        usage = generation.output.usage
+        started = time.perf_counter()
+        params = SamplingParams(max_tokens=tokens, **_SAMPLING)
+        if isinstance(prompt, str):
+            request = self._llm.input_processor.completion(prompt, params)
+        else:
+            request = self._llm.input_processor.chat(prompt, params, ChatOptions())
+        arrivals = [time.perf_counter() for _ in self._llm.batch([request])]
+
+        usage = request.output.usage
         return Timing(
-            started,
-            arrivals,
-            usage.num_prompt_tokens,
-            usage.num_cached_tokens,
-            usage.num_generated_tokens,
+            started=started,
+            arrivals=arrivals,
+            prompt_tokens=usage.num_prompt_tokens,
+            cached_tokens=usage.num_cached_tokens,
+            output_tokens=usage.num_generated_tokens,
         )
 
     def memory_used(self) -> int | None:
         memory = self._llm.backend.memory_info()
-        return None if memory.free is None or memory.total is None else memory.total - memory.free
+        if memory.free is None or memory.total is None:
+            return None
+        return memory.total - memory.free
 
     def hardware(self) -> Hardware:
-        target, scope = self._llm.backend.target, self._llm.backend.stream.scope
+        backend = self._llm.backend
         return Hardware(
-            self._llm.model_size, str(target.device), dtype_name(target.activation_dtype), scope
+            size=self._llm.model_size,
+            device=str(backend.target.device),
+            dtype=dtype_name(backend.target.activation_dtype),
+            scope=backend.stream.scope,
         )
 
 
 class Remote:
-    """Memory and the model's size are known only if the server is xllm, from its metrics."""
+    """An OpenAI-compatible server. Only xllm's metrics tell its memory and its model's size."""
 
     def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        base, limits = url.rstrip("/").removesuffix("/v1"), httpx.Limits(max_connections=None)
         try:
-            self._client = httpx.Client(base_url=base, headers=headers, timeout=3600, limits=limits)
-            self.name = (
-                model
-                or self._client.get("/v1/models", timeout=30)
-                .raise_for_status()
-                .json()["data"][0]["id"]
+            self._client = httpx.Client(
+                base_url=url.rstrip("/").removesuffix("/v1"),
+                headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+                timeout=_REQUEST_TIMEOUT_SECONDS,
+                limits=httpx.Limits(max_connections=None),
             )
+            self.name = model or self._get("/v1/models").json()["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
             raise XllmError(f"cannot list the models at {url}: {describe(error)}") from error
         self._is_xllm = "xllm_model_body_parameters" in self._metrics()
 
     def complete(self, prompt: Prompt, tokens: int) -> Timing:
-        path, field = (
-            ("/v1/completions", "prompt")
-            if isinstance(prompt, str)
-            else ("/v1/chat/completions", "messages")
-        )
-        body = {
-            "model": self.name,
-            field: prompt,
-            "max_tokens": tokens,
-            "temperature": 1,
-            "ignore_eos": True,
-        }
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        started, arrivals, usage = time.perf_counter(), [], dict[str, Any]()
-        try:
-            with self._client.stream("POST", path, json=body) as response:
-                if response.is_error:
-                    raise XllmError(
-                        f"the server answered {response.status_code}: {response.read()[:300]!r}"
-                    )
-                for line in response.iter_lines():
-                    if line.startswith("data:") and "[DONE]" not in line[:12]:
-                        event = json.loads(line[5:])
-                        usage = event.get("usage") or usage
-                        if event.get("choices"):
-                            arrivals.append(time.perf_counter())
-        except (httpx.HTTPError, ValueError) as error:
-            raise XllmError(f"a request failed: {describe(error)}") from error
+        arrivals = []
+        usage: dict[str, Any] = {}
+        started = time.perf_counter()
+        for event in self._stream(prompt, tokens):
+            usage = event.get("usage") or usage
+            if event.get("choices"):
+                arrivals.append(time.perf_counter())
         if not usage or not arrivals:
             raise XllmError(
                 "a stream ended without text or without its usage, so tokens cannot be counted"
             )
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Timing(started, arrivals, usage["prompt_tokens"], cached, usage["completion_tokens"])
+
+        details = usage.get("prompt_tokens_details") or {}
+        return Timing(
+            started=started,
+            arrivals=arrivals,
+            prompt_tokens=usage["prompt_tokens"],
+            cached_tokens=details.get("cached_tokens") or 0,
+            output_tokens=usage["completion_tokens"],
+        )
 
     def memory_used(self) -> int | None:
         metrics = self._metrics() if self._is_xllm else {}
-        free, total = (
-            metrics.get(f"xllm_device_memory_{part}_bytes") for part in ("free", "total")
-        )
-        return None if free is None or total is None else int(total.value - free.value)
+        free = metrics.get("xllm_device_memory_free_bytes")
+        total = metrics.get("xllm_device_memory_total_bytes")
+        if free is None or total is None:
+            return None
+        return int(total.value - free.value)
 
     def hardware(self) -> Hardware | None:
+        """Known if the server is xllm on this machine's CPU."""
         if not self._is_xllm or self._client.base_url.host not in _LOOPBACK:
             return None
         metrics = self._metrics()
-        body, head, width = (metrics[f"xllm_model_{name}"].value for name in _SIZE_METRICS)
-        size = ModelSize(int(body), int(head), width)
         labels = metrics["xllm_device_info"].labels
-        return (
-            Hardware(size, labels["device"], labels["arithmetic"])
-            if labels["device"] == "cpu"
-            else None
+        if labels["device"] != "cpu":
+            return None
+
+        size = ModelSize(
+            body=int(metrics["xllm_model_body_parameters"].value),
+            head=int(metrics["xllm_model_head_parameters"].value),
+            bytes_per_parameter=metrics["xllm_model_bytes_per_parameter"].value,
         )
+        return Hardware(size, labels["device"], labels["arithmetic"])
+
+    def _stream(self, prompt: Prompt, tokens: int) -> Iterator[Any]:
+        """The server-sent events of one request."""
+        is_chat = not isinstance(prompt, str)
+        path = "/v1/chat/completions" if is_chat else "/v1/completions"
+        body = {
+            "model": self.name,
+            "messages" if is_chat else "prompt": prompt,
+            "max_tokens": tokens,
+            **_SAMPLING,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        try:
+            with self._client.stream("POST", path, json=body) as response:
+                if response.is_error:
+                    excerpt = response.read()[:300]
+                    raise XllmError(f"the server answered {response.status_code}: {excerpt!r}")
+                for line in response.iter_lines():
+                    field, _, data = line.partition(":")
+                    if field == "data" and data.strip() != "[DONE]":
+                        yield json.loads(data)
+        except (httpx.HTTPError, ValueError) as error:
+            raise XllmError(f"a request failed: {describe(error)}") from error
+
+    def _get(self, path: str) -> httpx.Response:
+        return self._client.get(path, timeout=_QUERY_TIMEOUT_SECONDS).raise_for_status()
 
     def _metrics(self) -> dict[str, Sample]:
-        with suppress(httpx.HTTPError, ValueError):
-            text = self._client.get("/metrics", timeout=30).raise_for_status().text
-            return {
-                each.name: each
-                for family in text_string_to_metric_families(text)
-                for each in family.samples
-            }
-        return {}
-
-
-_SIZE_METRICS = ("body_parameters", "head_parameters", "bytes_per_parameter")
+        """The server's Prometheus samples by name, if it has any."""
+        try:
+            families = text_string_to_metric_families(self._get("/metrics").text)
+            return {sample.name: sample for family in families for sample in family.samples}
+        except (httpx.HTTPError, ValueError):
+            return {}

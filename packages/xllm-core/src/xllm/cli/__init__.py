@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -33,24 +34,26 @@ def main() -> None:
 
 
 def run(argv: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if argv and argv[0].startswith("--") and argv[0] not in ("--help", "--version"):
-        argv = ["serve", *argv]
+        argv = ["serve", *argv]  # flags alone start the server
+
     arguments = _parser().parse_args(argv)
-    json = arguments.log_format == "json"
-    configure_logging(arguments.log_level, json=json)
+    json_logs = arguments.log_format == "json"
+    configure_logging(arguments.log_level, json=json_logs)
     try:
         follow_if_asked(arguments)
         return int(arguments.run(arguments))
     except (XllmError, OSError) as error:
-        if json:
+        if json_logs:
             log.error("cannot go on", reason=describe(error))
         else:
             print(f"xllm: error: {describe(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,18 +66,23 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        logs = command.add_argument_group("logs")
-        logs.add_argument(
-            "--log-format",
-            choices=["text", "json"],
-            default=os.environ.get("XLLM_LOG_FORMAT", "text"),
-        )
-        level = "info" if module is serve else "warning"
-        logs.add_argument(
-            "--log-level",
-            choices=["debug", "info", "warning", "error"],
-            default=level,
-            type=str.lower,
-        )
+        _add_log_flags(command, default_level="info" if module is serve else "warning")
         command.set_defaults(run=module.run)
     return parser
+
+
+def _add_log_flags(parser: argparse.ArgumentParser, default_level: str) -> None:
+    group = parser.add_argument_group("logs")
+    group.add_argument(
+        "--log-format",
+        choices=["text", "json"],
+        default=os.environ.get("XLLM_LOG_FORMAT", "text"),
+        help="format of the logs on standard error (default: XLLM_LOG_FORMAT, or text)",
+    )
+    group.add_argument(
+        "--log-level",
+        choices=["debug", "info", "warning", "error"],
+        default=default_level,
+        type=str.lower,
+        help=f"lowest level that is logged (default: {default_level})",
+    )
