@@ -5,10 +5,12 @@ import json
 import pytest
 
 from support.servers import events
+from xllm import LLM
 from xllm.server.protocols.anthropic import MessagesBody
 from xllm.server.protocols.base import Served
 from xllm.server.protocols.chat import ChatBody
 from xllm.server.protocols.responses import ResponsesBody
+from xllm.server.protocols.retrieval import EmbeddingsBody, RerankBody
 
 HELLO = [{"role": "user", "content": "Hello"}]
 OBJECT = {"type": "object"}
@@ -266,3 +268,12 @@ def test_only_equal_salts_share_pages(client, path):
     assert cached("mine") > 0
     assert cached("theirs") == 0
     assert cached(None) == 0
+
+
+def test_embeddings_and_reranking_are_salted_too(tiny):
+    with LLM(tiny, device="reference", backend="embedding", max_cache_size=2**22) as llm:
+        embedding = started(llm, EmbeddingsBody, {"input": "a", "cache_salt": "s"}, "t")
+        body = {"query": "a", "documents": ["b"], "cache_salt": "s"}
+        reranking = started(llm, RerankBody, body, "t")
+    assert embedding.request.params.cache_salt == '["t","s"]'
+    assert reranking.request.params.cache_salt == '["t","s"]'
