@@ -1,4 +1,7 @@
-"""What the benchmarks share: prose for prompts, and a server on loopback."""
+"""What the benchmarks share: prompts, timing, tables, and a server on loopback.
+
+Importing it takes only the standard library, since the peers' Python imports it too.
+"""
 
 import json
 import random
@@ -7,13 +10,15 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 _PROSE = [
     word for topic in sorted(topics) for word in topics[topic].split() if word.strip(".,").isalpha()
@@ -21,53 +26,104 @@ _PROSE = [
 
 
 def prose(rng: random.Random, words: int) -> str:
+    """Consecutive words from Python's own manual."""
     first = rng.randrange(len(_PROSE) - words)
-    return " ".join(_PROSE[first:][:words])
+    return " ".join(_PROSE[first : first + words])
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def arrival_times(stream: Iterable[object]) -> list[float]:
+    return [time.perf_counter() for _ in stream]
+
+
+def decode_rate(stream: Iterable[object], tokens: int) -> float:
+    """Tokens a second in a reply of so many tokens, after the first."""
+    arrivals = arrival_times(stream)
+    return (tokens - 1) / (arrivals[-1] - arrivals[0])
+
+
+def print_header(*titles: str) -> None:
+    """Start a Markdown table."""
+    print_row(*titles)
+    print("|---" * len(titles) + "|")
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def register_plugin(folder: Path, distribution: str, entry_point: str) -> None:
+    """Make `NAME = MODULE` an entry point of xllm for this process, without installing it."""
+    info = folder / f"{distribution.replace('-', '_')}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[xllm]\n{entry_point}\n")
+    sys.path.insert(0, str(folder))
 
 
 class Server(NamedTuple):
+    """A running `xllm serve`."""
+
     url: str
     pid: int
     start_seconds: float
 
     def open(self, path: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, data, headers)
         return urllib.request.urlopen(request, timeout=1800)
 
     def stream(self, body: dict[str, Any]) -> Iterator[Any]:
+        """The events of a streamed completion."""
         with self.open("/v1/completions", {**body, "stream": True}) as response:
-            yield from (json.loads(line[5:]) for line in response if line.startswith(b"data: {"))
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
 
     def metric(self, name: str) -> float:
         with self.open("/metrics") as response:
-            return next(
-                float(line.split()[-1]) for line in response if line.startswith(f"{name} ".encode())
-            )
+            line = next(line for line in response if line.startswith(f"{name} ".encode()))
+        return float(line.split()[-1])
+
+    def resident_bytes(self) -> int:
+        """Of the server and the processes that it has started."""
+        import psutil
+
+        server = psutil.Process(self.pid)
+        total = server.memory_info().rss
+        for child in server.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                total += child.memory_info().rss
+        return total
 
 
 @contextmanager
-def serve(model: str, *flags: str, cores: set[int] | None = None) -> Iterator[Server]:
-    command, started = (
-        [sys.executable, "-m", "xllm", "serve", model, "--port=0", "--log-format=json"],
-        time.monotonic(),
-    )
+def serve(model: str, *flags: str, cores: Sequence[int] = ()) -> Iterator[Server]:
+    command = [sys.executable, "-m", "xllm", "serve", model, "--port=0", "--log-format=json"]
     pinning = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
+    started = time.monotonic()
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen([*pinning, *command, *flags], stderr=log) as process,
     ):
         try:
-            while not (
-                ready := [
-                    line for line in Path(log.name).read_text().splitlines() if '"ready"' in line
-                ]
-            ):
-                if process.poll() is not None:
-                    raise SystemExit(Path(log.name).read_text())
-                time.sleep(0.05)
-            yield Server(json.loads(ready[0])["url"], process.pid, time.monotonic() - started)
+            url = _wait_until_ready(process, Path(log.name))
+            yield Server(url, process.pid, time.monotonic() - started)
         finally:
             process.terminate()
+
+
+def _wait_until_ready(process: subprocess.Popen[bytes], log: Path) -> str:
+    """The URL that the server logs once it listens."""
+    while process.poll() is None:
+        for line in log.read_text().splitlines():
+            if '"ready"' in line:
+                return json.loads(line)["url"]
+        time.sleep(0.05)
+    raise SystemExit(log.read_text())

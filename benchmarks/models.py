@@ -3,86 +3,83 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
-from harness import prose
+from harness import MOE_MODEL, arrival_times, decode_rate, prose, timed
 from xllm import LLM, SamplingParams
 
-MOE, VLM = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TOKENS = 48
-PARAMS = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
+GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
 
 
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+def generate_exactly(model: Any, count: int, **inputs: Any) -> None:
+    model.generate(**inputs, do_sample=False, max_new_tokens=count, min_new_tokens=count)
 
 
 def experts() -> None:
-    with LLM(MOE, num_speculative_tokens=0) as llm:
-        tokens = llm.tokenizer.encode(prose(random.Random(0), 40), "prompt", True)
-        runs = [[time.perf_counter() for _ in llm.stream(tokens, PARAMS)] for _ in range(5)]
-        ours, size = (
-            statistics.median((TOKENS - 1) / (times[-1] - times[0]) for times in runs),
-            llm.model_size,
-        )
-    model = AutoModelForCausalLM.from_pretrained(MOE, dtype=torch.float32)
+    with LLM(MOE_MODEL, num_speculative_tokens=0) as llm:
+        text = prose(random.Random(0), 40)
+        tokens = llm.tokenizer.encode(text, "prompt", add_special_tokens=True)
+        rates = [decode_rate(llm.stream(tokens, GREEDY), TOKENS) for _ in range(5)]
+        size = llm.model_size
+    our_rate = statistics.median(rates)
+    bytes_per_token = (size.body + size.head) * size.bytes_per_parameter
 
-    def generate(count: int) -> float:
-        return seconds(
-            lambda: model.generate(
-                torch.tensor([tokens]), do_sample=False, max_new_tokens=count, min_new_tokens=count
-            )
-        )
+    model = AutoModelForCausalLM.from_pretrained(MOE_MODEL, dtype=torch.float32)
 
-    generate(2)
-    theirs = (TOKENS - 1) / (generate(TOKENS) - generate(1))
-    read = ours * (size.body + size.head) * size.bytes_per_parameter / 1e9
+    def seconds_for(count: int) -> float:
+        return timed(lambda: generate_exactly(model, count, inputs=torch.tensor([tokens])))
+
+    seconds_for(2)  # a warm-up
+    their_rate = (TOKENS - 1) / (seconds_for(TOKENS) - seconds_for(1))
     print(
-        f"{MOE}: {ours:.1f} tokens/s, {read:.1f} GB/s of active weights; Transformers {theirs:.1f} tokens/s"
+        f"{MOE_MODEL}: {our_rate:.1f} tokens/s, "
+        f"{our_rate * bytes_per_token / 1e9:.1f} GB/s of active weights; "
+        f"Transformers {their_rate:.1f} tokens/s"
     )
+
+
+def chat_about(image: Image.Image, question: str) -> list[dict[str, Any]]:
+    parts = [{"type": "image", "image": image}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": parts}]
+
+
+def print_latency(label: str, first_token: float, last_token: float) -> None:
+    print(f"{label} question: starts after {first_token:.2f} s, ends after {last_token:.2f} s")
 
 
 def vision() -> None:
-    image = Image.frombytes("RGB", (16, 12), random.Random(0).randbytes(576)).resize((640, 480))
-    chats = [
-        [
-            {
-                "role": "user",
-                "content": [{"type": "image", "image": image}, {"type": "text", "text": question}],
-            }
-        ]
-        for question in ("Describe this image.", "Which colours do you see?")
-    ]
-    with LLM(VLM) as llm:
-        for label, chat in zip(("first", "second"), chats, strict=True):
+    noise = Image.frombytes("RGB", (16, 12), random.Random(0).randbytes(16 * 12 * 3))
+    image = noise.resize((640, 480))
+    chats = {
+        "first": chat_about(image, "Describe this image."),
+        "second": chat_about(image, "Which colours do you see?"),
+    }
+    with LLM(VISION_MODEL) as llm:
+        for label, chat in chats.items():
             started = time.perf_counter()
-            times = [time.perf_counter() - started for _ in llm.stream_chat(chat, PARAMS)]
-            print(
-                f"{VLM}, {label} question: starts after {times[0]:.2f} s, ends after {times[-1]:.2f} s"
-            )
-    processor, model = (
-        AutoProcessor.from_pretrained(VLM),
-        AutoModelForImageTextToText.from_pretrained(VLM, dtype=torch.float32),
-    )
+            arrivals = arrival_times(llm.stream_chat(chat, GREEDY))
+            print_latency(f"{VISION_MODEL}, {label}", arrivals[0] - started, arrivals[-1] - started)
+
+    processor = AutoProcessor.from_pretrained(VISION_MODEL)
+    model = AutoModelForImageTextToText.from_pretrained(VISION_MODEL, dtype=torch.float32)
 
     def answer(count: int) -> None:
         inputs = processor.apply_chat_template(
-            chats[0],
+            chats["first"],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
         )
-        model.generate(**inputs, do_sample=False, max_new_tokens=count, min_new_tokens=count)
+        generate_exactly(model, count, **inputs)
 
-    first, whole = seconds(lambda: answer(1)), seconds(lambda: answer(TOKENS))
-    print(f"Transformers, either question: starts after {first:.2f} s, ends after {whole:.2f} s")
+    print_latency("Transformers, either", timed(lambda: answer(1)), timed(lambda: answer(TOKENS)))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""What the engine itself costs, over a device that takes no time. This is what bounds a fast accelerator."""
+"""The engine's own cost, on a device that takes no time. This bounds a fast accelerator."""
 
 import random
 import time
 from typing import Any
 
+from harness import print_header, print_row
 from xllm import SamplingParams
 from xllm.engine.admission import Admission
 from xllm.engine.cache.pages import PagePool
@@ -11,7 +12,10 @@ from xllm.engine.core import Engine
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.step import Results
 
-SEQUENCES, PROMPT, TOKENS = 256, 100, 128
+SEQUENCES = 256
+PROMPT_TOKENS = 100
+OUTPUT_TOKENS = 128
+VOCAB_SIZE = 50_000
 POLICY = Policy(
     page_size=16,
     max_tokens=8192,
@@ -23,6 +27,8 @@ POLICY = Policy(
 
 
 class NullDevice:
+    """An executor that samples the same token for every row."""
+
     def forward(self, step: Any) -> None:
         pass
 
@@ -34,35 +40,33 @@ class NullDevice:
 
 
 def microseconds_per_token(requests: int) -> float:
-    """Scheduling, building the step and its sampling, and making events, with all requests queued at the start."""
-    rng, engine = (
-        random.Random(0),
-        Engine(Scheduler(PagePool(20_000), POLICY), NullDevice(), overlap=True),
-    )
+    """Scheduling, building steps and making events, with all requests queued at the start."""
+    rng = random.Random(0)
+    engine = Engine(Scheduler(PagePool(20_000), POLICY), NullDevice(), overlap=True)
     admission = Admission(
-        vocab_size=50_000,
+        vocab_size=VOCAB_SIZE,
         context=8192,
         pool_tokens=10**6,
         eos_tokens=frozenset(),
         sampling_defaults={},
         seeds=rng,
     )
-    params = SamplingParams(max_tokens=TOKENS, temperature=0.7, top_k=40)
-    admitted = [
-        admission.admit(rng.choices(range(50_000), k=PROMPT), params) for _ in range(requests)
-    ]
+    params = SamplingParams(max_tokens=OUTPUT_TOKENS, temperature=0.7, top_k=40)
+    prompts = [rng.choices(range(VOCAB_SIZE), k=PROMPT_TOKENS) for _ in range(requests)]
+    admitted = [admission.admit(prompt, params) for prompt in prompts]
+
     started = time.perf_counter()
     for request in admitted:
         engine.add(request)
     while engine.requests:
         engine.step()
-    return (time.perf_counter() - started) / (requests * TOKENS) * 1e6
+    return (time.perf_counter() - started) / (requests * OUTPUT_TOKENS) * 1e6
 
 
 def main() -> None:
-    print("| Requests queued | Microseconds for each sequence and step |\n|---|---|")
+    print_header("Requests queued", "Microseconds for each sequence and step")
     for requests in (SEQUENCES, 1_000, 10_000):
-        print(f"| {requests:,} | {microseconds_per_token(requests):.1f} |")
+        print_row(f"{requests:,}", f"{microseconds_per_token(requests):.1f}")
 
 
 if __name__ == "__main__":

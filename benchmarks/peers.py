@@ -1,31 +1,54 @@
-"""Run a peer in its own process and without HTTP. `ask` starts this file with a Python that has the peers."""
+"""The engines that xllm is compared with, each in its own process and without HTTP.
 
+`Peers` runs this file with a Python that has them.
+"""
+
+import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from workloads import SAMPLING, Workload
+from harness import timed
+from workloads import SAMPLING, WARM_UP, Workload
 
-NAMES = "llama.cpp", "OpenVINO GenAI"
+NAMES = ("llama.cpp", "OpenVINO GenAI")
+
+
+def add_peers_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--peers",
+        nargs=2,
+        metavar=("PYTHON", "GGUF"),
+        help="a Python that has llama-cpp-python and openvino-genai, and the model in f16",
+    )
 
 
 class Peers(NamedTuple):
+    """Calls the functions of this file in the peers' Python."""
+
     python: str
     gguf: str
     """The model, in f16."""
 
-    def ask(self, question: str, *arguments: Any) -> Any:
-        request = json.dumps([question, self.gguf, *arguments]).encode()
-        return json.loads(
-            subprocess.check_output([self.python, __file__], input=request).splitlines()[-1]
-        )
+    def time_all(self, peer: str, workloads: dict[str, Workload]) -> dict[str, float]:
+        return self._call(_time_all, peer, workloads)
+
+    def quantized(self, kind: str, tokens: list[int], logits_file: str, count: int) -> float:
+        """Quantize the model with llama.cpp, save its logits, and return its decoding rate."""
+        return self._call(_quantized, kind, tokens, logits_file, count)
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        request = json.dumps([function.__name__, self.gguf, *arguments]).encode()
+        output = subprocess.check_output([self.python, __file__], input=request)
+        return json.loads(output.splitlines()[-1])
 
 
 def _llama(gguf: str, **options: Any) -> Any:
@@ -43,21 +66,26 @@ def _llama(gguf: str, **options: Any) -> Any:
     )
 
 
-def llama_cpp(gguf: str) -> Callable[[Workload], None]:
+def _decode(llama: Any, tokens: Iterable[int]) -> None:
+    for token in tokens:
+        llama.eval([token])
+
+
+def _llama_cpp_runner(gguf: str) -> Callable[[Workload], None]:
     """It is fed tokens and samples none, which favours it."""
     llama = _llama(gguf)
 
     def run(workload: Workload) -> None:
         for prompt, count in workload.jobs:
+            tokens = llama.tokenize(prompt.encode())
             llama.reset()
-            llama.eval(tokens := llama.tokenize(prompt.encode()))
-            for token in islice(cycle(tokens), count - 1):
-                llama.eval([token])
+            llama.eval(tokens)
+            _decode(llama, islice(cycle(tokens), count - 1))
 
     return run
 
 
-def openvino(gguf: str) -> Callable[[Workload], None]:
+def _openvino_runner(gguf: str) -> Callable[[Workload], None]:
     from openvino_genai import (
         ContinuousBatchingPipeline,
         GenerationConfig,
@@ -66,18 +94,22 @@ def openvino(gguf: str) -> Callable[[Workload], None]:
     )
 
     options = SchedulerConfig()
-    options.enable_prefix_caching, options.cache_size = True, 2
-    options.max_num_batched_tokens, options.max_num_seqs = 512, 128
+    options.enable_prefix_caching = True
+    options.cache_size = 2  # GB
+    options.max_num_batched_tokens = 512
+    options.max_num_seqs = 128
     pipeline = ContinuousBatchingPipeline(gguf, options, "CPU", {})
 
     def run(workload: Workload) -> None:
-        queue, handles = deque(enumerate(workload.jobs)), []
+        queue = deque(enumerate(workload.jobs))
+        handles = []
+
+        def has_idle_client() -> bool:
+            running = sum(handle.get_status() == GenerationStatus.RUNNING for handle in handles)
+            return running < workload.clients
+
         while queue or pipeline.has_non_finished_requests():
-            if (
-                queue
-                and sum(each.get_status() == GenerationStatus.RUNNING for each in handles)
-                < workload.clients
-            ):
+            if queue and has_idle_client():
                 number, (prompt, count) = queue.popleft()
                 config = GenerationConfig(
                     max_new_tokens=count, do_sample=True, apply_chat_template=False, **SAMPLING
@@ -89,40 +121,42 @@ def openvino(gguf: str) -> Callable[[Workload], None]:
     return run
 
 
-def seconds(gguf: str, peer: str, workloads: dict[str, Any]) -> dict[str, float]:
-    run, times = dict(zip(NAMES, (llama_cpp, openvino), strict=True))[peer](gguf), {}
-    run(Workload(1, [("Warm up", 8)]))
+def _time_all(gguf: str, peer: str, workloads: dict[str, Any]) -> dict[str, float]:
+    is_llama_cpp = peer == "llama.cpp"
+    run = _llama_cpp_runner(gguf) if is_llama_cpp else _openvino_runner(gguf)
+    run(WARM_UP)
+
+    seconds = {}
     for name, (clients, jobs) in workloads.items():
-        if clients == 1 or peer != "llama.cpp":  # its Python binding runs one sequence
-            started = time.perf_counter()
-            run(Workload(clients, jobs))
-            times[name] = time.perf_counter() - started
-    return times
+        if is_llama_cpp and clients > 1:  # its Python binding runs one sequence
+            continue
+        seconds[name] = timed(partial(run, Workload(clients, jobs)))
+    return seconds
 
 
-def quantized(gguf: str, kind: str, tokens: list[int], logits_file: str, count: int) -> float:
-    """Save the logits of llama.cpp's quantization of the model, and return its decoding rate."""
-    import llama_cpp as library
+def _quantized(gguf: str, kind: str, tokens: list[int], logits_file: str, count: int) -> float:
+    import llama_cpp
     import numpy as np
 
-    options = library.llama_model_quantize_default_params()
-    options.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     with tempfile.NamedTemporaryFile() as file:
         _llama(gguf)  # which silences the library
-        library.llama_model_quantize(gguf.encode(), file.name.encode(), options)
-        (llama := _llama(file.name, logits_all=True)).eval(tokens)
+        llama_cpp.llama_model_quantize(gguf.encode(), file.name.encode(), options)
+
+        llama = _llama(file.name, logits_all=True)
+        llama.eval(tokens)
         np.save(logits_file, llama.scores[: len(tokens)])
-        llama, rates = _llama(file.name), []
+
+        llama = _llama(file.name)
+        rates = []
         for _ in range(5):
             llama.reset()
             llama.eval(tokens[:30])
-            started = time.perf_counter()
-            for token in tokens[:count]:
-                llama.eval([token])
-            rates.append(count / (time.perf_counter() - started))
-    return float(np.median(rates))
+            rates.append(count / timed(partial(_decode, llama, tokens[:count])))
+    return statistics.median(rates)
 
 
 if __name__ == "__main__":
-    question, *arguments = json.load(sys.stdin)
-    print(json.dumps({"seconds": seconds, "quantized": quantized}[question](*arguments)))
+    function_name, *arguments = json.load(sys.stdin)
+    print(json.dumps(globals()[function_name](*arguments)))

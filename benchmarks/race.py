@@ -1,104 +1,82 @@
 """xllm over HTTP and through `LLM`, beside llama.cpp and OpenVINO GenAI if they are at hand."""
 
 import argparse
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-import psutil
-
-from harness import MODEL, serve
-from peers import NAMES, Peers
-from workloads import SAMPLING, workloads
+from harness import MODEL, print_header, print_row, serve
+from peers import NAMES, Peers, add_peers_flag
+from workloads import SAMPLING, http_client, time_all, workloads
 from xllm import LLM, SamplingParams
 
+Results = dict[str, dict[str, float]]
+"""Seconds, by engine and then by workload."""
 
-def time_all(complete: Callable[[str, int], object], seed: int) -> dict[str, float]:
-    complete("Warm up", 8)
-    seconds = {}
-    for name, (clients, jobs) in workloads(seed).items():
-        with ThreadPoolExecutor(clients) as pool:
-            started = time.perf_counter()
-            list(pool.map(complete, *zip(*jobs, strict=True)))
-            seconds[name] = time.perf_counter() - started
-    return seconds
+BAR_COLOURS = ["#1a7f64", "#9aa4ad", "#9aa4ad"]
 
 
 def over_http(model: str, seed: int) -> dict[str, float]:
     with serve(model) as server:
-        resident = psutil.Process(server.pid).memory_info().rss
-        print(f"Ready after {server.start_seconds:.1f} s with {resident / 1e6:.0f} MB resident.\n")
-        return time_all(
-            lambda text, count: list(
-                server.stream({"prompt": text, "max_tokens": count, **SAMPLING})
-            ),
-            seed,
-        )
+        resident = server.resident_bytes() / 1e6
+        print(f"Ready after {server.start_seconds:.1f} s with {resident:.0f} MB resident.\n")
+        return time_all(http_client(server), workloads(seed))
 
 
 def in_process(model: str, seed: int) -> dict[str, float]:
     with LLM(model) as llm:
-        return time_all(
-            lambda text, n: llm.generate(
-                text, SamplingParams(max_tokens=n, **SAMPLING), use_tqdm=False
-            ),
-            seed,
-        )
+
+        def complete(prompt: str, tokens: int) -> None:
+            llm.generate(prompt, SamplingParams(max_tokens=tokens, **SAMPLING), use_tqdm=False)
+
+        return time_all(complete, workloads(seed))
 
 
-def draw(rows: dict[str, dict[str, float]], path: str) -> None:
+def print_table(results: Results, names: list[str]) -> None:
+    print_header("seconds", *names)
+    for engine, seconds in results.items():
+        print_row(engine, *(f"{seconds[name]:.1f}" if name in seconds else "" for name in names))
+
+
+def draw(results: Results, names: list[str], path: str) -> None:
+    """A panel for each workload, with a bar for each engine."""
     from matplotlib import pyplot
 
-    names = list(next(iter(rows.values())))
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, panels = pyplot.subplots(
         1, len(names), figsize=(10, 1.7), sharey=True, layout="constrained"
     )
     for name, panel in zip(names, panels, strict=True):
-        seconds = [row.get(name, 0) for row in rows.values()]
-        bars = panel.barh(list(rows), seconds, color=["#1a7f64", "#9aa4ad", "#9aa4ad"])
-        panel.bar_label(
-            bars, [f"{value:.1f} s" if value else "not run" for value in seconds], padding=3
-        )
-        panel.set(
-            title=name, xlim=(0, 1.35 * max(seconds)), xticks=[], ylim=(len(rows) - 0.5, -0.5)
-        )
+        seconds = [row.get(name, 0) for row in results.values()]
+        labels = [f"{value:.1f} s" if value else "not run" for value in seconds]
+        bars = panel.barh(list(results), seconds, color=BAR_COLOURS)
+        panel.bar_label(bars, labels, padding=3)
+        top_down = (len(results) - 0.5, -0.5)
+        panel.set(title=name, xlim=(0, 1.35 * max(seconds)), xticks=[], ylim=top_down)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(
-        path, metadata={"Date": None, "Creator": None} if path.endswith(".svg") else None
-    )
+
+    reproducible = {"Date": None, "Creator": None} if path.endswith(".svg") else None
+    figure.savefig(path, metadata=reproducible)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--peers",
-        nargs=2,
-        metavar=("PYTHON", "GGUF"),
-        help="a Python that has both, and f16 weights",
-    )
+    parser.add_argument("--seed", type=int, default=0, help="random seed of the prompts")
     parser.add_argument("--chart", metavar="FILE", help="also draw the result")
+    add_peers_flag(parser)
     arguments = parser.parse_args()
 
-    rows = {
+    results = {
         "xllm, HTTP": over_http(arguments.model, arguments.seed),
         "xllm, LLM": in_process(arguments.model, arguments.seed),
     }
-    for peer in NAMES if arguments.peers else ():
-        rows[peer] = Peers(*arguments.peers).ask("seconds", peer, workloads(arguments.seed))
-    names = list(rows["xllm, HTTP"])
-    print("| seconds |", " | ".join(names), "|\n|---" + "|---" * len(names) + "|")
-    for label, row in rows.items():
-        print(
-            f"| {label} |",
-            " | ".join(f"{row[name]:.1f}" if name in row else "" for name in names),
-            "|",
-        )
+    if arguments.peers:
+        peers = Peers(*arguments.peers)
+        results |= {name: peers.time_all(name, workloads(arguments.seed)) for name in NAMES}
+
+    names = list(results["xllm, HTTP"])
+    print_table(results, names)
     if arguments.chart:
-        del rows["xllm, LLM"]
-        draw(rows, arguments.chart)
+        del results["xllm, LLM"]
+        draw(results, names, arguments.chart)
 
 
 if __name__ == "__main__":

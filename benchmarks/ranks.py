@@ -2,41 +2,35 @@
 
 import os
 import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
 
-from harness import MODEL, serve
-from workloads import SAMPLING, workloads
+from harness import MODEL, print_header, print_row, serve
+from workloads import http_client, time_all, workloads
 
+SEEDS = range(3)
 LAYOUTS = {
-    "One rank on one core": (1, 1),
-    "Two ranks, a core each": (2, 2),
-    "One rank on two cores": (1, 2),
+    "One rank on one core": {"ranks": 1, "cores": 1},
+    "Two ranks, a core each": {"ranks": 2, "cores": 2},
+    "One rank on two cores": {"ranks": 1, "cores": 2},
 }
 
 
-def seconds(ranks: int, cores: int, seed: int) -> float:
-    clients, jobs = workloads(seed)["batch"]
-    with serve(
-        MODEL, f"--tp-size={ranks}", cores=set(sorted(os.sched_getaffinity(0))[:cores])
-    ) as server:
-
-        def complete(prompt: str, count: int) -> None:
-            list(server.stream({"prompt": prompt, "max_tokens": count, **SAMPLING}))
-
-        complete("Warm up", 8)
-        with ThreadPoolExecutor(clients) as pool:
-            started = time.perf_counter()
-            list(pool.map(complete, *zip(*jobs, strict=True)))
-            return time.perf_counter() - started
+def time_batch(seed: int, ranks: int, cores: int) -> float:
+    allowed = sorted(os.sched_getaffinity(0))
+    with serve(MODEL, f"--tp-size={ranks}", cores=allowed[:cores]) as server:
+        return time_all(http_client(server), {"batch": workloads(seed)["batch"]})["batch"]
 
 
 def main() -> None:
-    runs = [[seconds(*layout, seed) for layout in LAYOUTS.values()] for seed in range(3)]
-    medians = list(map(statistics.median, zip(*runs, strict=True)))
-    print("| | Seconds | Speed-up |\n|---|---|---|")
-    for name, median in zip(LAYOUTS, medians, strict=True):
-        print(f"| {name} | {median:.1f} | {medians[0] / median:.2f} |")
+    runs: dict[str, list[float]] = {name: [] for name in LAYOUTS}
+    for seed in SEEDS:  # the layouts take turns, so that a slow minute does not fall on one
+        for name, layout in LAYOUTS.items():
+            runs[name].append(time_batch(seed, **layout))
+
+    baseline = statistics.median(runs["One rank on one core"])
+    print_header("", "Seconds", "Speed-up")
+    for name, seconds in runs.items():
+        median = statistics.median(seconds)
+        print_row(name, f"{median:.1f}", f"{baseline / median:.2f}")
 
 
 if __name__ == "__main__":

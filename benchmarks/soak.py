@@ -1,4 +1,4 @@
-"""Many clients, too few KV pages, hang-ups and bad requests. Exits non-zero if anything goes wrong."""
+"""A soak test: many clients, too few KV pages, hang-ups and bad requests. Fails on any fault."""
 
 import argparse
 import json
@@ -12,11 +12,9 @@ from itertools import islice
 from typing import Any
 from urllib.error import HTTPError
 
-import psutil
+from harness import SMALL_MODEL, Server, prose, serve
 
-from harness import Server, prose, serve
-
-BAD = [
+BAD_FIELDS = [
     {"prompt": ""},
     {"prompt": [10**7]},
     {"n": 10**8},
@@ -24,7 +22,15 @@ BAD = [
     {"regex": "("},
     {"max_tokens": 10**6},
 ]
-GROWTH_ALLOWED = 1.03
+MAX_MEMORY_GROWTH = 1.03
+ACTIONS = {"send a bad request": 10, "hang up": 20, "stream": 35, "wait for the whole reply": 35}
+"""What a client does with a request, in percent."""
+
+Answer = dict[int, tuple[str, list[float]]]
+"""The text and the logprobs of each choice."""
+
+Case = tuple[dict[str, Any], Answer]
+"""A request, and its answer from an idle server."""
 
 
 def seeded_requests(count: int) -> list[dict[str, Any]]:
@@ -43,97 +49,110 @@ def seeded_requests(count: int) -> list[dict[str, Any]]:
             "prompt": rng.choice(prefixes) + prose(rng, rng.randint(2, 20)),
             "max_tokens": rng.randint(4, 48),
             "seed": seed,
+            "logprobs": 0,
+            **rng.choice(extras),
         }
-        | {"logprobs": 0, **rng.choice(extras)}
         for seed in range(count)
     ]
 
 
-def answer(
-    server: Server, body: dict[str, Any], stream: bool
-) -> dict[int, tuple[str, list[float]]]:
-    """The text and the logprobs of each choice."""
+def answer(server: Server, body: dict[str, Any], stream: bool) -> Answer:
     if stream:
         events = list(server.stream(body))
     else:
         with server.open("/v1/completions", body) as response:
             events = [json.load(response)]
-    choices: dict[int, tuple[str, list[float]]] = {}
-    for choice in (choice for event in events for choice in event["choices"]):
-        text, logprobs = choices.get(choice["index"], ("", []))
-        choices[choice["index"]] = (
-            text + choice["text"],
-            logprobs + choice["logprobs"]["token_logprobs"],
-        )
+
+    choices: Answer = {}
+    for event in events:
+        for choice in event["choices"]:
+            text, logprobs = choices.get(choice["index"], ("", []))
+            text += choice["text"]
+            logprobs += choice["logprobs"]["token_logprobs"]
+            choices[choice["index"]] = (text, logprobs)
     return choices
 
 
-def client(
-    server: Server, cases: list[tuple[dict[str, Any], object]], number: int, deadline: float
-) -> Counter[str]:
-    rng, seen = random.Random(number), Counter[str]()
+def act(server: Server, action: str, case: Case, rng: random.Random) -> str:
+    """Send one request, and name the outcome."""
+    body, expected = case
+    try:
+        if action == "send a bad request":
+            answer(server, body | rng.choice(BAD_FIELDS), stream=False)
+            return "FAULT: a bad request was accepted"
+        if action == "hang up":
+            with closing(server.stream(body)) as events:
+                list(islice(events, rng.randint(1, 4)))
+            return "hung up"
+        actual = answer(server, body, stream=action == "stream")
+    except HTTPError as error:
+        if action == "send a bad request" and error.code == 400:
+            return "refused"
+        return f"FAULT: status {error.code}"
+    return "equal" if actual == expected else "FAULT: a reply differs"
+
+
+def client(server: Server, cases: list[Case], seed: int, deadline: float) -> Counter[str]:
+    rng = random.Random(seed)
+    outcomes = Counter[str]()
     while time.monotonic() < deadline:
-        (body, expected), dice = rng.choice(cases), rng.random()
-        try:
-            if dice < 0.1:
-                answer(server, body | rng.choice(BAD), stream=False)
-                seen["FAULT: a bad request was accepted"] += 1
-            elif dice < 0.3:
-                with closing(server.stream(body)) as events:
-                    list(islice(events, rng.randint(1, 4)))
-                seen["hung up"] += 1
-            else:
-                seen[
-                    "equal"
-                    if answer(server, body, dice < 0.65) == expected
-                    else "FAULT: a reply differs"
-                ] += 1
-        except HTTPError as error:
-            seen[
-                "refused" if error.code == 400 and dice < 0.1 else f"FAULT: status {error.code}"
-            ] += 1
-    return seen
+        [action] = rng.choices(list(ACTIONS), list(ACTIONS.values()))
+        outcomes[act(server, action, rng.choice(cases), rng)] += 1
+    return outcomes
+
+
+def soak(
+    server: Server, cases: list[Case], clients: int, seconds: float
+) -> tuple[Counter[str], list[float]]:
+    """The clients' outcomes, and about a hundred readings of the server's memory."""
+    deadline = time.monotonic() + seconds
+    resident = []
+    with ThreadPoolExecutor(clients) as pool:
+        futures = [pool.submit(client, server, cases, seed, deadline) for seed in range(clients)]
+        while time.monotonic() < deadline:
+            resident.append(server.resident_bytes() / 1e6)
+            time.sleep(seconds / 100)
+    return sum((future.result() for future in futures), Counter[str]()), resident
+
+
+def outcomes_in_metrics(server: Server) -> dict[str, int]:
+    preemptions = int(server.metric("xllm_preemptions_total"))
+    return {
+        "preemptions": preemptions,
+        "FAULT: pages leaked": int(server.metric("xllm_kv_pages_used")),
+        "FAULT: requests failed": int(server.metric('xllm_requests_total{outcome="failed"}')),
+        "FAULT: nothing was preempted": int(not preemptions),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--clients", type=int, default=200)
-    parser.add_argument("--cases", type=int, default=40)
-    parser.add_argument("--cache-bytes", type=int, default=30_000_000)
+    parser.add_argument("--cases", type=int, default=40, help="different requests")
+    parser.add_argument("--cache-bytes", type=int, default=30_000_000, help="size of the KV cache")
     arguments = parser.parse_args()
 
-    # A hang-up frees its place a moment after its client has come back for another.
     flags = (
-        f"--max_cache_size={arguments.cache_bytes}",
-        f"--max_concurrent_requests={2 * arguments.clients}",
+        "--device=cpu",
+        f"--max-cache-size={arguments.cache_bytes}",
+        # A hang-up frees its place a moment after its client has come back for another.
+        f"--max-concurrent-requests={2 * arguments.clients}",
     )
-    with (
-        serve(arguments.model, "--device=cpu", *flags) as server,
-        ThreadPoolExecutor(arguments.clients) as pool,
-    ):
-        cases = [
-            (body, answer(server, body, stream=False)) for body in seeded_requests(arguments.cases)
-        ]
-        deadline, resident = time.monotonic() + arguments.seconds, []
-        futures = [
-            pool.submit(client, server, cases, number, deadline)
-            for number in range(arguments.clients)
-        ]
-        while time.monotonic() < deadline:
-            resident.append(psutil.Process(server.pid).memory_info().rss / 1e6)
-            time.sleep(arguments.seconds / 100)
-        seen = sum((future.result() for future in futures), Counter[str]())
-        time.sleep(1)
-        early, late = statistics.median(resident[25:50]), statistics.median(resident[-15:])
-        seen["preemptions"] = int(server.metric("xllm_preemptions_total"))
-        seen["FAULT: pages leaked"] = int(server.metric("xllm_kv_pages_used"))
-        seen["FAULT: requests failed"] = int(server.metric('xllm_requests_total{outcome="failed"}'))
-        seen["FAULT: nothing was preempted"] = int(not seen["preemptions"])
-        seen["FAULT: memory grew"] = int(late > GROWTH_ALLOWED * early)
-    print(dict(+seen), f"resident {early:.0f} MB in the second quarter, {late:.0f} MB at the end")
-    raise SystemExit(any(name.startswith("FAULT") for name in +seen))
+    with serve(arguments.model, *flags) as server:
+        bodies = seeded_requests(arguments.cases)
+        cases = [(body, answer(server, body, stream=False)) for body in bodies]
+        outcomes, resident = soak(server, cases, arguments.clients, arguments.seconds)
+        time.sleep(1)  # for the last hang-ups to be noticed
+        outcomes.update(outcomes_in_metrics(server))
+
+    early = statistics.median(resident[25:50])
+    late = statistics.median(resident[-15:])
+    outcomes["FAULT: memory grew"] = int(late > MAX_MEMORY_GROWTH * early)
+    seen = {name: count for name, count in outcomes.items() if count}
+    print(seen, f"resident {early:.0f} MB in the second quarter, {late:.0f} MB at the end")
+    raise SystemExit(any(name.startswith("FAULT") for name in seen))
 
 
 if __name__ == "__main__":
