@@ -75,6 +75,7 @@ def faulty(tmp_path, monkeypatch):
     """The name of a backend whose graph captures fail where `faulty_graphs` says."""
     register(tmp_path / "plugins", "faulty", faulty_graphs.__name__)
     monkeypatch.syspath_prepend(tmp_path / "plugins")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # or the ranks set it, for later tests too
     return "faulty"
 
 
