@@ -38,7 +38,8 @@ def test_weights_cache_and_graphs_are_unmapped_while_the_backend_lives(tiny, mon
 
 def test_closing_ends_the_threads_that_the_option_asks_for(tiny):
     before = set(threading.enumerate())
-    with LLM(tiny, device="cpu", plugin_options={"cpu": {"threads": 3}}):
+    with LLM(tiny, device="cpu", plugin_options={"cpu": {"threads": 3}}) as llm:
+        llm.generate("a", SamplingParams(max_tokens=1))
         started = set(threading.enumerate()) - before
         workers = [thread for thread in started if thread.name.startswith("xllm-cpu")]
 
