@@ -18,8 +18,8 @@ from triton.runtime.jit import JITFunction, mangle_type
 from xllm.backend import AttentionSpec, HostStream, Target
 from xllm.backend.accelerator import Codes, Sender
 from xllm.checkpoint.quantize import quantize
+from xllm.engine.cache.tables import batch_layout
 from xllm.engine.sampling import SampleRow, sample_batch
-from xllm.engine.step import batch_layout
 from xllm_cuda.attention import PagedAttention
 from xllm_cuda.kernels import activation, grouped, norm, quantized, rope, sampler
 

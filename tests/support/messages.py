@@ -6,14 +6,15 @@ import numpy as np
 from attrs import evolve
 
 from xllm.distributed.serialization import Forward, Sample
+from xllm.engine.cache.tables import batch_layout
 from xllm.engine.sampling import SampleRow, sample_batch
-from xllm.engine.step import Sampling, Step, StepImages, batch_layout
+from xllm.engine.step import Sampling, Step, StepImages
 
 
 def example_commands():
     layout = batch_layout([0, 2, 3], [2, 5], [0, 1, 3], np.array([1, 2, 3], np.int32), 4)
     carried = np.array([[2], [0]], np.int32)
-    step = Step(np.array([5, 6, 7], np.int32), layout, carried, layout.positions[None], None)
+    step = Step(np.array([5, 6, 7], np.int32), [layout], carried, layout.positions[None], None)
     images = StepImages(np.array([1]), np.ones((1, 2, 4), np.float32))
     rows = [SampleRow(-1, 2, 0.7, mask=b"\xff" * 8), SampleRow(9, 0)]
     sampling = Sampling(np.array([1, 2], np.int32), sample_batch(rows))

@@ -36,7 +36,7 @@ class StandIn:
 
     def forward(self, step):
         self.calls.append("forward")
-        layout = step.layout
+        [layout] = step.layouts
         for row, index in step.carried.T:
             step.tokens[row] = self.results.tokens[index]
         assert len(layout.slots) > 0

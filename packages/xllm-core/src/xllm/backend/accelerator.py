@@ -146,7 +146,7 @@ class PooledGraphs:
             hidden = step(inputs).hidden
 
         def replay(inputs: StepInputs) -> StepOutputs:
-            self.launch(graph, inputs.plan)
+            self.launch(graph, inputs.plans[0])
             return StepOutputs(hidden, inputs.caches)
 
         return replay

@@ -28,6 +28,12 @@ class Bucket:
     """Whatever else tells the backend's graphs apart, such as a bound on the context."""
 
 
+class GroupPlans(NamedTuple):
+    """The plans of a model that has several cache groups."""
+
+    plans: tuple[Any, ...]
+
+
 class StepInputs(NamedTuple):
     """What a model's forward pass takes."""
 
@@ -35,12 +41,17 @@ class StepInputs(NamedTuple):
     """int32. For one bucket this is always the same buffer, and so is `positions`."""
     positions: Tensor
     plan: Any
-    """Fresh from `Attention.plan` on every replay."""
+    """Fresh from `Attention.plan` on every replay. With several cache groups, `GroupPlans`."""
     caches: list[Any]
     live: int
     """How many leading rows are not padding. The output of the others is never read."""
     named: Mapping[str, Tensor] = MappingProxyType({})
     """More arrays, each `[rows, width]`, which only some models and steps have, such as images."""
+
+    @property
+    def plans(self) -> tuple[Any, ...]:
+        """The plan of each cache group."""
+        return self.plan.plans if isinstance(self.plan, GroupPlans) else (self.plan,)
 
 
 class StepOutputs(NamedTuple):
@@ -58,7 +69,10 @@ class Graphs(Protocol):
     """A backend's way to capture steps."""
 
     def bucket(self, layout: BatchLayout) -> Bucket | None:
-        """The bucket for an unpadded step, or `None` to run it eagerly."""
+        """The bucket for an unpadded step, or `None` to run it eagerly.
+
+        It is asked for each cache group, and each group's plan is made for its own bucket.
+        """
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
         """A function that does what `step` does for any inputs of the bucket.

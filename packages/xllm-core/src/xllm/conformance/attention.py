@@ -11,7 +11,7 @@ from torch import Tensor
 from xllm.backend import Attention, AttentionSpec, BatchLayout, ceil_div
 from xllm.backend.active import Backend
 from xllm.conformance.context import CheckContext, require
-from xllm.engine.step import batch_layout
+from xllm.engine.cache.tables import batch_layout
 
 _LONG = 300  # past the blocks in which kernels usually take keys
 

@@ -100,28 +100,35 @@ class _Reader:
 def _step_arrays(step: Step) -> _Arrays:
     arrays = {"tokens": step.tokens, "carried": step.carried, "rope": step.positions}
     images = step.images._asdict() if step.images else {}
-    return arrays | asdict(step.layout) | images
+    for group, layout in enumerate(step.layouts):
+        arrays |= {f"{group}.{name}": array for name, array in asdict(layout).items()}
+    return arrays | images
+
+
+def _read_layout(reader: _Reader, prefix: str, rows: int) -> BatchLayout:
+    pages = reader.take(f"{prefix}pages", None)
+    context_lengths = reader.take(f"{prefix}context_lengths", None)
+    return BatchLayout(
+        query_starts=reader.take_starts(f"{prefix}query_starts", len(context_lengths), rows),
+        context_lengths=context_lengths,
+        page_starts=reader.take_starts(f"{prefix}page_starts", len(context_lengths), len(pages)),
+        pages=pages,
+        positions=reader.take(f"{prefix}positions", rows),
+        slots=reader.take(f"{prefix}slots", rows),
+    )
 
 
 def _read_step(reader: _Reader) -> Step:
     tokens = reader.take("tokens", None)
-    pages = reader.take("pages", None)
-    context_lengths = reader.take("context_lengths", None)
-    layout = BatchLayout(
-        query_starts=reader.take_starts("query_starts", len(context_lengths), len(tokens)),
-        context_lengths=context_lengths,
-        page_starts=reader.take_starts("page_starts", len(context_lengths), len(pages)),
-        pages=pages,
-        positions=reader.take("positions", len(tokens)),
-        slots=reader.take("slots", len(tokens)),
-    )
+    groups = sum(name.endswith(".slots") for name in reader.arrays)
+    layouts = [_read_layout(reader, f"{group}.", len(tokens)) for group in range(groups)]
 
     images = None
     if "features" in reader.arrays:
         rows = reader.take("rows", None, dtype=np.intp)
         images = StepImages(rows, reader.take("features", len(rows), None, None, dtype=np.float32))
     carried = reader.take("carried", 2, None)
-    return Step(tokens, layout, carried, reader.take("rope", None, len(tokens)), images)
+    return Step(tokens, layouts, carried, reader.take("rope", None, len(tokens)), images)
 
 
 def _read_sampling(reader: _Reader, prefix: str) -> Sampling:

@@ -7,6 +7,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from xllm.backend import BatchLayout, SampleBatch
+from xllm.engine.cache.tables import page_tables
 from xllm.engine.messages import Score
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
@@ -24,7 +25,8 @@ class StepImages(NamedTuple):
 @frozen(eq=False)
 class Step:
     tokens: NDArray[np.int32]
-    layout: BatchLayout
+    layouts: list[BatchLayout]
+    """One for each cache group. They have the same `query_starts`."""
     carried: NDArray[np.int32]
     """`[2, count]`: rows whose token is still on the device, and its place among those last sampled."""
     positions: NDArray[np.int32]
@@ -59,19 +61,18 @@ class Executor(Protocol):
         """Wait for the latest sampling, and not for a forward pass queued since."""
 
 
-def build_step(chunks: list[Chunk], page_size: int) -> Step:
-    query_starts, page_starts, ends, carried = [0], [0], [], []
+def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> Step:
+    query_starts, ends, carried = [0], [], []
     for sequence, start, end in chunks:
         query_starts.append(query_starts[-1] + end - start)
-        page_starts.append(page_starts[-1] + len(sequence.pages))
         ends.append(end)
         if sequence.in_flight is not None and end == len(sequence.tokens):
             carried.append((query_starts[-1] - 1, sequence.in_flight))
     tokens = np.frombuffer(
         bytearray().join([each.tokens[start:end] for each, start, end in chunks]), np.int32
     )
-    pages = np.frombuffer(bytearray().join([chunk.sequence.pages for chunk in chunks]), np.int32)
-    layout = batch_layout(query_starts, ends, page_starts, pages, page_size)
+    tables = page_tables([chunk.sequence for chunk in chunks], page_size, draft=draft)
+    layouts = [group.layout(query_starts, ends) for group in tables]
     visual = [
         (first_row, chunk)
         for first_row, chunk in zip(query_starts, chunks, strict=False)
@@ -79,9 +80,9 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
     ]
     return Step(
         tokens,
-        layout,
+        layouts,
         np.array(carried, np.int32).reshape(-1, 2).T.copy(),
-        *_visuals(visual, layout),
+        *_visuals(visual, layouts[0]),
     )
 
 
@@ -151,22 +152,3 @@ def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
         Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts
     )
     return sample_plan
-
-
-def batch_layout(
-    query_starts: list[int],
-    ends: list[int],
-    page_starts: list[int],
-    pages: NDArray[np.int32],
-    page_size: int,
-) -> BatchLayout:
-    queries, contexts, tables = (
-        np.array(each, np.int32) for each in (query_starts, ends, page_starts)
-    )
-    counts = queries[1:] - queries[:-1]
-    positions = np.arange(queries[-1], dtype=np.int32) + (contexts - queries[1:]).repeat(counts)
-    slots = (
-        pages[tables[:-1].repeat(counts) + positions // page_size] * page_size
-        + positions % page_size
-    )
-    return BatchLayout(queries, contexts, tables, pages, positions, slots)

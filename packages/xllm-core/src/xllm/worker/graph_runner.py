@@ -8,7 +8,16 @@ import torch
 from attrs import define, evolve, field
 from torch import Tensor
 
-from xllm.backend import Attention, Bucket, Graphs, StepFunction, StepInputs, StepOutputs
+from xllm.backend import (
+    Attention,
+    BatchLayout,
+    Bucket,
+    Graphs,
+    StepFunction,
+    StepInputs,
+    StepOutputs,
+)
+from xllm.backend.graphs import GroupPlans
 from xllm.config import EngineConfig
 from xllm.console import log
 from xllm.engine.stats import DeviceStats
@@ -30,7 +39,8 @@ class _Graph(NamedTuple):
 @define(kw_only=True)
 class GraphRunner:
     model: StepFunction
-    attention: Attention
+    attentions: list[Attention]
+    """One for each cache group."""
     caches: list[Any]
     """Updated in place, so that two models can share them."""
     graphs: Graphs | None
@@ -41,7 +51,7 @@ class GraphRunner:
     page_size: int
     stats: DeviceStats
     capture_verdict: CaptureVerdict
-    _captured: dict[Bucket, _Graph | None] = field(factory=dict, init=False)
+    _captured: dict[tuple[Bucket, ...], _Graph | None] = field(factory=dict, init=False)
     """`None` where capture has failed, which is not tried again."""
     _sampled: list[Tensor] = field(init=False)
     """The tokens last sampled, on the device."""
@@ -69,22 +79,23 @@ class GraphRunner:
             return "images"
         if len(step.tokens) > self.config.max_tokens_for_graph_mode > 0:
             return "too_many_tokens"
-        bucket = self.graphs.bucket(step.layout)
-        if bucket is None:
+        buckets = tuple(filter(None, map(self.graphs.bucket, step.layouts)))
+        if len(buckets) < len(step.layouts) or len({each.tokens for each in buckets}) > 1:
             return "no_bucket"
-        if bucket not in self._captured:
-            self._captured[bucket] = self._capture(self.graphs, step, bucket)
-        graph = self._captured[bucket]
+        if buckets not in self._captured:
+            self._captured[buckets] = self._capture(self.graphs, step, buckets)
+        graph = self._captured[buckets]
         if graph is None:
             return "capture_failed"
         self.stats.graph_replays += 1
-        return graph.replay(self._inputs(step, graph.buffers, bucket))
+        return graph.replay(self._inputs(step, graph.buffers, buckets))
 
-    def _capture(self, graphs: Graphs, step: Step, bucket: Bucket) -> _Graph | None:
+    def _capture(self, graphs: Graphs, step: Step, buckets: tuple[Bucket, ...]) -> _Graph | None:
+        bucket = buckets[0]
         failure = None
         try:
             buffers = self._buffers(bucket.tokens)
-            replay = graphs.capture(self.model, self._inputs(step, buffers, bucket), bucket)
+            replay = graphs.capture(self.model, self._inputs(step, buffers, buckets), bucket)
         except Exception as error:
             failure = describe(error)
 
@@ -99,18 +110,19 @@ class GraphRunner:
     def _buffers(self, rows: int) -> Tensor:
         return torch.empty(2, rows, dtype=torch.int32, device=self.device)
 
-    def _inputs(self, step: Step, buffers: Tensor, bucket: Bucket | None) -> StepInputs:
+    def _inputs(
+        self, step: Step, buffers: Tensor, buckets: tuple[Bucket, ...] | None
+    ) -> StepInputs:
         """Padding rows are written anew on every step, so none keeps the slot of an earlier one."""
-        live, rows, layout = len(step.tokens), buffers.shape[1], step.layout
+        live, rows = len(step.tokens), buffers.shape[1]
         values = np.zeros((2, rows), np.int32)
         values[:, :live] = step.tokens, step.positions[0]
-        if rows > live:
-            scratch = np.arange(rows - live, dtype=np.int32) % self.page_size
-            layout = evolve(
-                layout,
-                positions=np.pad(layout.positions, (0, rows - live)),
-                slots=np.concatenate([layout.slots, scratch]),
+        plans = tuple(
+            attention.plan(self._padded(layout, rows), buckets[group] if buckets else None)
+            for group, (attention, layout) in enumerate(
+                zip(self.attentions, step.layouts, strict=True)
             )
+        )
         tokens, positions = self.stream.upload(buffers, values).unbind()
         if step.carried.size:
             rows_carried, places = self.stream.place(
@@ -121,10 +133,21 @@ class GraphRunner:
         return StepInputs(
             tokens,
             positions,
-            self.attention.plan(layout, bucket),
+            plans[0] if len(plans) == 1 else GroupPlans(plans),
             self.caches,
             live,
             self._named(step),
+        )
+
+    def _padded(self, layout: BatchLayout, rows: int) -> BatchLayout:
+        padding = rows - len(layout.slots)
+        if not padding:
+            return layout
+        scratch = np.arange(padding, dtype=np.int32) % self.page_size
+        return evolve(
+            layout,
+            positions=np.pad(layout.positions, (0, padding)),
+            slots=np.concatenate([layout.slots, scratch]),
         )
 
     def _named(self, step: Step) -> dict[str, Tensor]:

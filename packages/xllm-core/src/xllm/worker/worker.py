@@ -95,7 +95,7 @@ def load_worker(
             caches = caches or model.cache.attention.allocate(pages + 1)
         forward = GraphRunner(
             model=model,
-            attention=model.cache.attention,
+            attentions=[model.cache.attention],
             caches=caches,
             graphs=graphs,
             stream=stream,

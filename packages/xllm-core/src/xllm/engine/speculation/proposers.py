@@ -153,6 +153,6 @@ class DraftModel:
         return start
 
     def _forward(self, chunks: list[Chunk]) -> None:
-        step = build_step(chunks, self.policy.page_size)
+        step = build_step(chunks, self.policy.page_size, draft=True)
         np.minimum(step.tokens, self.vocab_size - 1, out=step.tokens)
         self.executor.forward(step)
