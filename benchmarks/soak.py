@@ -20,7 +20,7 @@ BAD_FIELDS = [
     {"n": 10**8},
     {"temperature": "hot"},
     {"regex": "("},
-    {"max_tokens": 10**6},
+    {"prompt": [1] * 10**4},  # longer than the KV cache
 ]
 MAX_MEMORY_GROWTH = 1.03
 ACTIONS = {"send a bad request": 10, "hang up": 20, "stream": 35, "wait for the whole reply": 35}
