@@ -5,7 +5,8 @@ import asyncio
 import sys
 from pathlib import Path
 
-from xllm.cli.flags import Parser, add_model, engine_settings, load_model, loading
+from xllm.cli.flags import Parser, add_model, engine_settings, load_model
+from xllm.worker.heap import loading
 
 
 def add_arguments(parser: Parser) -> None:

@@ -11,9 +11,10 @@ from rich.table import Table
 
 from xllm.backend import Extension
 from xllm.backend.discovery import Plugin, discover, select
-from xllm.cli.flags import Parser, loading
+from xllm.cli.flags import Parser
 from xllm.console import size
 from xllm.errors import BackendError, describe
+from xllm.worker.heap import loading
 
 Row = dict[str, Any]
 

@@ -1,12 +1,9 @@
 """Flags, made from the classes that hold the settings."""
 
 import argparse
-import gc
 import os
 import re
 import typing
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
@@ -14,6 +11,7 @@ import attrs
 from xllm.config import EngineConfig
 from xllm.distributed.placement import follows
 from xllm.errors import ConfigError
+from xllm.worker.heap import loading
 
 if TYPE_CHECKING:
     from xllm.llm import LLM
@@ -120,17 +118,6 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         settings["device"] = f"{backend}:{arguments.device_id}"
     EngineConfig(**settings)
     return settings
-
-
-@contextmanager
-def loading() -> Iterator[None]:
-    """Hide what loads inside from the garbage collector, whose walks would stall streams."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def load_model(arguments: argparse.Namespace) -> "LLM":
