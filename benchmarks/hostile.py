@@ -139,7 +139,8 @@ def run_case(name: str, scale: int, observer: Observer) -> tuple[float, list[Out
         started = time.monotonic()
         try:
             outcomes = prepared(client) if callable(prepared) else client.send_together(prepared)
-            while client.sequences() > 1:  # all but the stream must go once their clients have
+            # Once its clients are gone, the server must come back to the stream alone.
+            while client.active_requests() > 1 or client.sequences() > 1:
                 time.sleep(0.05)
         except OSError as error:
             outcomes = [Outcome("broken", repr(error), is_fault=True)]

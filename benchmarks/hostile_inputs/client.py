@@ -67,9 +67,15 @@ class Client:
 
     def sequences(self) -> int:
         """How many are running or waiting."""
+        return self._sum_gauges(b"running_sequences|waiting_sequences")
+
+    def active_requests(self) -> int:
+        return self._sum_gauges(b"active_requests")
+
+    def _sum_gauges(self, names: bytes) -> int:
         _, text = self.get("/metrics")
-        counts = re.findall(rb"^xllm_(?:running|waiting)_sequences (\d+)", text, re.MULTILINE)
-        return sum(map(int, counts))
+        values = re.findall(rb"^xllm_(?:%b) (\S+)" % names, text, re.MULTILINE)
+        return int(sum(map(float, values)))
 
     def send(self, request: Post, patience: float | None = None) -> Outcome:
         """Keeps only the end of the reply, where a stream has its error."""

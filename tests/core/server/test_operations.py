@@ -79,6 +79,7 @@ def test_a_request_counts_until_its_thread_ends_though_its_client_is_gone(llm, m
             assert gate.entered.acquire(timeout=30)
         until(lambda: metrics(client)["xllm_requests_total:aborted"])
         assert client.post("/tokenize", json={"prompt": "a"}).status_code == 429
+        assert metrics(client)["xllm_active_requests"] == 1
 
         gate.release.set()
         until(lambda: client.post("/tokenize", json={"prompt": "a"}).status_code == 200)
@@ -255,7 +256,7 @@ def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
 def test_sigterm_drains_and_exits_though_the_device_hangs(server, order, tmp_path):
     process, client = server("--drain_timeout=4")
     sockets = psutil.Process(process.pid).net_connections()
-    assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
     order("slow")
     short_body = LONG | {"max_tokens": 50, "request_id": "short"}

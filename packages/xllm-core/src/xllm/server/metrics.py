@@ -1,8 +1,8 @@
 """Prometheus metrics: those of requests are kept here, and the engine's are read when scraped."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -20,11 +20,13 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 class Metrics:
     """The metrics of one server, in a registry of their own."""
 
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, count_active_requests: Callable[[], int]) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(llm))
         ProcessCollector(registry=self.registry)
 
+        active = Gauge("xllm_active_requests", "Concurrent requests", registry=self.registry)
+        active.set_function(count_active_requests)
         self.requests = self._counter("requests", "Generation requests that have ended", "outcome")
         for outcome in OUTCOMES:
             self.requests.labels(outcome)

@@ -22,6 +22,9 @@ LINGER_SECONDS = 5
 """How long a server whose engine has failed goes on answering 503, so that clients hear why."""
 _FAREWELL_SECONDS = 2
 """How long the requests that outlast the drain get to send their errors."""
+_ACCEPTS_PER_TURN = 32
+"""uvloop accepts one connection for each listening descriptor in a turn of the loop. With only one,
+a burst of connections would wait seconds for a busy loop."""
 
 
 def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
@@ -33,7 +36,8 @@ def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None
     # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGINT, server.handle_exit)
     signal.signal(signal.SIGTERM, server.handle_exit)
-    server.run([listener])
+    copies = [listener.dup() for _ in range(_ACCEPTS_PER_TURN - 1)]
+    server.run([listener, *copies])  # which closes them all when it starts to drain
     return server.failure
 
 
@@ -61,8 +65,8 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
+        if sockets:
+            host, port = sockets[0].getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             log.info("ready", url=url, model=self._service.served.name)
 

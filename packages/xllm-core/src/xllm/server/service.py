@@ -24,7 +24,7 @@ class Service:
     def __init__(self, llm: LLM, config: ServerConfig) -> None:
         self.llm = llm
         self.config = config
-        self.metrics = Metrics(llm)
+        self.metrics = Metrics(llm, lambda: self.active_requests)
         self.served = Served(
             llm.input_processor, config.model_id or llm.name, strict=bool(config.model_id)
         )
