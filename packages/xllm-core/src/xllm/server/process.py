@@ -15,6 +15,7 @@ from xllm.llm import LLM
 from xllm.server.app import create_app
 from xllm.server.connections import IDLE_SECONDS, ConnectionLimit, LimitedProtocol
 from xllm.server.errors import ApiError
+from xllm.server.heap import HeapTrimmer
 from xllm.server.service import Service
 from xllm.server.settings import ServerConfig
 
@@ -22,6 +23,7 @@ LINGER_SECONDS = 5
 """How long a server whose engine has failed goes on answering 503, so that clients hear why."""
 _FAREWELL_SECONDS = 2
 """How long the requests that outlast the drain get to send their errors."""
+_TICKS_PER_SECOND = 10  # uvicorn's
 _ACCEPTS_PER_TURN = 32
 """uvloop accepts one connection for each listening descriptor in a turn of the loop. With only one,
 a burst of connections would wait seconds for a busy loop."""
@@ -62,6 +64,7 @@ class Server(uvicorn.Server):
         self.failure: str | None = None
         self._service = service
         self._exit_at = math.inf
+        self._heap = HeapTrimmer()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -72,6 +75,8 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Returns whether to shut down."""
+        if counter % _TICKS_PER_SECOND == 0:
+            await self._heap.trim_if_grown()
         if self.failure is None:
             self.failure = self._service.llm.failure(self._service.config.step_timeout)
             if self.failure:
