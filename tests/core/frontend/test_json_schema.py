@@ -157,6 +157,7 @@ CASES = {
         ["", "-."],
     ),
     "spaces of Python": (text(pattern=r"^\S[^\s][\s\S]$"), ["ab\x1c"], ["\x1cab", "a\x85b"]),
+    "spaces of JavaScript": (text(pattern=r"^(\s|\S)$"), [" ", "a"], ["\ufeff"]),
     "a keyword of draft 3 alone": ({**INT, "extends": STR}, [1], ["a"]),
     "control characters": (text(maxLength=2), ["\n\x01", "é😀"], ["\n\n\n"]),
     "oneOf of overlapping ranges": (

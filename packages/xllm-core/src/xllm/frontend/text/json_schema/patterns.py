@@ -40,10 +40,10 @@ def _spans(*pairs: str) -> Ranges:
 _CLASSES = {
     "d": _spans("09"),
     "w": _spans("09", "AZ", "az", "_"),
-    "s": _spans("\t\r", "\u2000\u200a", *" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff"),
+    "s": _spans("\t\r", "\u2000\u200a", *" \xa0\u1680\u2028\u2029\u202f\u205f\u3000"),
 }
-_MORE_SPACES = _spans("\x1c\x1f", "\x85")
-"""Spaces to Python but not to JavaScript. They are kept out of `\\S`, so that both agree."""
+_DISPUTED_SPACES = _spans("\x1c\x1f", "\x85", "\ufeff")
+"""Spaces to only one of Python and JavaScript. Neither `\\s` nor `\\S` writes them."""
 _DOT = invert(_spans(*"\n\r\u2028\u2029"))
 _CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r", "0": "\0", "b": "\b"}
 _SOMETHING = repeat(ANY_CHAR, 1, inf)
@@ -277,7 +277,7 @@ class _Parser:
         members: list[tuple[int, int]] = []
         while not self._take("]"):
             if negated and self._text.startswith(r"\s", self._at):
-                members += _MORE_SPACES
+                members += _DISPUTED_SPACES
             posix = self._match(_POSIX_CLASS)
             members += self._lookup(posix[0]) if posix else self._class_range()
         ranges = self._cased(merge(members))
@@ -316,7 +316,7 @@ class _Parser:
 
     def _escaped(self, char: str) -> Ranges:
         if char == "S":
-            return invert(_CLASSES["s"] + _MORE_SPACES)
+            return invert(_CLASSES["s"] + _DISPUTED_SPACES)
         if char in "dwsDW":
             return _CLASSES[char] if char.islower() else invert(_CLASSES[char.lower()])
         if char in "123456789k":
