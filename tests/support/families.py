@@ -1,5 +1,7 @@
 """A small config of awkward sizes for each architecture and each of its variants."""
 
+from support.checkpoints import write_checkpoint
+
 LONG = {"factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
 WINDOW = {"sliding_window": 37}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
@@ -101,3 +103,9 @@ FAMILIES = {
     | {"q_lora_rank": 26, "topk_method": "group_limited_greedy", "rope_parameters": YARN},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 26, "rope_parameters": YARN, "attention_bias": True},
 }
+
+
+def write_family(folder, family, **changes):
+    """A checkpoint of one of `FAMILIES`, whose name starts with its `model_type`."""
+    model_type = family.split()[0]
+    return write_checkpoint(folder, model_type, **FAMILIES[family] | changes)

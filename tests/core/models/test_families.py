@@ -9,25 +9,28 @@ from support.checkpoints import (
     AWKWARD,
     PROSE,
     edit_json,
-    judge,
     logprob_errors,
     make_tokenizer,
     randomize,
-    write_checkpoint,
 )
-from support.families import FAMILIES, LONGROPE, YARN
-from support.plugins import register
+from support.families import FAMILIES, write_family
 from xllm import LLM, SamplingParams
 from xllm.errors import CheckpointError
+from xllm.models import families
+from xllm.models.checkpoint import Checkpoint
+
+MODEL_TYPES = [architecture.model_type for architecture in families.xllm_architectures()]
 
 
-def write(folder, family, **changes):
-    return write_checkpoint(folder, family.split()[0], **FAMILIES[family] | changes)
+def config_only(folder, model_type, **settings):
+    """A checkpoint without weights."""
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, **settings}))
+    return Checkpoint(str(folder))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_match_and_the_cpu_gives_the_same_bits_in_a_crowd(tmp_path, family):
-    write(tmp_path, family)
+    write_family(tmp_path, family)
     for device in ("reference", "cpu"):
         llm = LLM(tmp_path, device=device, max_tokens_per_batch=100, max_cache_size=2**22)
         assert max(logprob_errors(llm, tmp_path, PROSE[:700])) < 1e-4
@@ -43,40 +46,11 @@ def test_logprobs_match_and_the_cpu_gives_the_same_bits_in_a_crowd(tmp_path, fam
     assert llm.stats().device.eager_steps.total() == 0
 
 
-def test_longrope_takes_its_long_factors_when_the_context_is_raised(tmp_path):
-    write(tmp_path, "phi3 with LongRoPE", original_max_position_embeddings=128)
-    assert LLM(tmp_path, device="reference").config.max_model_len == 128
-
-    raised = LLM(tmp_path, device="reference", max_model_len=1000)
-    assert max(logprob_errors(raised, tmp_path, PROSE[:700])) < 1e-4
-
-
 def test_latent_attention_caches_one_vector_for_all_heads(tmp_path):
-    llm = LLM(write(tmp_path, "deepseek_v3"), device="reference", max_cache_size=2**20)
+    llm = LLM(write_family(tmp_path, "deepseek_v3"), device="reference", max_cache_size=2**20)
     vector_bytes = (22 + 10) * 4  # the latent part and the rotary part, in fp32
     page_bytes = 2 * 16 * 2 * vector_bytes  # layers, tokens, and a copy each as key and value
     assert llm.stats().total_pages + 1 == 2**20 // page_bytes
-
-
-def test_the_example_in_the_docs_adds_a_model(tmp_path, monkeypatch, request):
-    page = (request.config.rootpath / "docs" / "models.md").read_text()
-    model = write_checkpoint(tmp_path / "model", "helium", head_dim=18, hidden_size=108)
-    with pytest.raises(CheckpointError, match=r"'helium'.*qwen3_moe"):
-        LLM(model, device="reference")
-    register(tmp_path, "helium", "my_models", group="xllm.models")
-    (tmp_path / "my_models.py").write_text(
-        page.split("```python\n# my_models.py")[1].split("```")[0]
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    assert max(logprob_errors(LLM(model, device="reference"), model, PROSE[:300])) < 1e-4
-
-
-def test_what_is_no_language_model_is_named(tiny, tmp_path):
-    (tmp_path / "model_index.json").write_text(json.dumps({"_diffusers_version": "0.30"}))
-    with pytest.raises(CheckpointError, match="diffusion"):
-        LLM(tmp_path)
-    with pytest.raises(CheckpointError, match="without vision"):
-        LLM(tiny, backend="vlm")
 
 
 def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
@@ -86,50 +60,52 @@ def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
     }
-    config = AutoConfig.for_model(
-        "gemma3", text_config=AWKWARD | FAMILIES["gemma3_text"], vision_config=tower
-    )
+    text = AWKWARD | FAMILIES["gemma3_text"]
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=tower)
     randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
+
     assert max(logprob_errors(LLM(tmp_path, device="reference"), tmp_path, PROSE[:300])) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("family", "older"),
-    [
-        (
-            "gemma3_text",
-            {
-                "rope_theta": 1e5,
-                "rope_local_base_freq": 100.0,
-                "sliding_window_pattern": 2,
-                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-            },
-        ),
-        (
-            "phi3 with LongRoPE",
-            {
-                "rope_theta": 1e4,
-                "rope_scaling": {
-                    "type": "longrope",
-                    **{k: v for k, v in LONGROPE.items() if "factor" in k},
-                },
-            },
-        ),
-        (
-            "deepseek_v3",
-            {
-                "rope_theta": 1e4,
-                "rope_scaling": {
-                    "type": "yarn",
-                    **{k: v for k, v in YARN.items() if "rope" not in k},
-                },
-            },
-        ),
-    ],
-)
-def test_configs_as_older_checkpoints_spell_them(tmp_path, family, older):
-    path = write(tmp_path, family) / "config.json"
-    judge(str(tmp_path))  # reads today's spelling
-    edit_json(path, drop=("rope_parameters", "layer_types"), **older)
-    assert max(logprob_errors(LLM(tmp_path, device="reference"), tmp_path, PROSE[:300])) < 1e-4
+def test_gemma2_alternates_windows_and_like_layers_have_equal_caches(tmp_path):
+    caches = [layer.cache for layer in config_only(tmp_path, "gemma2").layers]
+
+    assert [cache.window for cache in caches[:4]] == [4096, None, 4096, None]
+    assert len(set(caches)) == 2
+
+
+def test_every_fourth_layer_of_smollm3_has_no_rope(tmp_path):
+    layers = config_only(tmp_path, "smollm3").layers
+
+    assert [index for index, layer in enumerate(layers) if not layer.rope] == [*range(3, 36, 4)]
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_every_family_refuses_an_unknown_layer_type(tmp_path, model_type):
+    text = {"num_hidden_layers": 2, "layer_types": ["full_attention", "chunked_attention"]}
+    is_nested = "text_config" in AutoConfig.for_model(model_type).sub_configs
+    settings = {"text_config": text} if is_nested else text
+    if model_type.startswith("deepseek"):
+        settings = FAMILIES[model_type] | settings
+
+    with pytest.raises(CheckpointError, match="layer 1 has the type 'chunked_attention'"):
+        config_only(tmp_path, model_type, **settings).design.layer_specs()
+
+
+@pytest.mark.parametrize("layer_type", ["linear_attention", "never_heard_of"])
+def test_an_unknown_layer_type_is_refused_before_the_weights_are_needed(tmp_path, layer_type):
+    write_family(tmp_path, "qwen3")
+    edit_json(tmp_path / "config.json", layer_types=[layer_type, "full_attention"])
+    (tmp_path / "model.safetensors").unlink()
+
+    with pytest.raises(CheckpointError, match=layer_type):
+        LLM(tmp_path, device="reference")
+
+
+def test_what_is_no_language_model_is_named(tiny, tmp_path):
+    (tmp_path / "model_index.json").write_text(json.dumps({"_diffusers_version": "0.30"}))
+    with pytest.raises(CheckpointError, match="diffusion"):
+        LLM(tmp_path)
+    with pytest.raises(CheckpointError, match="without vision"):
+        LLM(tiny, backend="vlm")

@@ -1,5 +1,7 @@
 """Quantized checkpoints, and quantizing at load."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -9,6 +11,8 @@ from support.quantized import SCHEMES, SIZES, compressed, quantize_checkpoint
 from xllm import LLM
 from xllm.checkpoint.quantize import quantize
 from xllm.errors import CheckpointError
+from xllm.models.families import llama
+from xllm.worker import loader
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -50,6 +54,18 @@ def test_quantizing_at_load_gives_the_same_model_on_each_backend(tmp_path, kind,
     reference = prompt_error("reference")
     assert bound / 100 < reference < bound
     assert prompt_error("cpu") == pytest.approx(reference, abs=1e-3)
+
+
+def test_the_quantized_copy_shares_the_models_design_and_reader(tiny):
+    with (
+        mock.patch.object(llama, "llama", wraps=llama.llama) as designed,
+        mock.patch.object(loader, "StoredWeights", wraps=loader.StoredWeights) as opened,
+        LLM(tiny, device="cpu", speculative_algorithm="quantized", max_cache_size=2**22) as llm,
+    ):
+        assert "quantized" in llm.stats().device.draft_tokens
+
+    assert designed.call_count == 1
+    assert opened.call_count == 1
 
 
 @pytest.mark.parametrize(

@@ -137,9 +137,9 @@ def _page_pool(worker: Worker) -> PagePool:
     if not worker.backend.capabilities.on_host:
         return PagePool(models.pages)
 
-    page_bytes = models.main.decoder.attention.bytes_per_page
+    page_bytes = models.main.model.cache.attention.bytes_per_page
     if models.draft and config.draft_model:
-        page_bytes += models.draft.decoder.attention.bytes_per_page
+        page_bytes += models.draft.model.cache.attention.bytes_per_page
     ranks_here = config.tp_size // config.nnodes
     growth = host_growth(config, worker.backend.memory_info, page_bytes * ranks_here)
     return PagePool(models.pages, growth)
@@ -198,7 +198,7 @@ def _draft_proposer(worker: Worker, executor: Executor, policy: Policy) -> Draft
     return DraftModel(
         executor=executor,
         policy=policy,
-        vocab_size=draft.decoder.design.config.vocab_size,
+        vocab_size=draft.model.vocab_size,
         shares_cache=is_copy,
         chance=0.95 if is_copy else 0.75,
         cost=Cost(

@@ -74,7 +74,7 @@ class CheckContext:
         """A copy of a tensor on the device. Call it within the stream's scope."""
         if not isinstance(value, Tensor):
             return value
-        if strided and value.ndim == 2:
+        if strided and value.ndim == 2 and value.is_floating_point():
             padded = torch.cat([value, torch.full((len(value), 8), torch.nan)], dim=1)
             return self.to_device(padded)[:, : value.shape[1]]
         dtype = self.target.activation_dtype if value.is_floating_point() else value.dtype

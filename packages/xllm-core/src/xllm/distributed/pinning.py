@@ -10,7 +10,7 @@ import torch
 
 from xllm.backend import host_threads
 from xllm.backend.topology import cpu_folder, physical_cores
-from xllm.models.sharding import share, team_of
+from xllm.models.sharding import group_of, share
 
 
 def cores_of(index: int, ranks: int, allowed: set[int], root: Path = Path("/")) -> set[int]:
@@ -22,7 +22,7 @@ def cores_of(index: int, ranks: int, allowed: set[int], root: Path = Path("/")) 
     if ranks <= len(nodes):
         cores = [core for node in share(len(nodes), index, ranks) for core in nodes[node]]
     else:
-        home, index_in_node, ranks_in_node = team_of(index, ranks, len(nodes))
+        home, index_in_node, ranks_in_node = group_of(index, ranks, len(nodes))
         own = share(len(nodes[home]), index_in_node, ranks_in_node)
         cores = [nodes[home][core] for core in own or [own.start]]
     return {cpu for core in cores for cpu in core}

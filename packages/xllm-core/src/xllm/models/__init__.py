@@ -3,9 +3,9 @@
 These names are what a package that adds a model imports.
 """
 
-from xllm.models.architecture import Architecture, hookimpl
 from xllm.models.builder import Builder
 from xllm.models.families.llama import llama
+from xllm.models.registry import Architecture, hookimpl
 from xllm.models.spec import CacheSpec, Design, LayerSpec, RotarySpec, usual_layer
 
 __all__ = [

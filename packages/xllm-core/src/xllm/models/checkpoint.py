@@ -5,7 +5,8 @@ from functools import cached_property
 from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.pooling import Pooling, declared_pooling
 from xllm.errors import CheckpointError
-from xllm.models import registry
+from xllm.models import families
+from xllm.models.registry import find_architecture
 from xllm.models.spec import Design, ImageSpec, LayerSpec
 
 
@@ -14,7 +15,8 @@ class Checkpoint(CheckpointConfig):
 
     def __init__(self, name: str, kind: str | None = None) -> None:
         super().__init__(name)
-        self.architecture = registry.find(name, str(self.settings.get("model_type")))
+        model_type = str(self.settings.get("model_type"))
+        self.architecture = find_architecture(name, model_type, built_in=families)
         pooling = declared_pooling(self.location) or declared_pooling(self.base)
 
         generating_kind = "vlm" if self.architecture.vision else "llm"
@@ -22,9 +24,7 @@ class Checkpoint(CheckpointConfig):
         self.pooling = (pooling or Pooling()) if self.kind == "embedding" else None
 
         if self.kind == "vlm" and not self.architecture.vision:
-            raise CheckpointError(
-                f"{name} is of type {self.architecture.model_type}, which xllm runs without vision"
-            )
+            raise CheckpointError(f"{name} is of type {model_type}, which xllm runs without vision")
         if self.settings.get("is_causal") is False:
             raise CheckpointError(
                 f"{name} attends in both directions; xllm runs causal decoders only"

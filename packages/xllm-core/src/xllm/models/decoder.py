@@ -105,7 +105,6 @@ class Decoder(nn.Module):
         super().__init__()
         self.design = design
         self.cache = cache
-        self.attention = cache.attention
         self.vocab_size: int = design.config.vocab_size
         self.hidden_size: int = design.config.hidden_size
 

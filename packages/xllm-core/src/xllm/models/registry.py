@@ -1,21 +1,53 @@
-"""Which architecture runs a checkpoint."""
+"""Which architecture runs a checkpoint. xllm and other packages register theirs by one hook."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import importlib_metadata
 import pluggy
+from attrs import frozen
 
 from xllm.console import log
 from xllm.errors import CheckpointError, describe
-from xllm.models import architecture, families
-from xllm.models.architecture import Architecture
+from xllm.models.spec import Design
+from xllm.models.vision import Vision
+
+_GROUP = "xllm.models"
+
+hookimpl = pluggy.HookimplMarker(_GROUP)
 
 
-def find(name: str, model_type: str) -> Architecture:
-    known = {each.model_type: each for each in _offered(families)}
-    for entry in importlib_metadata.entry_points(group="xllm.models"):
+@frozen
+class Architecture:
+    """A type of model that xllm can run."""
+
+    model_type: str
+    """As in `config.json`."""
+    design: Callable[[Any], Design]
+    """From Transformers' config of the text model."""
+    vision: type[Vision] | None = None
+
+
+@pluggy.HookspecMarker(_GROUP)
+def xllm_architectures() -> Iterable[Architecture]:
+    """Return the architectures that this package adds.
+
+    Called on each module in the entry-point group `xllm.models` whenever a checkpoint is opened.
+    Another package's architecture replaces a built-in one of the same type.
+    """
+    return ()
+
+
+def find_architecture(name: str, model_type: str, built_in: object) -> Architecture:
+    """For the checkpoint `name`, from the installed plugins or else the module `built_in`."""
+    known = _offered(built_in)
+    for entry in importlib_metadata.entry_points(group=_GROUP):
         try:
-            known |= {each.model_type: each for each in _offered(entry.load())}
+            known |= _offered(entry.load())
         except Exception as error:
             log.warning("skipping a broken model plugin", plugin=entry.name, reason=describe(error))
+
     if model_type not in known:
         raise CheckpointError(
             f"{name} has model_type {model_type!r}; xllm runs: {', '.join(sorted(known))}"
@@ -23,9 +55,10 @@ def find(name: str, model_type: str) -> Architecture:
     return known[model_type]
 
 
-def _offered(module: object) -> list[Architecture]:
-    manager = pluggy.PluginManager("xllm.models")
-    manager.add_hookspecs(architecture)
-    manager.register(module)
+def _offered(plugin: object) -> dict[str, Architecture]:
+    manager = pluggy.PluginManager(_GROUP)
+    manager.add_hookspecs(sys.modules[__name__])
+    manager.register(plugin)
     manager.check_pending()
-    return [each for offered in manager.hook.xllm_architectures() for each in offered]
+    answers = manager.hook.xllm_architectures()
+    return {each.model_type: each for answer in answers for each in answer}

@@ -36,7 +36,7 @@ def share(length: int, index: int, count: int, units: tuple[int, ...] = ()) -> r
     return range(start, min(stop, length))
 
 
-def team_of(index: int, count: int, groups: int) -> tuple[int, int, int]:
+def group_of(index: int, count: int, groups: int) -> tuple[int, int, int]:
     """With `count` members shared out among groups: one's group, its index there, and the size."""
     shares = [share(count, group, groups) for group in range(groups)]
     group = next(group for group, members in enumerate(shares) if index in members)
@@ -89,7 +89,7 @@ class Shard(NamedTuple):
             keys = share(kv_heads, self.rank, self.size)
             queries = range(keys.start * per_kv_head, keys.stop * per_kv_head)
         else:
-            kv_head, index, sharers = team_of(self.rank, self.size, kv_heads)
+            kv_head, index, sharers = group_of(self.rank, self.size, kv_heads)
             keys = range(kv_head, kv_head + 1)
             own = share(per_kv_head, index, sharers)
             first = kv_head * per_kv_head

@@ -49,10 +49,6 @@ class LoadedModel(NamedTuple):
     """Of its weights on this rank."""
     vision: Vision | None = None
 
-    @property
-    def decoder(self) -> Decoder:
-        return cast(Decoder, self.model)
-
 
 class Models(NamedTuple):
     """All that one rank has loaded, and the KV pages for which that leaves room."""

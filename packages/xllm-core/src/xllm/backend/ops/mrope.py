@@ -56,5 +56,6 @@ class MropeSpec(OpSpec[Rope]):
             for rows in (1, 7, 33):
                 q = data.random(rows, 3 * size)
                 k = data.random(rows, size)
-                calls.append(Call((q, k, data.integers(len(table), AXES, rows))))
+                positions = data.integers(len(table), AXES, rows)
+                calls.append(Call((q, k, positions), strided=True))
             yield Case(name, cls(axes=axes), {"table": table}, calls)

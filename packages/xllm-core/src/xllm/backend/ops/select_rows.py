@@ -41,5 +41,5 @@ class SelectRowsSpec(OpSpec[SelectRows]):
         for rows, width in [(1, 1), (7, 37), (33, 576)]:
             mask = data.integers(2, rows, 1)
             chosen = data.random(rows, width).masked_fill(mask == 0, torch.nan)
-            calls.append(Call((mask, chosen, data.random(rows, width))))
+            calls.append(Call((mask, chosen, data.random(rows, width)), strided=True))
         yield Case("random rows", cls(), {}, calls)

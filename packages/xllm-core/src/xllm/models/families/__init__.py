@@ -1,6 +1,5 @@
 """The built-in architectures. Each family is its differences from Llama."""
 
-from xllm.models.architecture import Architecture, hookimpl
 from xllm.models.families import (
     deepseek,
     gemma,
@@ -8,12 +7,13 @@ from xllm.models.families import (
     granite,
     idefics,
     llama,
-    mistral,
+    mixtral,
     phi,
     qwen,
     qwen_vl,
     smollm,
 )
+from xllm.models.registry import Architecture, hookimpl
 
 
 @hookimpl
@@ -21,7 +21,7 @@ def xllm_architectures() -> list[Architecture]:
     return [
         Architecture("llama", llama.llama),
         Architecture("mistral", llama.llama),
-        Architecture("mixtral", mistral.mixtral),
+        Architecture("mixtral", mixtral.mixtral),
         Architecture("qwen2", qwen.qwen2),
         Architecture("qwen3", qwen.qwen3),
         Architecture("qwen3_moe", qwen.qwen3_moe),

@@ -23,18 +23,16 @@ def granite(config: Any) -> Design:
 
 
 def granite_moe(config: Any) -> Design:
-    def mlp(design: Design, build: Builder, layer: int) -> nn.Module:
-        spec, build = (
-            RouterSpec(experts=config.num_local_experts, chosen=config.num_experts_per_tok),
-            build.within("block_sparse_moe"),
-        )
-        return Mixture(
-            design,
-            build,
-            spec,
-            config.intermediate_size,
-            gate="router.layer",
-            matrices=("input_linear", "output_linear"),
-        )
+    return evolve(granite(config), mlp=_experts)
 
-    return evolve(granite(config), mlp=mlp)
+
+def _experts(design: Design, build: Builder, layer: int) -> nn.Module:
+    config = design.config
+    return Mixture(
+        design,
+        build.within("block_sparse_moe"),
+        RouterSpec(experts=config.num_local_experts, chosen=config.num_experts_per_tok),
+        config.intermediate_size,
+        gate="router.layer",
+        matrices=("input_linear", "output_linear"),
+    )

@@ -23,6 +23,8 @@ def idefics3(config: Any) -> Design:
 
 
 class Idefics3Vision(Vision):
+    """An image is cut into tiles, and each tile becomes a fixed number of tokens."""
+
     placeholder = "<image>"
 
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
@@ -51,13 +53,12 @@ class Idefics3Vision(Vision):
         batch = self._processor(
             text=self.placeholder, images=[image], add_special_tokens=False, return_tensors="pt"
         )
-        return Prepared(
-            self._processor.tokenizer.decode(batch["input_ids"][0]), batch["pixel_values"][0]
-        )
+        text = self._processor.tokenizer.decode(batch["input_ids"][0])
+        return Prepared(text, batch["pixel_values"][0])
 
     def encode(self, inputs: Tensor) -> Tensor:
-        tiles = (
-            self._tower(pixel_values=self.to_device(tile[None])).last_hidden_state
-            for tile in inputs
-        )
-        return torch.cat([self._connector(tile)[0] for tile in tiles])[:, None]
+        embeddings = []
+        for tile in inputs:
+            patches = self._tower(pixel_values=self.to_device(tile[None])).last_hidden_state
+            embeddings.append(self._connector(patches)[0])
+        return torch.cat(embeddings)[:, None]

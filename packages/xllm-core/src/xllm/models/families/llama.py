@@ -7,27 +7,37 @@ from xllm.models.layers.mlp import dense_mlp
 from xllm.models.spec import Design
 
 
-def _own_setting(config: Any, name: str) -> Any:
-    """`None` for another family's setting that config.json has kept, which Transformers ignores."""
-    return getattr(config, name, None) if hasattr(type(config)(), name) else None
-
-
 def llama(config: Any) -> Design:
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    bias = _own_setting(config, "attention_bias") or False
-    window = _own_setting(config, "sliding_window")
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    """The design that every other family starts from."""
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    attention_bias = bool(_own_setting(config, "attention_bias"))
     return Design(
         config=config,
         attention=SelfAttention,
-        mlp=dense_mlp,
-        heads=config.num_attention_heads,
+        heads=heads,
         kv_heads=config.num_key_value_heads,
-        head_size=size,
-        attention_scale=size**-0.5,
-        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
-        qkv_bias=bias,
-        out_bias=bias,
-        mlp_bias=_own_setting(config, "mlp_bias") or False,
+        head_size=head_size,
+        attention_scale=head_size**-0.5,
+        windows=_windows(config),
+        qkv_bias=attention_bias,
+        out_bias=attention_bias,
+        mlp=dense_mlp,
         activation=getattr(config, "hidden_act", "silu"),
+        mlp_bias=bool(_own_setting(config, "mlp_bias")),
     )
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
+    """Where a config lists no layer types, its window is every layer's."""
+    window = _own_setting(config, "sliding_window")
+    layer_types = getattr(config, "layer_types", None)
+    if not layer_types:
+        return (window,) * int(config.num_hidden_layers)
+    return tuple(window if each == "sliding_attention" else None for each in layer_types)
+
+
+def _own_setting(config: Any, name: str) -> Any:
+    """`None` for another family's setting that config.json has kept, which Transformers ignores."""
+    defaults = type(config)()
+    return getattr(config, name, None) if hasattr(defaults, name) else None

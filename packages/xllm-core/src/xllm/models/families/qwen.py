@@ -22,14 +22,18 @@ def qwen3(config: Any) -> Design:
 
 
 def qwen3_moe(config: Any) -> Design:
-    def mlp(design: Design, build: Builder, layer: int) -> nn.Module:
-        if layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
-            return dense_mlp(design, build, layer)
-        spec = RouterSpec(
-            experts=config.num_experts,
-            chosen=config.num_experts_per_tok,
-            normalize=config.norm_topk_prob,
-        )
-        return Mixture(design, build.within("mlp"), spec, config.moe_intermediate_size)
+    return evolve(qwen3(config), mlp=_dense_or_experts)
 
-    return evolve(qwen3(config), mlp=mlp)
+
+def _dense_or_experts(design: Design, build: Builder, layer: int) -> nn.Module:
+    config = design.config
+    is_sparse = (layer + 1) % config.decoder_sparse_step == 0
+    if not is_sparse or layer in config.mlp_only_layers:
+        return dense_mlp(design, build, layer)
+
+    router = RouterSpec(
+        experts=config.num_experts,
+        chosen=config.num_experts_per_tok,
+        normalize=config.norm_topk_prob,
+    )
+    return Mixture(design, build.within("mlp"), router, config.moe_intermediate_size)

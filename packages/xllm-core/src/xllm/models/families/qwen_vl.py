@@ -49,7 +49,7 @@ class Qwen25Vision(_QwenVision):
 
     @classmethod
     def spec(cls, config: Any) -> ImageSpec:
-        sections = config.text_config.rope_parameters["mrope_section"]
+        sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
         axes = [axis for axis, length in enumerate(sections) for _ in range(length)]
         return ImageSpec(mrope_axes=tuple(axes))
 
@@ -64,7 +64,7 @@ class Qwen3Vision(_QwenVision):
 
     @classmethod
     def spec(cls, config: Any) -> ImageSpec:
-        sections = config.text_config.rope_parameters["mrope_section"]
+        sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
         turns = (divmod(frequency, AXES) for frequency in range(config.text_config.head_dim // 2))
         return ImageSpec(
             mrope_axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns),
