@@ -23,7 +23,7 @@ import psutil
 from harness import serve
 from hostile_inputs import connections, requests  # noqa: F401  (which register their cases)
 from hostile_inputs.client import API_KEY, CASES, Client, Outcome
-from hostile_inputs.observer import Observer, resident_bytes, stream_pieces
+from hostile_inputs.observer import Observer, stream_pieces
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_HEALTH_SECONDS = 0.5
@@ -113,7 +113,7 @@ def run_while_alive(client: Client, runs: list[tuple[str, int]], *, check_times:
     """Takes runs from the list until it is empty or the server is dead. Returns how many failed."""
     process = psutil.Process(client.server.pid)
     expected_pieces = list(stream_pieces(client))
-    baseline_bytes = resident_bytes(process)
+    baseline_bytes = client.server.resident_bytes()
 
     failures = 0
     while runs:

@@ -5,7 +5,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import psutil
 from attrs import Factory, define
@@ -43,15 +43,6 @@ def stream_pieces(client: Client) -> Iterator[str]:
                 if "error" in event:
                     raise ConnectionError(f"the stream failed: {event['error']['message']}")
                 yield event["choices"][0]["text"]
-
-
-def resident_bytes(process: psutil.Process) -> int:
-    """Of the process and its children."""
-    total = process.memory_info().rss
-    for child in process.children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            total += child.memory_info().rss
-    return total
 
 
 @define
@@ -120,7 +111,7 @@ class Observer:
             raise ConnectionError(f"/health got status {status}")
 
     def _sample_memory(self) -> None:
-        growth = resident_bytes(psutil.Process(self.client.server.pid)) - self.baseline_bytes
+        growth = self.client.server.resident_bytes() - self.baseline_bytes
         self.growth_bytes = max(self.growth_bytes, growth)
         if growth > MEMORY_CAP_BYTES:
             self._kill("grew past the cap on memory")
