@@ -372,7 +372,7 @@ def test_every_protocol_and_the_benchmark_take_images(load, xllm):
 
 
 def test_a_backend_that_cannot_run_images_says_so_at_load(checkpoints, install):
-    install("acme", capabilities="static_shapes=True")
+    install("acme", capabilities="images=False")
     with pytest.raises(BackendError, match="--backend llm"):
         LLM(checkpoints["idefics3"], device="acme")
 
