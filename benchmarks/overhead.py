@@ -8,9 +8,10 @@ from harness import print_header, print_row
 from xllm import SamplingParams
 from xllm.engine.admission import Admission
 from xllm.engine.cache.pages import PagePool
+from xllm.engine.commands import Results
 from xllm.engine.core import Engine
 from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.step import Results
+from xllm.worker.executor import LocalExecutor
 
 SEQUENCES = 256
 PROMPT_TOKENS = 100
@@ -27,7 +28,7 @@ POLICY = Policy(
 
 
 class NullDevice:
-    """An executor that samples the same token for every row."""
+    """A runner that samples the same token for every row."""
 
     def forward(self, step: Any) -> None:
         pass
@@ -42,7 +43,7 @@ class NullDevice:
 def microseconds_per_token(requests: int) -> float:
     """Scheduling, building steps and making events, with all requests queued at the start."""
     rng = random.Random(0)
-    engine = Engine(Scheduler(PagePool(20_000), POLICY), NullDevice(), overlap=True)
+    engine = Engine(Scheduler(PagePool(20_000), POLICY), LocalExecutor(NullDevice()), overlap=True)
     admission = Admission(
         vocab_size=VOCAB_SIZE,
         context=8192,

@@ -11,8 +11,8 @@ from pathlib import Path
 import atheris
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-with atheris.instrument_imports(include=["xllm.distributed", "safetensors"]):
-    from support.messages import example_commands, receiving
+with atheris.instrument_imports(include=["xllm.distributed", "xllm.codec"]):
+    from support.messages import example_messages, receiving
     from xllm.distributed.framing import FIRST_FRAME, read_message, to_frames
     from xllm.distributed.serialization import decode, encode
     from xllm.errors import RankError
@@ -34,7 +34,7 @@ def check(data):
 
 def main():
     with tempfile.TemporaryDirectory() as corpus:
-        for i, command in enumerate(example_commands()):
+        for i, command in enumerate(example_messages()):
             Path(corpus, str(i)).write_bytes(encode(command))
         atheris.Setup([*sys.argv, "-malloc_limit_mb=64", corpus], check)
         atheris.Fuzz()

@@ -5,23 +5,34 @@ import io
 import numpy as np
 from attrs import evolve
 
-from xllm.distributed.serialization import Forward, Sample
-from xllm.engine.cache.tables import batch_layout
+from support.rig import PAGE, Rig
+from xllm.distributed.serialization import Message
+from xllm.engine.cache.tables import page_tables
+from xllm.engine.commands import Draft, DraftSequence, Forward, NamedRows, Sample, Sampling
 from xllm.engine.sampling import SampleRow, sample_batch
-from xllm.engine.step import Sampling, Step, StepImages
+from xllm.engine.step import build_step
 
 
-def example_commands():
-    layout = batch_layout([0, 2, 3], [2, 5], [0, 1, 3], np.array([1, 2, 3], np.int32), 4)
-    carried = np.array([[2], [0]], np.int32)
-    step = Step(np.array([5, 6, 7], np.int32), [layout], carried, layout.positions[None], None)
-    images = StepImages(np.array([1]), np.ones((1, 2, 4), np.float32))
-    rows = [SampleRow(-1, 2, 0.7, mask=b"\xff" * 8), SampleRow(9, 0)]
-    sampling = Sampling(np.array([1, 2], np.int32), sample_batch(rows))
+def example_messages():
+    """One of each kind. The last is the message to stop."""
+    rig = Rig()
+    rig.add_together([[5, 6], [7, 8, 9, 10, 11]])
+    chunks = rig.scheduler.schedule()
+    step = build_step(chunks, PAGE)
+    named = {"features": NamedRows(np.array([1]), np.ones((1, 4), np.float32))}
+
+    batch = sample_batch([SampleRow(-1, 2, 0.7, mask=b"\xff" * 8), SampleRow(9, 0)])
+    sampling = Sampling(np.array([1, 2], np.int32), batch)
+
+    sequence = DraftSequence(
+        step.tokens[:2], length=2, pending=1, wanted=2, stop_tokens=[3], rope_shift=0
+    )
+    tables = page_tables([chunk.sequence for chunk in chunks], PAGE)
     return [
-        Forward(0, step),
-        Forward(1, evolve(step, images=images)),
-        Sample(0, [sampling, sampling]),
+        Message(0, Forward(step)),
+        Message(0, Forward(evolve(step, named=named))),
+        Message(0, Sample([sampling, sampling], [0])),
+        Message(1, Draft([sequence, sequence], tables, batch, rounds=2, synchronous=False)),
         None,
     ]
 

@@ -7,13 +7,14 @@ from collections import Counter, defaultdict
 from xllm import SamplingParams
 from xllm.engine.admission import Admission
 from xllm.engine.cache.pages import PagePool
+from xllm.engine.commands import Results
 from xllm.engine.core import Engine
 from xllm.engine.messages import Score
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.proposers import Cost, Offer
 from xllm.engine.speculation.speculator import Speculator
 from xllm.engine.stats import DeviceStats
-from xllm.engine.step import Results
+from xllm.worker.executor import LocalExecutor
 
 PAGE = 4
 
@@ -33,12 +34,13 @@ class StandIn:
         self.steps = []
         """For each step, the tokens of each sequence."""
         self.calls = []
+        self.results = Results()
 
     def forward(self, step):
         self.calls.append("forward")
         [layout] = step.layouts
         for row, index in step.carried.T:
-            step.tokens[row] = self.results.tokens[index]
+            step.tokens[row] = self.sampled[index]
         assert len(layout.slots) > 0
         assert len(set(layout.slots)) == len(layout.slots) or self.drafts
         assert layout.pages.min() > 0
@@ -55,17 +57,20 @@ class StandIn:
 
     def sample(self, samplings, pooled_rows):
         self.calls.append("sample")
-        self.results = Results([], [])
+        self.sampled = []
         for rows, batch in samplings:
             for row, forced in zip(rows, batch.forced.tolist(), strict=True):
                 sampled = successor(self.contexts[row])
                 token = sampled if forced < 0 else forced
+                self.sampled.append(token)
                 self.results.tokens.append(token)
                 self.results.scores.append(Score(token, sampled, []))
 
     def collect(self):
         self.calls.append("collect")
-        return self.results
+        results = self.results
+        self.results = Results()
+        return results
 
 
 class Oracle:
@@ -80,9 +85,9 @@ class Oracle:
     def offer(self, sequence):
         return Offer(64, 0.7)
 
-    def propose(self, counts):
-        for sequence, count in counts.items():
-            for _ in range(count):
+    def propose(self, offers):
+        for sequence, offer in offers.items():
+            for _ in range(offer.tokens):
                 is_wrong = self._random.random() >= self._right
                 sequence.add_draft(successor(sequence.tokens) + is_wrong)
 
@@ -127,7 +132,9 @@ class Rig:
                 stats=self.stats,
                 **pacing,
             )
-        self.engine = Engine(self.scheduler, self.executor, overlap=overlap, speculator=speculator)
+        self.engine = Engine(
+            self.scheduler, LocalExecutor(self.executor), overlap=overlap, speculator=speculator
+        )
         self.events = defaultdict(list)
         self.admission = Admission(
             vocab_size=256,

@@ -1,25 +1,23 @@
 """The commands that rank 0 sends, whole and damaged."""
 
-import json
-
+import msgspec
 import numpy as np
 import pytest
-from safetensors.numpy import load, save
 
-from support.messages import example_commands, receiving
+from support.messages import example_messages, receiving
 from xllm.distributed import framing
 from xllm.distributed.framing import FIRST_FRAME, read_message, to_frames
 from xllm.distributed.serialization import decode, encode
 from xllm.errors import RankError
 
-COMMANDS = example_commands()
+MESSAGES = example_messages()
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", MESSAGES)
 def test_a_command_arrives_as_it_was_sent(command):
     message = encode(command)
     arrived = decode(read_message(receiving(b"".join(to_frames(message)))))
-    assert type(arrived) is type(command)
+    assert (arrived is None) == (command is None)
     assert encode(arrived) == message
 
 
@@ -38,7 +36,7 @@ def test_the_receiver_asks_for_just_the_frames_that_were_sent(monkeypatch, lengt
 
 
 def test_any_damaged_byte_is_noticed_before_more_is_waited_for():
-    message = encode(COMMANDS[0])
+    message = encode(MESSAGES[0])
     [frame] = to_frames(message)
     for position in range(16 + len(message)):
         damaged = frame.copy()
@@ -47,28 +45,55 @@ def test_any_damaged_byte_is_noticed_before_more_is_waited_for():
             read_message(receiving(damaged))
 
 
-@pytest.mark.parametrize("command", COMMANDS[:-1])
-def test_an_array_that_is_missing_or_of_another_type_or_rank_is_refused(command):
-    arrays = load(encode(command))
-    for name, array in arrays.items():
-        others = {other: value for other, value in arrays.items() if other != name}
-        for wrong in ({}, {name: array.astype(np.float64)}, {name: array[None]}):
-            with pytest.raises(RankError, match="damaged"):
-                decode(save(others | wrong))
+def arrays_in(value):
+    """Each array of an unpacked command, as the list of its dtype, shape and bytes."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return []
+    if len(value) == 3 and isinstance(value[2], bytes):
+        return [value]
+    return [array for part in value for array in arrays_in(part)]
+
+
+def with_array_changed(message, index, change):
+    data = encode(message)
+    command = msgspec.msgpack.decode(data[1:])
+    array = arrays_in(command)[index]
+    array[:] = change(*array)
+    return data[:1] + msgspec.msgpack.encode(command)
+
+
+@pytest.mark.parametrize("message", MESSAGES[:-1])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda dtype, shape, data: [],
+        lambda dtype, shape, data: ["|O", shape, data],
+        lambda dtype, shape, data: [dtype, [1, *shape], data],
+        lambda dtype, shape, data: [dtype, shape, data + b"more"],
+    ],
+    ids=["missing", "objects", "rank", "size"],
+)
+def test_an_array_that_is_missing_or_of_another_type_or_shape_is_refused(message, change):
+    count = len(arrays_in(msgspec.msgpack.decode(encode(message)[1:])))
+    assert count >= 9
+    for index in range(count):
+        with pytest.raises(RankError, match="damaged"):
+            decode(with_array_changed(message, index, change))
 
 
 @pytest.mark.parametrize(
-    "entry",
+    ("dtype", "shape"),
     [
-        {"dtype": "BF16", "shape": [0]},
-        {"dtype": "F8_E4M3", "shape": [0]},
-        {"dtype": "I32", "shape": [0, 2**62, 2]},
-        {"dtype": "I32", "shape": [0, 2**63]},
-        {"dtype": "I32", "shape": [0] * 70},
-        {"dtype": "I32", "shape": [2**40]},
+        ("<f8", [0]),
+        ("bfloat16", [0]),
+        ("<i4", [0, 2**62, 2]),
+        ("<i4", [0, 2**63]),
+        ("<i4", [0] * 70),
+        ("<i4", [2**40]),
     ],
 )
-def test_types_and_shapes_that_numpy_lacks_are_refused(entry):
-    header = json.dumps({"runner": entry | {"data_offsets": [0, 0]}}).encode()
+def test_wrong_types_and_shapes_that_numpy_lacks_are_refused(dtype, shape):
     with pytest.raises(RankError, match="damaged"):
-        decode(len(header).to_bytes(8, "little") + header)
+        decode(with_array_changed(MESSAGES[0], 0, lambda *array: [dtype, shape, b""]))

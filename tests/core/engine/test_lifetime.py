@@ -27,7 +27,7 @@ def test_closing_frees_the_weights_the_cache_and_the_graphs(tiny, device):
     llm = LLM(tiny, device=device, draft_model=tiny, max_cache_size=2**22)
     deltas = llm.stream("a", SamplingParams(ignore_eos=True))
     next(deltas)
-    runner = llm._loop.engine._executor.model
+    runner = llm._loop.engine._executor.runner.model
     held = [runner, runner.model, runner.caches[0], *runner.model.modules()]
     references = list(map(weakref.ref, held))
     del runner, held

@@ -10,10 +10,20 @@ from hypothesis import strategies as st
 from support.rig import Oracle, Rig, StandIn, successor
 from xllm.engine.cache.pages import Growth
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup
+from xllm.worker.executor import LocalExecutor
 
 
-def perfect_draft(rig):
-    return {"perfect": DraftModel(StandIn(drafts=True), rig.policy, 256, False, 1, Cost(0, 0))}
+def perfect_draft(rig, synchronous=True):
+    draft = DraftModel(
+        executor=LocalExecutor(StandIn(drafts=True)),
+        policy=rig.policy,
+        vocab_size=256,
+        shares_cache=False,
+        synchronous=synchronous,
+        chance=1,
+        cost=Cost(0, 0),
+    )
+    return {"perfect": draft}
 
 
 PROPOSERS = [
@@ -22,6 +32,7 @@ PROPOSERS = [
     lambda rig: {"oracle": Oracle(0.7)},
     lambda rig: {"lookup": PromptLookup()},
     perfect_draft,
+    lambda rig: perfect_draft(rig, synchronous=False),
 ]
 
 prompts = st.builds(

@@ -1,15 +1,26 @@
-"""How much is drafted, on a simulated clock. That drafts change nothing is in test_scheduler."""
+"""What is drafted, and how much. That drafts change no output is in test_scheduler."""
 
 import numpy as np
 import pytest
+from attrs import evolve
 
 from support.checkpoints import PROSE, VOCAB, write_checkpoint
 from support.rig import Oracle, Rig, StandIn
 from support.servers import in_thread, metrics
 from xllm import LLM, SamplingParams
 from xllm.engine.speculation.estimates import Curve
-from xllm.engine.speculation.proposers import PromptLookup
+from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup
 from xllm.errors import ConfigError
+from xllm.worker.executor import LocalExecutor
+
+ASYNCHRONOUS = """
+from xllm.backend import Capabilities
+
+@hookimpl
+def xllm_detect():
+    return Detection(priority=-5, devices=("acme",), capabilities=Capabilities(asynchronous=True))
+"""
+ALWAYS = {"enable_adaptive_speculation": False}
 
 
 class Timed(StandIn):
@@ -26,19 +37,22 @@ class Timed(StandIn):
 
 
 def seconds(free_rows, sequences, right=None, cost=0.0, overlap=False):
+    """The simulated time for some replies, with drafts that are right in a given share."""
     device = Timed(free_rows)
 
     class Costly(Oracle):
-        def propose(self, counts):
-            device.now += cost * max(counts.values())
-            super().propose(counts)
+        def propose(self, offers):
+            device.now += cost * max(offer.tokens for offer in offers.values())
+            super().propose(offers)
 
-    speculation = (
-        {}
-        if right is None
-        else {"proposers": {"it": Costly(right)}, "adaptive": True, "clock": lambda: device.now}
+    rig = Rig(
+        pages=2000,
+        executor=device,
+        overlap=overlap,
+        proposers=None if right is None else {"costly": Costly(right)},
+        adaptive=True,
+        clock=lambda: device.now,
     )
-    rig = Rig(pages=2000, executor=device, overlap=overlap, **speculation)
     for first in range(sequences):
         rig.add([first], 400)
     rig.finish()
@@ -65,6 +79,7 @@ def test_a_size_that_was_sampled_during_a_stall_gets_another_chance():
     for _ in range(400):
         curve.note(1, 1.0)
     assert curve(sizes)[1] < 2
+
     curve.note(4, 1.1)
     assert curve(sizes) == pytest.approx([1.0, 1.1], rel=0.01)
 
@@ -73,36 +88,107 @@ def test_lookup_continues_the_longest_repeat():
     rig = Rig()
     request = rig.add([5, 1, 2, 3, 4, 6, 7, 9, 2, 3, 4, 8, 5, 1, 2, 3, 4], 9)
     [sequence] = rig.engine.requests[request.id].sequences.values()
-    PromptLookup().propose({sequence: 3})
-    assert list(sequence.tokens[17:]) == [6, 7, 9]
+
+    lookup = PromptLookup()
+    lookup.propose({sequence: lookup.offer(sequence)})
+    assert list(sequence.tokens[17:]) == [6, 7, 9, 2, 3]
+
+
+def drafting_rig(*, synchronous):
+    """A rig with a draft model that is always right, and that model's runner."""
+    runner = StandIn(drafts=True)
+
+    def proposers(rig):
+        draft = DraftModel(
+            executor=LocalExecutor(runner),
+            policy=rig.policy,
+            vocab_size=256,
+            shares_cache=False,
+            synchronous=synchronous,
+            chance=1,
+            cost=Cost(0, 0),
+        )
+        return {"perfect": draft}
+
+    return Rig(proposers=proposers), runner
+
+
+def test_hints_save_a_lone_sequence_rounds_on_a_synchronous_device():
+    rounds = {}
+    for synchronous in (False, True):
+        rig, runner = drafting_rig(synchronous=synchronous)
+        rig.add([1], 121)
+        rig.finish()
+        assert rig.stats.accepted_tokens["perfect"] == 100
+        rounds[synchronous] = runner.calls.count("forward")
+
+    assert rounds[False] == 100
+    assert rounds[True] < 90
+
+
+@pytest.mark.parametrize("synchronous", [False, True])
+def test_a_grammar_advances_once_for_each_accepted_draft_token(synchronous):
+    advanced = []
+
+    class Anything:
+        mask = None
+
+        def fork(self):
+            return self
+
+        def advance(self, token):
+            advanced.append(token)
+
+    rig, _ = drafting_rig(synchronous=synchronous)
+    request = evolve(rig.request([1], 25), constraint=Anything())
+    rig.engine.add(request)
+    rig.finish()
+
+    assert rig.stats.accepted_tokens["perfect"] == 20
+    assert advanced == [event.token for event in rig.events[request.id, 0][:-1]]
+
+
+def test_an_asynchronous_device_is_waited_for_once_in_a_draft(install, tiny, llm):
+    install("acme", ASYNCHRONOUS)
+    prompts = [[5, 6, 7], [8, 9]]
+    params = [
+        SamplingParams(seed=0, max_tokens=length, logit_bias={9: 2.0}, ignore_eos=True)
+        for length in (14, 1 + 3 * 8)
+    ]
+    settings = {"draft_model": tiny, "enable_schedule_overlap": False, **ALWAYS}
+    with LLM(tiny, device="acme", **settings) as acme:
+        waits_before = acme.stats().device.stream_waits
+        outputs = acme.generate(prompts, params)
+        stats = acme.stats().device
+
+    # The prompts' step, and three steps of one draft and one verification.
+    assert stats.stream_waits - waits_before == 1 + 3 * 2
+    assert stats.draft_tokens["draft_model"] == (7 + 4) + 3 * 7
+    assert stats.accepted_tokens == stats.draft_tokens
+    for output, expected in zip(outputs, llm.generate(prompts, params), strict=True):
+        assert output.outputs == expected.outputs
 
 
 @pytest.mark.parametrize("padding", [-19, 30])
 def test_a_draft_model_may_pad_its_vocabulary_differently(tiny, llm, tmp_path, padding):
     draft = write_checkpoint(tmp_path, vocab_size=VOCAB + padding, num_hidden_layers=1)
-    params = SamplingParams(
-        seed=0, max_tokens=30, logit_bias={VOCAB - 1: 6}, regex="[a-z ]*", ignore_eos=False
-    )
-    with LLM(
-        tiny, device="reference", draft_model=draft, enable_adaptive_speculation=False
-    ) as drafting:
-        prompt = [VOCAB - 1, 5, 6]
-        assert (
-            drafting.generate(prompt, params)[0].outputs == llm.generate(prompt, params)[0].outputs
-        )
+    prompt = [VOCAB - 1, 5, 6]
+    params = SamplingParams(seed=0, max_tokens=30, logit_bias={VOCAB - 1: 6}, regex="[a-z ]*")
+    [expected] = llm.generate(prompt, params)
+
+    with LLM(tiny, device="reference", draft_model=draft, **ALWAYS) as drafting:
+        [output] = drafting.generate(prompt, params)
+        assert output.outputs == expected.outputs
         assert drafting.stats().device.draft_tokens["draft_model"]
 
 
 def test_a_perfect_draft_is_always_accepted_and_the_metrics_say_so(tiny):
-    settings = {
-        "draft_model": tiny,
-        "enable_adaptive_speculation": False,
-        "max_tokens_per_batch": 24,
-    }
+    settings = {"draft_model": tiny, "max_tokens_per_batch": 24, **ALWAYS}
+    params = SamplingParams(seed=0, max_tokens=60, frequency_penalty=0.3, ignore_eos=True, n=2)
     with LLM(tiny, device="cpu", **settings) as llm, in_thread(llm) as client:
-        params = SamplingParams(seed=0, max_tokens=60, frequency_penalty=0.3, ignore_eos=True, n=2)
         llm.generate(PROSE[:200], params)
         counts = metrics(client)
+
     drafted = counts["xllm_speculative_draft_tokens_total:draft_model"]
     assert drafted > 80
     assert counts["xllm_speculative_accepted_tokens_total:draft_model"] == drafted

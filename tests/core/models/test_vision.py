@@ -143,7 +143,7 @@ def test_same_request_same_answer(checkpoints, family):
 
     assert answers(crowd, chats) == answers(alone, chats)
     assert crowd.stats().device.graph_replays > 0
-    assert crowd.stats().device.eager_steps["images"] > 0
+    assert crowd.stats().device.eager_steps.total() == 0
 
 
 def test_the_same_image_is_encoded_once_and_another_shares_no_page_from_there_on(load, tower_runs):

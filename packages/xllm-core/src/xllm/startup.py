@@ -17,15 +17,16 @@ from xllm.distributed.placement import placement_of
 from xllm.distributed.rank_group import RankGroup
 from xllm.engine.admission import Admission
 from xllm.engine.cache.pages import PagePool
+from xllm.engine.commands import Executor
 from xllm.engine.core import Engine
 from xllm.engine.loop import EngineLoop
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup, Proposer
 from xllm.engine.speculation.speculator import Speculator
-from xllm.engine.step import Executor
 from xllm.errors import ConfigError
 from xllm.models.checkpoint import Checkpoint
 from xllm.params import SamplingParams
+from xllm.worker.executor import LocalExecutor
 from xllm.worker.memory import host_growth
 from xllm.worker.worker import Worker, load_worker, return_memory, starting_backend
 
@@ -55,14 +56,16 @@ def start(
     if config.tp_size == 1 or is_mesh:
         with starting_backend(config, checkpoint, plugin, index) as backend:
             worker = load_worker(config, checkpoint, backend)
-            started = _start_engine(worker, worker.runners, checkpoint, eos)
+            started = _start_engine(
+                worker, list(map(LocalExecutor, worker.runners)), checkpoint, eos
+            )
         started.loop.on_exit = partial(_shut_down, backend, None)
         return started
 
     rank_group = RankGroup(config, plugin, index, placement_of(config))
     with rank_group.loading(checkpoint) as worker:
         executors = [
-            DistributedExecutor(rank_group, number, runner)
+            DistributedExecutor(rank_group, number, LocalExecutor(runner))
             for number, runner in enumerate(worker.runners)
         ]
         started = _start_engine(worker, executors, checkpoint, eos)
@@ -200,6 +203,7 @@ def _draft_proposer(worker: Worker, executor: Executor, policy: Policy) -> Draft
         policy=policy,
         vocab_size=draft.model.vocab_size,
         shares_cache=is_copy,
+        synchronous=not worker.backend.capabilities.asynchronous,
         chance=0.95 if is_copy else 0.75,
         cost=Cost(
             reading=draft.bytes / main.bytes,

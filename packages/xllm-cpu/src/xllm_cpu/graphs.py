@@ -35,6 +35,8 @@ class TapeGraphs:
     Padding is free: a replay runs each launch over the live rows only.
     """
 
+    takes_named_inputs = True
+
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
         self._blocks: dict[int, list[Tensor]] = defaultdict(list)

@@ -122,6 +122,8 @@ class Sender:
 class PooledGraphs:
     """Graphs that share one memory pool."""
 
+    takes_named_inputs = True
+
     def __init__(
         self,
         api: Any,

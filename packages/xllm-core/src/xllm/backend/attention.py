@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from attrs import frozen
+from numpy.typing import NDArray
 
 from xllm.backend.op import OpSpec
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
     from torch import Tensor
 
     from xllm.backend.device import Target

@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 
     from xllm.backend.attention import BatchLayout
 
+# The names in `StepInputs.named`.
+IMAGE_MASK = "image_mask"
+"""1 in the row of an image token, and otherwise 0."""
+IMAGE_FEATURES = "image_features"
+"""Comes with the mask: an image token's embedding, then its DeepStack features."""
+MROPE_POSITIONS = "mrope_positions"
+"""A token's position in time, in rows and in columns."""
+
 
 class CaptureError(Exception):
     """A capture has met work that a graph cannot hold. The step runs eagerly."""
@@ -46,7 +54,10 @@ class StepInputs(NamedTuple):
     live: int
     """How many leading rows are not padding. The output of the others is never read."""
     named: Mapping[str, Tensor] = MappingProxyType({})
-    """More arrays, each `[rows, width]`, which only some models and steps have, such as images."""
+    """More arrays, each `[rows, width]`, which only some models and steps have, such as images.
+
+    A graph always gets the same names in the same buffers. One bucket may have several graphs.
+    """
 
     @property
     def plans(self) -> tuple[Any, ...]:
@@ -66,7 +77,10 @@ StepFunction = Callable[[StepInputs], StepOutputs]
 
 
 class Graphs(Protocol):
-    """A backend's way to capture steps."""
+    """A backend's way to capture steps.
+
+    Steps with named inputs run eagerly unless it has the attribute `takes_named_inputs = True`.
+    """
 
     def bucket(self, layout: BatchLayout) -> Bucket | None:
         """The bucket for an unpadded step, or `None` to run it eagerly.

@@ -78,7 +78,7 @@ class CheckContext:
             padded = torch.cat([value, torch.full((len(value), 8), torch.nan)], dim=1)
             return self.to_device(padded)[:, : value.shape[1]]
         dtype = self.target.activation_dtype if value.is_floating_point() else value.dtype
-        return self.stream.place(value.to(dtype), self.target.device)
+        return self.stream.to_device(value.to(dtype), self.target.device)
 
     def run(self, op: Callable[..., Any], *inputs: Any, strided: bool = False) -> list[Tensor]:
         """The op's results for host inputs, back on the host."""

@@ -21,7 +21,8 @@ def _check_copies(context: CheckContext) -> None:
         buffer = context.to_device(torch.zeros(300, dtype=torch.int32))
         for values in sent:
             host = values.numpy().copy()
-            results.append(context.stream.upload(buffer, host) + 1)
+            context.stream.upload(buffer, torch.from_numpy(host))
+            results.append(buffer + 1)
             host[:] = -1  # the caller's array is its own again once `upload` returns
         received = context.stream.fetch(*results)
 

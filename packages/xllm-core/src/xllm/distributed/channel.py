@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from xllm.distributed.framing import read_message, to_frames
-from xllm.distributed.serialization import Command, decode, encode
+from xllm.distributed.serialization import Message, decode, encode
 
 _FOR_EVER = timedelta(days=3650)
 _TAG = 1  # collectives on the same group use 0
@@ -18,15 +18,16 @@ class CommandChannel:
     def __init__(self, group: Any) -> None:
         self._group = group
 
-    def send(self, command: Command) -> None:
+    def send(self, message: Message | None) -> None:
+        """`None` tells the ranks to stop."""
         followers = range(1, self._group.size())
-        for frame in to_frames(encode(command)):
+        for frame in to_frames(encode(message)):
             tensor = torch.frombuffer(frame, dtype=torch.uint8)
             sends = [self._group.send([tensor], rank, _TAG) for rank in followers]
             for send in sends:
                 send.wait()
 
-    def receive(self) -> Command:
+    def receive(self) -> Message | None:
         return decode(read_message(self._receive_frame))
 
     def _receive_frame(self, size: int) -> bytes:

@@ -3,8 +3,8 @@
 from attrs import frozen
 
 from xllm.distributed.rank_group import RankGroup
-from xllm.distributed.serialization import Forward, Sample
-from xllm.engine.step import Executor, Results, Sampling, Step
+from xllm.distributed.serialization import Message
+from xllm.engine.commands import Command, Executor, Results
 
 
 @frozen
@@ -12,19 +12,14 @@ class DistributedExecutor:
     """An executor for all ranks. Each samples the same tokens, so no result comes back."""
 
     rank_group: RankGroup
-    runner: int
-    """The index of `own` among the worker's runners."""
+    model: int
+    """The index of its runner among the worker's runners."""
     own: Executor
 
-    def forward(self, step: Step) -> None:
+    def submit(self, command: Command) -> None:
         with self.rank_group.rendezvous.explaining():
-            self.rank_group.commands.send(Forward(self.runner, step))
-            self.own.forward(step)
-
-    def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
-        with self.rank_group.rendezvous.explaining():
-            self.rank_group.commands.send(Sample(self.runner, samplings))
-            self.own.sample(samplings, pooled_rows)
+            self.rank_group.commands.send(Message(self.model, command))
+            self.own.submit(command)
 
     def collect(self) -> Results:
         return self.own.collect()

@@ -13,8 +13,10 @@ from xllm.backend.discovery import discover, select
 from xllm.config import EngineConfig
 from xllm.console import configure_logging, log
 from xllm.distributed.placement import Placement
-from xllm.distributed.serialization import Forward, damaged
+from xllm.distributed.serialization import damaged
+from xllm.engine.commands import Forward
 from xllm.worker import heap
+from xllm.worker.executor import LocalExecutor
 
 if TYPE_CHECKING:
     from xllm.distributed.channel import CommandChannel
@@ -50,18 +52,18 @@ def _abandon(rank_group: "RankGroup", failure: str) -> NoReturn:
 
 
 def _run_commands(commands: "CommandChannel", runners: list["ModelRunner"]) -> None:
+    executors = [LocalExecutor(runner) for runner in runners]
     uncollected = None
-    while command := commands.receive():
-        if not 0 <= command.runner < len(runners):
-            raise damaged(f"there is no runner {command.runner}")
-        runner = runners[command.runner]
-        if isinstance(command, Forward):
-            runner.forward(command.step)
-            continue
-        if uncollected:
-            uncollected.collect()  # for the device's status
-        runner.sample(command.samplings, [])
-        uncollected = runner
+    while message := commands.receive():
+        if message.model >= len(executors):
+            raise damaged(f"there is no model {message.model}")
+        executor = executors[message.model]
+
+        if not isinstance(message.command, Forward):
+            if uncollected:
+                uncollected.collect()  # for the device's status
+            uncollected = executor
+        executor.submit(message.command)
 
 
 def _exit_with_parent() -> None:

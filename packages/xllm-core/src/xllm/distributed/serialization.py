@@ -1,156 +1,113 @@
-"""Rank 0's commands as bytes: named arrays in safetensors' form, which can carry no code."""
+"""Rank 0's commands as bytes. The codec checks their types, and this module their shapes."""
 
 from typing import Any, NamedTuple
 
-import numpy as np
-from attrs import asdict
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
 
 from xllm.backend import BatchLayout, SampleBatch
-from xllm.engine.step import Sampling, Step, StepImages
-from xllm.errors import RankError, describe
+from xllm.codec import Codec, DamagedMessageError
+from xllm.engine.commands import Command, Draft, Forward, Sample, Step
+from xllm.errors import RankError
+
+_CODEC = Codec[Command](Forward, Sample, Draft)
 
 
-class Forward(NamedTuple):
-    """The command to run a step on one of the worker's runners."""
+class Message(NamedTuple):
+    """A command for one of a worker's models."""
 
-    runner: int
-    step: Step
-
-
-class Sample(NamedTuple):
-    """The command to sample from a runner's latest step."""
-
-    runner: int
-    samplings: list[Sampling]
-
-
-Command = Forward | Sample | None
-"""`None` is the command to stop."""
-
-_Arrays = dict[str, NDArray[Any]]
-
-
-def encode(command: Command) -> bytes:
-    arrays: _Arrays = {}
-    if command is not None:
-        arrays["runner"] = np.array([command.runner], np.int32)
-    if isinstance(command, Forward):
-        arrays |= _step_arrays(command.step)
-    elif isinstance(command, Sample):
-        for index, (rows, batch) in enumerate(command.samplings):
-            own = {"rows": rows, **asdict(batch)}
-            arrays |= {f"{index}.{name}": array for name, array in own.items()}
-    return save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-
-
-def decode(data: bytes) -> Command:
-    """Raises `RankError` unless the arrays are just those of a command, in shapes that agree."""
-    try:
-        reader = _Reader(load(data))
-    except (SafetensorError, KeyError, ValueError) as error:  # the latter for types and shapes
-        raise damaged(describe(error)) from None
-    if not reader.arrays:
-        return None
-
-    runner = int(reader.take("runner", 1)[0])
+    model: int
+    """The index of its runner."""
     command: Command
-    if "tokens" in reader.arrays:
-        command = Forward(runner, _read_step(reader))
-    else:
-        count = sum(name.endswith(".rows") for name in reader.arrays)
-        command = Sample(runner, [_read_sampling(reader, f"{i}.") for i in range(count)])
-    if reader.arrays:
-        raise damaged("it has arrays that belong to no command")
-    return command
+
+
+def encode(message: Message | None) -> bytes:
+    """`None` tells the ranks to stop."""
+    if message is None:
+        return b""
+    return bytes([message.model]) + _CODEC.encode(message.command)
+
+
+def decode(data: bytes) -> Message | None:
+    """Raises `RankError` unless it is a command whose arrays have shapes that agree."""
+    if not data:
+        return None
+    try:
+        command = _CODEC.decode(memoryview(data)[1:])
+    except DamagedMessageError as error:
+        raise damaged(str(error)) from None
+
+    match command:
+        case Forward(step):
+            _check_step(step)
+        case Sample(samplings):
+            for rows, batch in samplings:
+                _check_shape("rows", rows, None)
+                _check_batch(batch, len(rows))
+        case Draft():
+            _check_draft(command)
+    return Message(data[0], command)
 
 
 def damaged(problem: str) -> RankError:
     return RankError(f"a command from rank 0 is damaged: {problem}")
 
 
-class _Reader:
-    """Takes arrays out of a message, checking the type and shape of each."""
-
-    def __init__(self, arrays: _Arrays) -> None:
-        self.arrays = arrays
-
-    def take(self, name: str, *shape: int | None, dtype: type = np.int32) -> NDArray[Any]:
-        """`None` in the shape is any size."""
-        array = self.arrays.pop(name, None)
-        if array is None:
-            raise damaged(f"it lacks {name}")
-        fits = array.ndim == len(shape) and all(
-            wanted in (None, size) for wanted, size in zip(shape, array.shape, strict=True)
-        )
-        if array.dtype != dtype or not fits:
-            raise damaged(f"{name} is {array.dtype} of shape {array.shape}")
-        return array
-
-    def take_starts(self, name: str, parts: int, total: int) -> NDArray[np.int32]:
-        """Offsets that cut `total` items into so many parts."""
-        starts = self.take(name, parts + 1)
-        if starts[0] != 0 or starts[-1] != total or (starts[1:] < starts[:-1]).any():
-            raise damaged(f"{name} does not rise from 0 to {total}")
-        return starts
+def _check_step(step: Step) -> None:
+    _check_shape("tokens", step.tokens, None)
+    _check_shape("positions", step.positions, len(step.tokens))
+    _check_shape("carried", step.carried, 2, None)
+    for layout in step.layouts:
+        _check_layout(layout, len(step.tokens))
+    for rows, values in step.named.values():
+        _check_shape("a named input's rows", rows, None)
+        _check_shape("a named input", values, len(rows), None)
 
 
-def _step_arrays(step: Step) -> _Arrays:
-    arrays = {"tokens": step.tokens, "carried": step.carried, "rope": step.positions}
-    images = step.images._asdict() if step.images else {}
-    for group, layout in enumerate(step.layouts):
-        arrays |= {f"{group}.{name}": array for name, array in asdict(layout).items()}
-    return arrays | images
+def _check_layout(layout: BatchLayout, rows: int) -> None:
+    _check_shape("context_lengths", layout.context_lengths, None)
+    _check_shape("pages", layout.pages, None)
+    _check_shape("positions", layout.positions, rows)
+    _check_shape("slots", layout.slots, rows)
+    _check_starts("query_starts", layout.query_starts, layout.sequences, rows)
+    _check_starts("page_starts", layout.page_starts, layout.sequences, len(layout.pages))
 
 
-def _read_layout(reader: _Reader, prefix: str, rows: int) -> BatchLayout:
-    pages = reader.take(f"{prefix}pages", None)
-    context_lengths = reader.take(f"{prefix}context_lengths", None)
-    return BatchLayout(
-        query_starts=reader.take_starts(f"{prefix}query_starts", len(context_lengths), rows),
-        context_lengths=context_lengths,
-        page_starts=reader.take_starts(f"{prefix}page_starts", len(context_lengths), len(pages)),
-        pages=pages,
-        positions=reader.take(f"{prefix}positions", rows),
-        slots=reader.take(f"{prefix}slots", rows),
+def _check_batch(batch: SampleBatch, rows: int) -> None:
+    for name in ("forced", "temperature", "top_k", "top_p", "min_p", "logprobs", "mask_rows"):
+        _check_shape(name, getattr(batch, name), rows)
+    _check_shape("key", batch.key, rows, 2)
+    _check_shape("masks", batch.masks, None, None)
+
+    _check_shape("edit_tokens", batch.edit_tokens, None)
+    edits = len(batch.edit_tokens)
+    _check_shape("edit_scales", batch.edit_scales, edits)
+    _check_shape("edit_shifts", batch.edit_shifts, edits)
+    _check_starts("edit_starts", batch.edit_starts, rows, edits)
+
+
+def _check_draft(draft: Draft) -> None:
+    sequences = len(draft.sequences)
+    _check_batch(draft.batch, sequences)
+    for tables in draft.tables:
+        _check_shape("pages", tables.pages, None)
+        _check_starts("a page table's starts", tables.starts, sequences, len(tables.pages))
+    for sequence in draft.sequences:
+        _check_shape("tokens", sequence.tokens, None)
+        if not 0 < sequence.pending <= len(sequence.tokens) <= sequence.length:
+            raise damaged("a sequence to draft for has lengths that disagree")
+
+
+def _check_shape(name: str, array: NDArray[Any], *shape: int | None) -> None:
+    """`None` is any size."""
+    fits = array.ndim == len(shape) and all(
+        wanted in (None, size) for wanted, size in zip(shape, array.shape, strict=True)
     )
+    if not fits:
+        raise damaged(f"{name} has the shape {array.shape}")
 
 
-def _read_step(reader: _Reader) -> Step:
-    tokens = reader.take("tokens", None)
-    groups = sum(name.endswith(".slots") for name in reader.arrays)
-    layouts = [_read_layout(reader, f"{group}.", len(tokens)) for group in range(groups)]
-
-    images = None
-    if "features" in reader.arrays:
-        rows = reader.take("rows", None, dtype=np.intp)
-        images = StepImages(rows, reader.take("features", len(rows), None, None, dtype=np.float32))
-    carried = reader.take("carried", 2, None)
-    return Step(tokens, layouts, carried, reader.take("rope", None, len(tokens)), images)
-
-
-def _read_sampling(reader: _Reader, prefix: str) -> Sampling:
-    rows = reader.take(f"{prefix}rows", None)
-    edit_tokens = reader.take(f"{prefix}edit_tokens", None)
-
-    def column(name: str, length: int, dtype: type) -> NDArray[Any]:
-        return reader.take(prefix + name, length, dtype=dtype)
-
-    batch = SampleBatch(
-        forced=column("forced", len(rows), np.int32),
-        temperature=column("temperature", len(rows), np.float32),
-        top_k=column("top_k", len(rows), np.int32),
-        top_p=column("top_p", len(rows), np.float32),
-        min_p=column("min_p", len(rows), np.float32),
-        key=reader.take(f"{prefix}key", len(rows), 2),
-        logprobs=column("logprobs", len(rows), np.int32),
-        edit_starts=reader.take_starts(f"{prefix}edit_starts", len(rows), len(edit_tokens)),
-        edit_tokens=edit_tokens,
-        edit_scales=column("edit_scales", len(edit_tokens), np.float32),
-        edit_shifts=column("edit_shifts", len(edit_tokens), np.float32),
-        mask_rows=column("mask_rows", len(rows), np.int32),
-        masks=reader.take(f"{prefix}masks", None, None),
-    )
-    return Sampling(rows, batch)
+def _check_starts(name: str, starts: NDArray[Any], parts: int, total: int) -> None:
+    """Offsets must cut `total` items into so many parts."""
+    _check_shape(name, starts, parts + 1)
+    if starts[0] != 0 or starts[-1] != total or (starts[1:] < starts[:-1]).any():
+        raise damaged(f"{name} does not rise from 0 to {total}")

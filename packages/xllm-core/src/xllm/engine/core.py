@@ -6,11 +6,12 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
+from xllm.engine.commands import Executor, Forward
 from xllm.engine.messages import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
-from xllm.engine.sequence import Sequence
+from xllm.engine.sequence import DraftToken, Sequence
 from xllm.engine.speculation.speculator import Speculator
-from xllm.engine.step import Executor, SamplePlan, build_sample_plan, build_step
+from xllm.engine.step import SamplePlan, build_sample_plan, build_step
 from xllm.errors import GenerationError
 
 _NOT_FINITE = (
@@ -54,12 +55,12 @@ class Engine:
         speculator = self._speculator
         if speculator:
             chunks = speculator.extend(chunks, may_draft=self._in_flight is None)
-        self._executor.forward(build_step(chunks, self.scheduler.policy.page_size))
+        self._executor.submit(Forward(build_step(chunks, self.scheduler.policy.page_size)))
         events = self._collect()
 
         self._in_flight = build_sample_plan(chunks)
-        self._executor.sample(self._in_flight.samplings, self._in_flight.pooled_rows)
-        if not self._overlap or (speculator and speculator.needs_tokens(chunks)):
+        self._executor.submit(self._in_flight.command())
+        if not self._overlap or (speculator and speculator.needs_tokens):
             events += self._collect()
         if speculator:
             speculator.settle()
@@ -77,22 +78,27 @@ class Engine:
         if results.hidden is not None:
             events += self._pool(plan.pooled_for, results.hidden)
 
-        samples = zip(plan.sampled_for, results.tokens, results.scores, strict=True)
-        for (sequence, draft), token, score in samples:
-            if sequence.finished or (draft and not sequence.accept_draft(draft)):
-                continue
-            scores = sequence.prompt_scores
+        for index, sequence in enumerate(plan.sampled_for):
+            is_next_token = sequence.in_flight == index
+            if sequence.finished or (not is_next_token and sequence.prompt_scores is None):
+                continue  # or the sample follows a draft token that was rejected
+
+            token = results.tokens[index]
+            score = results.scores[index]
             if token < 0:
                 events.append(self._fail(sequence, _NOT_FINITE))
-            elif scores is not None and score and len(scores) + 1 < len(sequence.request.prompt):
-                scores.append(score)
-            else:
-                events.append(self._commit(sequence, token, score))
+            elif is_next_token:
+                events.append(self._commit(sequence, token, score, plan.drafts.get(index)))
+            elif sequence.prompt_scores is not None and score:
+                sequence.prompt_scores.append(score)
         return events
 
-    def _commit(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
-        """Put a sampled token in the place of its placeholder."""
+    def _commit(
+        self, sequence: Sequence, token: int, score: Score | None, draft: DraftToken | None
+    ) -> TokenEvent:
+        """Put a sampled token in the place of its placeholder, where `draft` was proposed."""
         request = sequence.request
+        index = sequence.in_flight or 0
         sequence.tokens[-1] = token
         sequence.in_flight = None
 
@@ -109,6 +115,8 @@ class Engine:
 
         if event.finish_reason:
             self.scheduler.finish(request.id, sequence.choice)
+        elif draft and draft.token == token:
+            sequence.accept_draft(draft, next_sample=index + 1)
         else:
             try:
                 sequence.sampling.accept(token)

@@ -37,8 +37,8 @@ class MaskBudget:
 
 
 def affordable_drafts(sequence: Sequence, sequences: int, most: int) -> int:
-    """How many draft tokens a sequence's share of the time pays for. Each takes two masks."""
+    """How many draft tokens a sequence's share of the time pays for. Each takes a mask."""
     seconds = sequence.sampling.mask_seconds
     if not seconds:
         return most
-    return min(most, int(MASK_SECONDS / sequences / (2 * seconds)))
+    return min(most, int(MASK_SECONDS / sequences / seconds))

@@ -84,7 +84,7 @@ class SamplingState:
         )
         digest = hashlib.sha256(f"{request.seed}/{choice}".encode()).digest()
         self._key = int.from_bytes(digest[:8], "little")
-        self._penalised = bool(
+        self.has_penalties = bool(
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         self._generated = 0
@@ -108,7 +108,7 @@ class SamplingState:
             started = time.thread_time()
             self._constraint.advance(token)
             self.mask_seconds = time.thread_time() - started
-        if self._penalised:
+        if self.has_penalties:
             self._counts[token] += 1
             self._update(token)
         if self._generated == self._request.params.min_tokens:
@@ -120,7 +120,7 @@ class SamplingState:
         if token in self._request.stop_tokens:
             return None
         other = copy.copy(self)
-        if self._edits and (self._penalised or self._request.params.min_tokens):
+        if self._edits and (self.has_penalties or self._request.params.min_tokens):
             other._edits = self._edits.copy()
             other._counts = self._counts.copy()
         if self._constraint:
@@ -182,6 +182,38 @@ def sample_batch(rows: list[SampleRow]) -> SampleBatch:
         edit_shifts=np.frombuffer(b"".join([each.shifts for each in edits]), np.float32),
         mask_rows=np.array([next(mask_numbers) if mask else -1 for mask in masks], np.int32),
         masks=np.frombuffer(b"".join(given), np.int32).reshape(len(given), -1 if given else 1),
+    )
+
+
+def look_ahead(batch: SampleBatch, rows: list[int], distances: list[int]) -> SampleBatch:
+    """How to sample the tokens that come so many positions after those of these rows.
+
+    Their noise is exact. Their penalties are as they are now, and only the next token has a mask.
+    """
+    chosen = np.array(rows)
+    ahead = np.array(distances, np.uint64)
+    keys = batch.key.view(np.uint64)[chosen, 0] + ahead * np.uint64(_POSITION_STEP)
+
+    old_starts = batch.edit_starts[chosen]
+    edit_counts = batch.edit_starts[chosen + 1] - old_starts
+    edit_starts = np.zeros(len(rows) + 1, np.int32)
+    edit_starts[1:] = edit_counts.cumsum()
+    edits = np.arange(edit_starts[-1]) + (old_starts - edit_starts[:-1]).repeat(edit_counts)
+
+    return SampleBatch(
+        forced=batch.forced[chosen],
+        logprobs=np.full(len(rows), -1, np.int32),
+        temperature=batch.temperature[chosen],
+        top_k=batch.top_k[chosen],
+        top_p=batch.top_p[chosen],
+        min_p=batch.min_p[chosen],
+        key=keys.view(np.int32).reshape(-1, 2),
+        edit_starts=edit_starts,
+        edit_tokens=batch.edit_tokens[edits],
+        edit_scales=batch.edit_scales[edits],
+        edit_shifts=batch.edit_shifts[edits],
+        mask_rows=np.where(ahead, np.int32(-1), batch.mask_rows[chosen]),
+        masks=batch.masks,
     )
 
 

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 
 
 class DraftToken(NamedTuple):
-    """A token that speculation proposes for a position."""
+    """A token that speculation proposes."""
 
-    position: int
     token: int
+    state_after: SamplingState
+    """The sequence takes this over if the token is accepted."""
 
 
 class Sequence:
@@ -35,8 +36,8 @@ class Sequence:
         self.in_flight: int | None = None
         """Set while the last token is a placeholder: its index among those being sampled."""
         self.sampling = SamplingState(request, choice)
-        self.draft_states: list[SamplingState] = []
-        """While a step is built, `tokens` may end in draft tokens. The states after each."""
+        self.drafts: list[DraftToken] = []
+        """While a step is built, `tokens` ends in these."""
 
         self.pages = array("i")
         self.computed = 0
@@ -92,33 +93,33 @@ class Sequence:
     def estimate_backlog(self) -> None:
         self.backlog = self.pending * self.job.unfinished
 
-    def sampling_after(self, position: int) -> SamplingState:
-        """The sampling state after the last committed token, or after a draft token."""
-        states = [self.sampling, *self.draft_states]
-        return states[position - len(self.tokens)]
+    @property
+    def latest_sampling(self) -> SamplingState:
+        """The sampling state after all of `tokens`, draft tokens included."""
+        return self.drafts[-1].state_after if self.drafts else self.sampling
 
     def add_draft(self, token: int) -> bool:
         """Append a draft token, unless nothing could follow it."""
-        state = self.sampling_after(len(self.tokens) - 1).after(token)
+        state = self.latest_sampling.after(token)
         if state is None:
             return False
         self.tokens.append(token)
-        self.draft_states.append(state)
+        self.drafts.append(DraftToken(token, state))
         return True
 
-    def truncate(self, length: int) -> None:
-        """Drop the draft tokens beyond so many tokens."""
-        dropped = len(self.tokens) - length
-        del self.draft_states[len(self.draft_states) - dropped :]
-        del self.tokens[length:]
+    def take_drafts(self) -> list[DraftToken]:
+        """Remove the draft tokens, once the step that verifies them is built."""
+        drafts = self.drafts
+        self.drafts = []
+        del self.tokens[len(self.tokens) - len(drafts) :]
+        return drafts
 
-    def accept_draft(self, draft: DraftToken) -> bool:
-        """Whether it is the token just committed, which is then computed and has a successor."""
-        if draft != (len(self.tokens) - 1, self.tokens[-1]):
-            return False
+    def accept_draft(self, draft: DraftToken, next_sample: int) -> None:
+        """The token just committed was this draft token: it is computed, and has a successor."""
+        self.sampling = draft.state_after
         self.computed += 1
         self.tokens.append(0)
-        return True
+        self.in_flight = next_sample
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """A digest of the salt, tokens and images up to the end of a page, which must be full."""
@@ -134,13 +135,20 @@ class Sequence:
             hashes.append(hashlib.sha256(content).digest())
         return hashes[index]
 
+    @property
+    def rope_shift(self) -> int:
+        """An output token's position for RoPE less its index, which differ under M-RoPE."""
+        of_prompt = self.request.positions
+        if of_prompt is None:
+            return 0
+        return int(of_prompt[:, -1].max() + 1 - of_prompt.shape[1])
+
     def positions(self, start: int, end: int) -> NDArray[np.int32]:
         """The M-RoPE positions, `[3, tokens]`, of a request that brings its own."""
         of_prompt = self.request.positions
         assert of_prompt is not None
         prompt_length = of_prompt.shape[1]
-        offset = of_prompt[:, -1].max() + 1 - prompt_length
-        of_output = np.arange(max(start, prompt_length), end, dtype=np.int32) + offset
+        of_output = np.arange(max(start, prompt_length), end, dtype=np.int32) + self.rope_shift
         return np.concatenate([of_prompt[:, start:end], np.tile(of_output, (3, 1))], axis=1)
 
 

@@ -1,14 +1,14 @@
-"""A step as plain data: all that an executor needs, with no reference to a sequence."""
+"""From the scheduler's chunks to a step, and to the plan of what is sampled from it."""
 
-from typing import NamedTuple, Protocol
+from array import array
 
 import numpy as np
-from attrs import frozen
+from attrs import Factory, define
 from numpy.typing import NDArray
 
-from xllm.backend import BatchLayout, SampleBatch
+from xllm.backend.graphs import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
 from xllm.engine.cache.tables import page_tables
-from xllm.engine.messages import Score
+from xllm.engine.commands import NamedRows, Sample, Sampling, Step
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
 from xllm.engine.sequence import DraftToken, Sequence
@@ -16,139 +16,145 @@ from xllm.engine.sequence import DraftToken, Sequence
 LOGIT_ROWS = 256
 """The most rows of logits that exist at one time."""
 
-
-class StepImages(NamedTuple):
-    rows: NDArray[np.intp]
-    features: NDArray[np.float32]
-
-
-@frozen(eq=False)
-class Step:
-    tokens: NDArray[np.int32]
-    layouts: list[BatchLayout]
-    """One for each cache group. They have the same `query_starts`."""
-    carried: NDArray[np.int32]
-    """`[2, count]`: rows whose token is still on the device, and its place among those last sampled."""
-    positions: NDArray[np.int32]
-    """For RoPE: `[1, rows]`, or `[3, rows]` if a sequence has positions of its own."""
-    images: StepImages | None
-
-
-class Sampling(NamedTuple):
-    rows: NDArray[np.int32]
-    """Of the step, in rising order."""
-    batch: SampleBatch
-
-
-class Results(NamedTuple):
-    """An entry for each sampled row."""
-
-    tokens: list[int]
-    scores: list[Score | None]
-    hidden: NDArray[np.float32] | None = None
-    """Of the rows that are pooled."""
-
-
-class Executor(Protocol):
-    """Work runs in the order of these calls, so a page may be given away while a step that reads it is queued."""
-
-    def forward(self, step: Step) -> None: ...
-
-    def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
-        """From the latest forward pass."""
-
-    def collect(self) -> Results:
-        """Wait for the latest sampling, and not for a forward pass queued since."""
+_MROPE_AXES = 3
 
 
 def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> Step:
-    query_starts, ends, carried = [0], [], []
-    for sequence, start, end in chunks:
-        query_starts.append(query_starts[-1] + end - start)
+    """The flat batch of these chunks, for the model or for a draft model with its own cache."""
+    tokens = array("i")
+    query_starts = [0]
+    ends = []
+    carried_rows = []
+    carried_indices = []
+    with_images = []
+
+    for chunk in chunks:
+        sequence, start, end = chunk
+        if sequence.request.images:
+            with_images.append((len(tokens), chunk))
+        tokens += sequence.tokens[start:end]
+        query_starts.append(len(tokens))
         ends.append(end)
         if sequence.in_flight is not None and end == len(sequence.tokens):
-            carried.append((query_starts[-1] - 1, sequence.in_flight))
-    tokens = np.frombuffer(
-        bytearray().join([each.tokens[start:end] for each, start, end in chunks]), np.int32
-    )
+            carried_rows.append(len(tokens) - 1)
+            carried_indices.append(sequence.in_flight)
+
     tables = page_tables([chunk.sequence for chunk in chunks], page_size, draft=draft)
     layouts = [group.layout(query_starts, ends) for group in tables]
-    visual = [
-        (first_row, chunk)
-        for first_row, chunk in zip(query_starts, chunks, strict=False)
-        if chunk.sequence.request.images
-    ]
-    return Step(
-        tokens,
-        layouts,
-        np.array(carried, np.int32).reshape(-1, 2).T.copy(),
-        *_visuals(visual, layouts[0]),
-    )
+
+    positions = layouts[0].positions
+    named = _image_inputs(with_images)
+    mrope_positions = _mrope_positions(with_images, positions)
+    if mrope_positions is not None:
+        positions = mrope_positions[0]  # outside images, the axes agree
+        if named:
+            named[MROPE_POSITIONS] = NamedRows(np.arange(len(tokens)), mrope_positions.T)
+
+    carried = np.array([carried_rows, carried_indices], np.int32)
+    return Step(np.frombuffer(tokens, np.int32), positions, layouts, carried, named)
 
 
-def _visuals(
-    chunks: list[tuple[int, Chunk]], layout: BatchLayout
-) -> tuple[NDArray[np.int32], StepImages | None]:
-    positions, rows, features = layout.positions[None], [], []
+def _image_inputs(chunks: list[tuple[int, Chunk]]) -> dict[str, NamedRows]:
+    """For the image tokens, if any, in these chunks. Each comes with its first row."""
+    rows = []
+    features = []
     for first_row, (sequence, start, end) in chunks:
-        if sequence.request.positions is not None:
-            positions = positions if len(positions) == 3 else positions.repeat(3, axis=0)
-            positions[:, first_row : first_row + end - start] = sequence.positions(start, end)
         for image in sequence.request.images:
-            if len(own := image.rows[part := image.within(start, end)]):
-                rows.append(own + (first_row - start))
+            part = image.within(start, end)
+            if part.start < part.stop:
+                rows.append(image.rows[part] + (first_row - start))
                 features.append(image.features[part])
-    return positions, StepImages(np.concatenate(rows), np.concatenate(features)) if rows else None
+    if not rows:
+        return {}
+
+    image_rows = np.concatenate(rows)
+    count = len(image_rows)
+    return {
+        IMAGE_MASK: NamedRows(image_rows, np.ones((count, 1), np.int32)),
+        IMAGE_FEATURES: NamedRows(image_rows, np.concatenate(features).reshape(count, -1)),
+    }
 
 
-class SamplePlan(NamedTuple):
+def _mrope_positions(
+    chunks: list[tuple[int, Chunk]], plain: NDArray[np.int32]
+) -> NDArray[np.int32] | None:
+    """`[axes, rows]`, if any of these chunks has positions of its own."""
+    positions = None
+    for first_row, (sequence, start, end) in chunks:
+        if sequence.request.positions is None:
+            continue
+        if positions is None:
+            positions = np.tile(plain, (_MROPE_AXES, 1))
+        positions[:, first_row : first_row + end - start] = sequence.positions(start, end)
+    return positions
+
+
+@define
+class SamplePlan:
     """What is read from a step, and for whom."""
 
-    samplings: list[Sampling]
-    sampled_for: list[tuple[Sequence, DraftToken | None]]
-    """With the guess that must stand for the sample to count."""
-    pooled_rows: list[int]
-    pooled_for: list[tuple[Sequence, int]]
-    """With how many of the rows are each one's."""
+    rows: list[int] = Factory(list)
+    """The step's rows that are sampled. `samples` and `sampled_for` have an entry for each."""
+    samples: list[SampleRow] = Factory(list)
+    sampled_for: list[Sequence] = Factory(list)
+    drafts: dict[int, DraftToken] = Factory(dict)
+    """By the index of the sample that verifies it. The next sample counts if it is accepted."""
+    pooled_rows: list[int] = Factory(list)
+    pooled_for: list[tuple[Sequence, int]] = Factory(list)
+    """With how many of the pooled rows are each one's."""
+
+    def command(self) -> Sample:
+        samplings = []
+        for first in range(0, len(self.rows), LOGIT_ROWS):
+            part = slice(first, first + LOGIT_ROWS)
+            rows = np.array(self.rows[part], np.int32)
+            samplings.append(Sampling(rows, sample_batch(self.samples[part])))
+        return Sample(samplings, self.pooled_rows)
+
+    def add(self, sequence: Sequence, row: int, sample: SampleRow) -> None:
+        self.rows.append(row)
+        self.samples.append(sample)
+        self.sampled_for.append(sequence)
 
 
 def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
-    """Sequences that get a new token are given a placeholder for it, in the place of their guesses."""
-    rows: list[int] = []
-    samples: list[SampleRow] = []
-    sample_plan, first_row = SamplePlan([], [], [], []), 0
+    """A sequence that gets a token is given a placeholder for it, and its draft tokens go."""
+    plan = SamplePlan()
+    rows = 0
     for sequence, start, end in chunks:
-        tokens, known, guessed = sequence.tokens, end - len(sequence.draft_states), None
-        if known < end:
-            guessed = zip(
-                map(DraftToken, range(known, end), tokens[known:]),
-                sequence.draft_states[:],
-                strict=True,
-            )
-            sequence.truncate(known)
-        needed = range(known if sequence.finished else sequence.first_needed, known)
-        if sequence.request.pooling and needed:
-            sample_plan.pooled_rows.extend(first_row + position - start for position in needed)
-            sample_plan.pooled_for.append((sequence, len(needed)))
-            needed = range(0)
-        for position in needed:
-            if position + 1 < len(tokens):
-                samples.append(
-                    SampleRow(tokens[position + 1], sequence.request.params.prompt_logprobs or 0)
-                )
-            else:
-                samples.append(sequence.sampling.row())
-                sequence.in_flight = len(rows)
-                tokens.append(0)
-            rows.append(first_row + position - start)
-            sample_plan.sampled_for.append((sequence, None))
-        for guess, state in guessed or ():
-            samples.append(state.row())
-            rows.append(first_row + guess.position - start)
-            sample_plan.sampled_for.append((sequence, guess))
-        first_row += end - start
-    parts = (slice(i, i + LOGIT_ROWS) for i in range(0, len(rows), LOGIT_ROWS))
-    sample_plan.samplings.extend(
-        Sampling(np.array(rows[part], np.int32), sample_batch(samples[part])) for part in parts
-    )
-    return sample_plan
+        rows += end - start
+        if sequence.finished:
+            continue
+        if sequence.request.pooling:
+            _plan_pooling(plan, sequence, end, rows)
+            continue
+        if sequence.prompt_scores is not None:
+            _plan_prompt_scores(plan, sequence, end, rows)
+        if end < len(sequence.tokens):
+            continue
+
+        drafts = sequence.take_drafts() if sequence.drafts else ()
+        row = rows - 1 - len(drafts)
+        sequence.in_flight = len(plan.rows)
+        sequence.tokens.append(0)
+        plan.add(sequence, row, sequence.sampling.row())
+        for draft in drafts:
+            row += 1
+            plan.drafts[len(plan.rows) - 1] = draft
+            plan.add(sequence, row, draft.state_after.row())
+    return plan
+
+
+def _plan_pooling(plan: SamplePlan, sequence: Sequence, end: int, end_row: int) -> None:
+    count = end - sequence.first_needed
+    if count > 0:
+        plan.pooled_rows.extend(range(end_row - count, end_row))
+        plan.pooled_for.append((sequence, count))
+
+
+def _plan_prompt_scores(plan: SamplePlan, sequence: Sequence, end: int, end_row: int) -> None:
+    """A prompt token is scored in the row of the token before it."""
+    top = sequence.request.params.prompt_logprobs or 0
+    for position in range(sequence.first_needed, min(end, len(sequence.tokens) - 1)):
+        sample = SampleRow(forced=sequence.tokens[position + 1], logprobs=top)
+        plan.add(sequence, end_row - (end - position), sample)

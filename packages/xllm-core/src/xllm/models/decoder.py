@@ -8,6 +8,7 @@ from attrs import evolve
 from torch import Tensor, nn
 
 from xllm.backend import Rope, StepInputs, StepOutputs
+from xllm.backend.graphs import IMAGE_MASK, MROPE_POSITIONS
 from xllm.backend.ops.mrope import AXES, MropeSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm.errors import CheckpointError
@@ -16,7 +17,7 @@ from xllm.models.kv_cache import KVCache
 from xllm.models.layers.context import Context
 from xllm.models.layers.images import ImageMerger
 from xllm.models.layers.norm import rms_norm
-from xllm.models.model import IMAGE_MASK, MROPE_POSITIONS, NamedInput
+from xllm.models.model import NamedInput
 from xllm.models.rope import rope_table
 from xllm.models.sharding import Shard
 from xllm.models.spec import CacheSpec, Design, ImageSpec, LayerSpec, RotarySpec

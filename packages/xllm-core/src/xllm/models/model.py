@@ -9,14 +9,6 @@ from torch import Tensor
 from xllm.backend import StepInputs, StepOutputs
 from xllm.models.kv_cache import KVCache
 
-IMAGE_MASK = "image_mask"
-"""1 in the row of an image token, and otherwise 0."""
-IMAGE_FEATURES = "image_features"
-"""Comes with the mask: an image token's embedding, then its DeepStack features. Other rows may
-hold anything."""
-MROPE_POSITIONS = "mrope_positions"
-"""A token's position in time, in rows and in columns."""
-
 
 class NamedInput(NamedTuple):
     """An array `[rows, width]` that a step may carry in `StepInputs.named`."""

@@ -8,37 +8,48 @@ import torch
 from attrs import define, evolve, field
 from torch import Tensor
 
-from xllm.backend import (
-    Attention,
-    BatchLayout,
-    Bucket,
-    Graphs,
-    StepFunction,
-    StepInputs,
-    StepOutputs,
-)
+from xllm.backend import Attention, BatchLayout, Bucket, Graphs, StepFunction, StepInputs
+from xllm.backend.accelerator import power_above
 from xllm.backend.graphs import GroupPlans
 from xllm.config import EngineConfig
 from xllm.console import log
+from xllm.engine.commands import Step
 from xllm.engine.stats import DeviceStats
-from xllm.engine.step import Step
 from xllm.errors import describe
-from xllm.models.model import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
+from xllm.models.model import Model
 from xllm.worker.stream import CheckedStream
 
 CaptureVerdict = Callable[[str | None], str | None]
 """From why a capture has failed here, if it has, to why its graph may not be used, if at all."""
 
 
+class _GraphKey(NamedTuple):
+    """What the steps that one graph serves have in common."""
+
+    buckets: tuple[Bucket, ...]
+    """One for each cache group."""
+    names: tuple[str, ...]
+    """Of their named inputs."""
+
+
+class _Buffers(NamedTuple):
+    """The device memory that a step's inputs go to."""
+
+    tokens_and_positions: Tensor
+    named: dict[str, Tensor]
+
+
 class _Graph(NamedTuple):
-    buffers: Tensor
-    """Its tokens and its positions."""
+    key: _GraphKey
+    buffers: _Buffers
     replay: StepFunction
 
 
 @define(kw_only=True)
 class GraphRunner:
-    model: StepFunction
+    """Runs a model's steps, and captures a graph the first time that it meets a bucket."""
+
+    model: Model
     attentions: list[Attention]
     """One for each cache group."""
     caches: list[Any]
@@ -46,56 +57,65 @@ class GraphRunner:
     graphs: Graphs | None
     stream: CheckedStream
     device: torch.device
-    activation_dtype: torch.dtype
     config: EngineConfig
     page_size: int
     stats: DeviceStats
     capture_verdict: CaptureVerdict
-    _captured: dict[tuple[Bucket, ...], _Graph | None] = field(factory=dict, init=False)
+    _captured: dict[_GraphKey, _Graph | None] = field(factory=dict, init=False)
     """`None` where capture has failed, which is not tried again."""
-    _sampled: list[Tensor] = field(init=False)
-    """The tokens last sampled, on the device."""
+    _shared_buffers: dict[str, Tensor] = field(factory=dict, init=False)
+    """One for each named input. They can be large, so graphs take their leading rows."""
 
     def __call__(self, step: Step, sampled: list[Tensor]) -> Tensor:
-        """The hidden state of each row. More rows may follow, which mean nothing."""
-        self._sampled = sampled
-        outputs = self._replay(step)
-        if isinstance(outputs, str):
-            self.stats.eager_steps[outputs] += 1
-            outputs = self.model(self._inputs(step, self._buffers(len(step.tokens)), None))
-        hidden, self.caches[:] = outputs
-        return hidden
+        """The hidden state of each row. More rows may follow, which mean nothing.
+
+        `sampled` is the latest sample's tokens, which are still on the device.
+        """
+        graph = self._graph_for(step, sampled)
+        if isinstance(graph, _Graph):
+            self.stats.graph_replays += 1
+            outputs = graph.replay(self._inputs(step, sampled, graph.buffers, graph.key))
+        else:
+            self.stats.eager_steps[graph] += 1
+            buffers = self._buffers(step, len(step.tokens), self._new_buffer)
+            outputs = self.model(self._inputs(step, sampled, buffers, None))
+
+        self.caches[:] = outputs.caches
+        return outputs.hidden
 
     def free_graphs(self) -> None:
         self._captured.clear()
+        self._shared_buffers.clear()
 
-    def _replay(self, step: Step) -> StepOutputs | str:
-        """The outputs, or the reason to run eagerly."""
+    def _graph_for(self, step: Step, sampled: list[Tensor]) -> _Graph | str:
+        """The graph, or the reason to run eagerly."""
+        graphs = self.graphs
         if not self.config.enable_graph:
             return "disabled"
-        if self.graphs is None:
+        if graphs is None:
             return "unsupported"
-        if step.images:
+        if step.named and not getattr(graphs, "takes_named_inputs", False):
             return "images"
         if len(step.tokens) > self.config.max_tokens_for_graph_mode > 0:
             return "too_many_tokens"
-        buckets = tuple(filter(None, map(self.graphs.bucket, step.layouts)))
-        if len(buckets) < len(step.layouts) or len({each.tokens for each in buckets}) > 1:
-            return "no_bucket"
-        if buckets not in self._captured:
-            self._captured[buckets] = self._capture(self.graphs, step, buckets)
-        graph = self._captured[buckets]
-        if graph is None:
-            return "capture_failed"
-        self.stats.graph_replays += 1
-        return graph.replay(self._inputs(step, graph.buffers, buckets))
 
-    def _capture(self, graphs: Graphs, step: Step, buckets: tuple[Bucket, ...]) -> _Graph | None:
-        bucket = buckets[0]
+        buckets = tuple(filter(None, map(graphs.bucket, step.layouts)))
+        if len(buckets) < len(step.layouts) or len({bucket.tokens for bucket in buckets}) > 1:
+            return "no_bucket"
+
+        key = _GraphKey(buckets, tuple(step.named))
+        if key not in self._captured:
+            self._captured[key] = self._capture(graphs, step, sampled, key)
+        return self._captured[key] or "capture_failed"
+
+    def _capture(
+        self, graphs: Graphs, step: Step, sampled: list[Tensor], key: _GraphKey
+    ) -> _Graph | None:
+        bucket = key.buckets[0]
         failure = None
         try:
-            buffers = self._buffers(bucket.tokens)
-            replay = graphs.capture(self.model, self._inputs(step, buffers, buckets), bucket)
+            buffers = self._buffers(step, bucket.tokens, self._shared_buffer)
+            replay = graphs.capture(self.model, self._inputs(step, sampled, buffers, key), bucket)
         except Exception as error:
             failure = describe(error)
 
@@ -105,61 +125,74 @@ class GraphRunner:
             )
             return None
         self.stats.graph_captures += 1
-        return _Graph(buffers, replay)
+        return _Graph(key, buffers, replay)
 
-    def _buffers(self, rows: int) -> Tensor:
-        return torch.empty(2, rows, dtype=torch.int32, device=self.device)
+    def _buffers(self, step: Step, rows: int, make: Callable[[str, int], Tensor]) -> _Buffers:
+        return _Buffers(
+            tokens_and_positions=torch.empty(2, rows, dtype=torch.int32, device=self.device),
+            named={name: make(name, rows) for name in step.named},
+        )
+
+    def _new_buffer(self, name: str, rows: int) -> Tensor:
+        width, dtype = self.model.named_inputs[name]
+        return torch.empty(rows, width, dtype=dtype, device=self.device)
+
+    def _shared_buffer(self, name: str, rows: int) -> Tensor:
+        """Only a prompt that is not chunked can outgrow it. Older graphs then keep the old one."""
+        shared = self._shared_buffers.get(name)
+        if shared is None or len(shared) < rows:
+            budget = self.config.max_tokens_per_batch or rows
+            usual = min(budget, self.config.max_tokens_for_graph_mode or budget)
+            shared = self._new_buffer(name, power_above(max(rows, usual)))
+            self._shared_buffers[name] = shared
+        return shared[:rows]
 
     def _inputs(
-        self, step: Step, buffers: Tensor, buckets: tuple[Bucket, ...] | None
+        self, step: Step, sampled: list[Tensor], buffers: _Buffers, key: _GraphKey | None
     ) -> StepInputs:
-        """Padding rows are written anew on every step, so none keeps the slot of an earlier one."""
-        live, rows = len(step.tokens), buffers.shape[1]
+        """Fill the buffers. Padding is written each time, so nothing stays of an earlier step."""
+        live = len(step.tokens)
+        rows = buffers.tokens_and_positions.shape[1]
         values = np.zeros((2, rows), np.int32)
-        values[:, :live] = step.tokens, step.positions[0]
-        plans = tuple(
-            attention.plan(self._padded(layout, rows), buckets[group] if buckets else None)
-            for group, (attention, layout) in enumerate(
-                zip(self.attentions, step.layouts, strict=True)
-            )
-        )
-        tokens, positions = self.stream.upload(buffers, values).unbind()
+        values[0, :live] = step.tokens
+        values[1, :live] = step.positions
+        self.stream.upload(buffers.tokens_and_positions, torch.from_numpy(values))
+
+        tokens, positions = buffers.tokens_and_positions.unbind()
         if step.carried.size:
-            rows_carried, places = self.stream.place(
-                torch.from_numpy(step.carried).long(), self.device
-            )
-            sampled = torch.cat(self._sampled) if len(self._sampled) > 1 else self._sampled[0]
-            tokens.index_copy_(0, rows_carried, sampled.index_select(0, places).clamp_(min=0).int())
-        return StepInputs(
-            tokens,
-            positions,
-            plans[0] if len(plans) == 1 else GroupPlans(plans),
-            self.caches,
-            live,
-            self._named(step),
-        )
+            self._carry(step, sampled, tokens)
+
+        for name, buffer in buffers.named.items():
+            given_rows, given_values = map(torch.from_numpy, step.named[name])
+            whole = torch.zeros(buffer.shape, dtype=buffer.dtype)
+            whole[given_rows] = given_values.to(buffer.dtype)
+            self.stream.upload(buffer, whole)
+
+        plan = self._plan(step, rows, key)
+        return StepInputs(tokens, positions, plan, self.caches, live, buffers.named)
+
+    def _carry(self, step: Step, sampled: list[Tensor], tokens: Tensor) -> None:
+        """Copy tokens that the host has not seen yet into their rows."""
+        rows, indices = self.stream.to_device(torch.from_numpy(step.carried).long(), self.device)
+        source = torch.cat(sampled) if len(sampled) > 1 else sampled[0]
+        carried = source.index_select(0, indices).clamp_(min=0)  # a failed row has -1
+        tokens.index_copy_(0, rows, carried.int())
+
+    def _plan(self, step: Step, rows: int, key: _GraphKey | None) -> Any:
+        plans = []
+        for group, layout in enumerate(step.layouts):
+            bucket = key.buckets[group] if key else None
+            plans.append(self.attentions[group].plan(self._padded(layout, rows), bucket))
+        return plans[0] if len(plans) == 1 else GroupPlans(tuple(plans))
 
     def _padded(self, layout: BatchLayout, rows: int) -> BatchLayout:
+        """With padding rows, whose slots are in the scratch page."""
         padding = rows - len(layout.slots)
         if not padding:
             return layout
-        scratch = np.arange(padding, dtype=np.int32) % self.page_size
+        scratch_slots = np.arange(padding, dtype=np.int32) % self.page_size
         return evolve(
             layout,
-            positions=np.pad(layout.positions, (0, padding)),
-            slots=np.concatenate([layout.slots, scratch]),
+            positions=np.concatenate([layout.positions, np.zeros(padding, np.int32)]),
+            slots=np.concatenate([layout.slots, scratch_slots]),
         )
-
-    def _named(self, step: Step) -> dict[str, Tensor]:
-        if step.images is None:
-            return {}
-        rows, features = map(torch.from_numpy, step.images)
-        mask = torch.zeros(len(step.tokens), 1, dtype=torch.int32)
-        mask[rows] = 1
-        spread = torch.empty(len(mask), features[0].numel(), dtype=self.activation_dtype)
-        spread[rows] = features.flatten(1).to(self.activation_dtype)
-
-        named = {IMAGE_MASK: mask, IMAGE_FEATURES: spread}
-        if len(step.positions) > 1:
-            named[MROPE_POSITIONS] = torch.from_numpy(step.positions).T.contiguous()
-        return {name: self.stream.place(values, self.device) for name, values in named.items()}

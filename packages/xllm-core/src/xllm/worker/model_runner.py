@@ -1,6 +1,7 @@
-"""The executor that runs steps on a device in this process."""
+"""A model on a device: its forward pass, its head and the sampler."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,71 +11,105 @@ from torch import Tensor
 
 from xllm.backend import Linear, SampleBatch, Sampled, Sampler
 from xllm.backend.accelerator import power_above
+from xllm.engine.commands import Results, Sampling, Step
 from xllm.engine.messages import Score
 from xllm.engine.sampling import padded
-from xllm.engine.step import Results, Sampling, Step
 from xllm.worker.graph_runner import GraphRunner
 from xllm.worker.stream import CheckedStream, Fetch
+
+_LEAST_STATIC_ROWS = 8
+
+
+class _Uncollected(NamedTuple):
+    """A call of `sample` whose results are on their way to the host."""
+
+    samplings: list[Sampling]
+    pooled_rows: int
+    fetch: Fetch
 
 
 @define
 class ModelRunner:
+    """The `Runner` of a model that is loaded in this process."""
+
     model: GraphRunner
     head: Linear
     sampler: Sampler
     stream: CheckedStream
     static_shapes: bool
     _hidden: Tensor = field(init=False)
-    _tokens: list[Tensor] = field(init=False, factory=list)
-    _pending: tuple[list[Sampling], int, Fetch] = field(init=False)
+    _sampled_tokens: list[Tensor] = field(init=False, factory=list)
+    """Of the latest `sample`, on the device."""
+    _uncollected: list[_Uncollected] = field(init=False, factory=list)
 
     def forward(self, step: Step) -> None:
         with self.stream.scope():
-            self._hidden = self.model(step, self._tokens)
+            self._hidden = self.model(step, self._sampled_tokens)
 
     def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
         with self.stream.scope():
-            wanted = (
-                [self._rows(np.array(pooled_rows, np.int32)).clone()] if pooled_rows else []
-            )  # outlives a replay
-            self._tokens = []
-            for rows, batch in samplings:
-                logits = self.head(self._rows(rows))
-                sampled = self.sampler(
-                    logits, batch if len(logits) == len(rows) else padded(batch, len(logits))
-                )
-                self._tokens.append(sampled.tokens)
-                wanted += sampled if batch.most_logprobs >= 0 else sampled[:1]
-            self._pending = samplings, len(pooled_rows), self.stream.start_fetch(*wanted)
+            wanted = []
+            if pooled_rows:
+                hidden = self._hidden_rows(np.array(pooled_rows, np.int32))
+                wanted.append(hidden.clone())  # the next replay overwrites the original
+
+            self._sampled_tokens = []
+            for sampling in samplings:
+                sampled = self._draw(sampling)
+                self._sampled_tokens.append(sampled.tokens)
+                wanted += sampled if sampling.batch.most_logprobs >= 0 else [sampled.tokens]
+
+            fetch = self.stream.start_fetch(*wanted)
+            self._uncollected.append(_Uncollected(samplings, len(pooled_rows), fetch))
 
     def collect(self) -> Results:
-        samplings, pooled, fetch = self._pending
-        fetched = iter(self.stream.finish(fetch))
-        results = Results([], [], next(fetched)[:pooled].float().numpy() if pooled else None)
-        for rows, batch in samplings:
-            tokens = next(fetched).tolist()[: len(rows)]
-            results.tokens.extend(tokens)
-            results.scores.extend(
-                [None] * len(rows) if batch.most_logprobs < 0 else _scores(batch, tokens, fetched)
-            )
+        uncollected = self._uncollected
+        self._uncollected = []
+        fetched = iter(self.stream.finish(*[each.fetch for each in uncollected]))
+
+        results = Results()
+        for samplings, pooled_rows, _ in uncollected:
+            if pooled_rows:
+                results.hidden = next(fetched)[:pooled_rows].float().numpy()
+            for rows, batch in samplings:
+                tokens = next(fetched).tolist()[: len(rows)]
+                results.tokens += tokens
+                results.scores += _read_scores(batch, tokens, fetched)
         return results
 
-    def _rows(self, rows: NDArray[np.int32]) -> Tensor:
-        first, last, count = int(rows[0]), int(rows[-1]), len(rows)
+    def _draw(self, sampling: Sampling) -> Sampled:
+        logits = self.head(self._hidden_rows(sampling.rows))
+        batch = sampling.batch
+        if len(logits) > len(sampling.rows):
+            batch = padded(batch, len(logits))
+        return self.sampler(logits, batch)
+
+    def _hidden_rows(self, rows: NDArray[np.int32]) -> Tensor:
+        """With static shapes, more rows follow."""
+        first = int(rows[0])
+        end = int(rows[-1]) + 1
         if self.static_shapes:
-            rows = np.resize(rows, power_above(count, least=8))
-        elif last - first + 1 == count:
-            return self._hidden[first : last + 1]
-        return self._hidden.index_select(
-            0, self.stream.place(torch.from_numpy(rows), self.model.device)
-        )
+            rows = np.resize(rows, power_above(len(rows), least=_LEAST_STATIC_ROWS))
+        elif end - first == len(rows):
+            return self._hidden[first:end]
+
+        indices = self.stream.to_device(torch.from_numpy(rows), self.model.device)
+        return self._hidden.index_select(0, indices)
 
 
-def _scores(batch: SampleBatch, tokens: list[int], fetched: Iterator[Tensor]) -> list[Score | None]:
-    columns = [next(fetched).tolist() for _ in Sampled._fields[1:]]
-    return [
-        Score(token, logprob, list(zip(ids[:top], values[:top], strict=True))) if top >= 0 else None
-        for top, token, logprob, ids, values in zip(
-            batch.logprobs.tolist(), tokens, *columns, strict=False
-        )
-    ]
+def _read_scores(
+    batch: SampleBatch, tokens: list[int], fetched: Iterator[Tensor]
+) -> list[Score | None]:
+    """If the batch asks for any, the other fields of its `Sampled` are next in `fetched`."""
+    scores: list[Score | None] = [None] * len(tokens)
+    if batch.most_logprobs < 0:
+        return scores
+
+    logprobs = next(fetched).tolist()
+    top_tokens = next(fetched).tolist()
+    top_logprobs = next(fetched).tolist()
+    for row, count in enumerate(batch.logprobs.tolist()):
+        if count >= 0:
+            top = zip(top_tokens[row][:count], top_logprobs[row][:count], strict=True)
+            scores[row] = Score(tokens[row], logprobs[row], list(top))
+    return scores

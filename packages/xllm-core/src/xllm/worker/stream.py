@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import Stream
@@ -15,6 +13,8 @@ from xllm.errors import DeviceError, describe
 
 
 class Fetch(NamedTuple):
+    """Copies to the host that are complete once the event has happened."""
+
     copies: list[Tensor]
     event: object
 
@@ -23,18 +23,18 @@ class CheckedStream:
     """A backend's stream, whose status is always checked and whose waits are timed."""
 
     def __init__(self, stream: Stream, stats: DeviceStats) -> None:
-        self._stream, self._stats = stream, stats
+        self._stream = stream
+        self._stats = stats
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         with torch.no_grad(), self._stream.scope():
             yield
 
-    def upload(self, buffer: Tensor, values: NDArray[np.int32]) -> Tensor:
-        self._stream.upload(buffer, torch.from_numpy(values))
-        return buffer
+    def upload(self, buffer: Tensor, values: Tensor) -> None:
+        self._stream.upload(buffer, values)
 
-    def place(self, values: Tensor, device: torch.device) -> Tensor:
+    def to_device(self, values: Tensor, device: torch.device) -> Tensor:
         """A copy of host values on the device."""
         buffer = torch.empty(values.shape, dtype=values.dtype, device=device)
         self._stream.upload(buffer, values)
@@ -48,11 +48,12 @@ class CheckedStream:
         copies = [self._stream.download(value) for value in values]
         return Fetch(copies, self._stream.record(*copies))
 
-    def finish(self, fetch: Fetch) -> list[Tensor]:
-        status = self._stream.synchronize(fetch.event)
+    def finish(self, *fetches: Fetch) -> list[Tensor]:
+        """Wait for the last of these, and return the values of all."""
+        status = self._stream.synchronize(fetches[-1].event)
         self._stats.stream_waits += 1
         self._stats.stream_wait_seconds += status.seconds
         if status.error is not None:
             self._stats.stream_errors += 1
             raise DeviceError(f"the device reported {describe(status.error)}") from status.error
-        return list(map(self._stream.read, fetch.copies))
+        return [self._stream.read(copy) for fetch in fetches for copy in fetch.copies]

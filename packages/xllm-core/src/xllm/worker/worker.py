@@ -100,7 +100,6 @@ def load_worker(
             graphs=graphs,
             stream=stream,
             device=backend.target.device,
-            activation_dtype=backend.target.activation_dtype,
             config=config,
             page_size=cast(int, config.block_size),
             stats=stats,

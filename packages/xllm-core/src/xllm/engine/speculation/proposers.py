@@ -1,158 +1,180 @@
-"""The ways to guess tokens."""
+"""The sources of draft tokens: prompt lookup, and a draft model."""
 
-from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from attrs import frozen
 
+from xllm.engine.cache.tables import page_tables
+from xllm.engine.commands import Draft, DraftSequence, Executor, Forward
 from xllm.engine.sampling import sample_batch
 from xllm.engine.scheduler import Chunk, Policy
 from xllm.engine.sequence import Sequence
-from xllm.engine.step import Executor, Sampling, build_step
+from xllm.engine.speculation.lookup import find_repeat
+from xllm.engine.step import build_step
 
+MAX_HINTS = 2
+"""The tokens from prompt lookup that a draft model itself verifies in one round."""
+
+_UNLIMITED = 64
+
+# A draft model with its own cache reads so many tokens for each one left to generate, plus a few.
 _BACKLOG_PER_TOKEN = 4
-_HINTS = 2
+_FREE_BACKLOG = 64
 
 
 class Offer(NamedTuple):
-    """How often guesses stand is measured for each kind of offer on its own."""
+    """What a proposer can draft for one sequence."""
 
-    most: int
+    tokens: int
+    """At most so many."""
     chance: float
-    """That a guess stands, until that has been measured."""
+    """The expected acceptance rate. The real one is measured for each value of this."""
+    source: int = 0
+    """For prompt lookup: the index of the first token to copy."""
 
 
 class Cost(NamedTuple):
-    """Of a round of guesses, as shares of a step of the model. Measurements correct it."""
+    """Of drafting one token, as shares of a step of the model. Measurements correct it."""
 
     reading: float
     arithmetic: float
 
 
 class Proposer(Protocol):
+    """A source of draft tokens."""
+
     @property
     def cost(self) -> Cost: ...
 
     def offer(self, sequence: Sequence) -> Offer | None:
         """This must be cheap."""
 
-    def propose(self, counts: dict[Sequence, int]) -> None:
-        """Make up to so many calls of `Sequence.add_draft` on each. Their pages have room for that."""
+    def propose(self, offers: dict[Sequence, Offer]) -> None:
+        """Fulfil offers, which may have been cut, by `Sequence.add_draft`. The pages are there."""
 
 
-_MATCHES = {
+_LOOKUP_OFFERS = {
     1: Offer(1, 0.15),
     2: Offer(2, 0.3),
     3: Offer(3, 0.45),
     5: Offer(5, 0.6),
-    8: Offer(64, 0.8),
+    8: Offer(_UNLIMITED, 0.8),
 }
-"""By how many tokens repeat."""
+"""By the length of the repeat."""
 
 
 class PromptLookup:
-    """Where the last few tokens have come up before, it guesses that the same will follow."""
+    """Drafts what followed the last few tokens when they came up before (n-gram speculation)."""
 
     cost = Cost(0.005, 0.005)
 
     def offer(self, sequence: Sequence) -> Offer | None:
-        return self._match(sequence)[1]
+        repeat = find_repeat(sequence.tokens[: sequence.committed])
+        if repeat is None:
+            return None
+        return _LOOKUP_OFFERS[repeat.length]._replace(source=repeat.end)
 
-    def propose(self, counts: dict[Sequence, int]) -> None:
-        for sequence, count in counts.items():
-            start, offer = self._match(sequence)
-            for place in range(start, start + min(count, offer.most if offer else 0)):
-                if not sequence.add_draft(sequence.tokens[place]):
+    def propose(self, offers: dict[Sequence, Offer]) -> None:
+        for sequence, offer in offers.items():
+            # One by one, since the copy may run on into the draft tokens themselves.
+            for index in range(offer.source, offer.source + offer.tokens):
+                if not sequence.add_draft(sequence.tokens[index]):
                     break
 
-    def _match(self, sequence: Sequence) -> tuple[int, Offer | None]:
-        """With where the continuation of the longest and latest match starts."""
-        size, text = sequence.tokens.itemsize, sequence.tokens[: sequence.committed].tobytes()
-        best, end = None, len(text) - size
-        for length, offer in _MATCHES.items():
-            found = text.rfind(tail := text[-length * size :], 0, end)
-            while found > 0 and found % size:  # across two tokens
-                found = text.rfind(tail, 0, found + len(tail) - 1)
-            if found < 0:
-                break
-            best, end = offer, found + len(tail)
-        return end // size, best
 
-
-@frozen
+@frozen(kw_only=True)
 class DraftModel:
-    """A cheaper model, which samples with the same noise, so that the two agree as often as they can."""
+    """A cheaper model. It samples with the model's noise, so the two agree as often as they can."""
 
     executor: Executor
     policy: Policy
     vocab_size: int
     shares_cache: bool
-    """A copy of the model reads the model's keys and values. Another keeps its own, under the same page numbers."""
+    """A quantized copy reads the model's KV cache. Another model keeps its own."""
+    synchronous: bool
+    """As in `Draft`."""
     chance: float
     cost: Cost
 
     def offer(self, sequence: Sequence) -> Offer | None:
-        """A model with its own cache reads a sequence only when it is first asked, and only if that can pay."""
-        left = sequence.max_length - len(sequence.tokens)
-        pays = (
-            sequence.computed - sequence.draft_computed <= _BACKLOG_PER_TOKEN * left + 64
-            and not sequence.request.images
-        )
-        return Offer(64, self.chance) if self.shares_cache or pays else None
+        if self.shares_cache or self._is_worth_reading(sequence):
+            return Offer(_UNLIMITED, self.chance)
+        return None
 
-    def propose(self, counts: dict[Sequence, int]) -> None:
-        """A lone sequence leaves the draft arithmetic to spare, so there it speculates too, on any hint from lookup."""
-        most = self.policy.max_tokens // len(counts) - _HINTS
-        starts = {sequence: self._catch_up(sequence, most) for sequence in counts}
-        while starts:
-            settled = {sequence: len(sequence.tokens) for sequence in starts}
-            if len(counts) == 1:
-                [(lone, count)] = counts.items()
-                PromptLookup().propose({lone: min(count - len(lone.draft_states) - 1, _HINTS)})
-            tokens, starts = iter(self._sample(starts, settled)), {}
-            for sequence, length in settled.items():
-                own = list(islice(tokens, len(sequence.tokens) - length + 1))
-                agreed = next(
-                    (i for i, hint in enumerate(sequence.tokens[length:]) if hint != own[i]),
-                    len(own) - 1,
+    def propose(self, offers: dict[Sequence, Offer]) -> None:
+        """This takes one command, unless sampling has to see each draft token."""
+        rows_each = max(self.policy.max_tokens // len(offers) - MAX_HINTS, 1)
+        pending = {sequence: self._catch_up(sequence, rows_each) for sequence in offers}
+        stepwise = any(map(self._must_see_tokens, offers))
+
+        while pending:
+            wanted = {each: offers[each].tokens - len(each.drafts) for each in pending}
+            sequences = sorted(pending, key=wanted.__getitem__, reverse=True)
+            self.executor.submit(
+                Draft(
+                    sequences=[self._describe(s, pending, wanted[s]) for s in sequences],
+                    tables=page_tables(
+                        sequences, self.policy.page_size, draft=not self.shares_cache
+                    ),
+                    batch=sample_batch([each.latest_sampling.row() for each in sequences]),
+                    rounds=1 if stepwise else max(wanted.values()),
+                    synchronous=self.synchronous,
                 )
-                sequence.truncate(length + agreed)
-                if (
-                    own[agreed] >= 0
-                    and sequence.add_draft(own[agreed])
-                    and len(sequence.draft_states) < counts[sequence]
-                ):
-                    starts[sequence] = length + agreed
+            )
+            drafts = self.executor.collect().drafts  # blocks until the last round has sampled
 
-    def _sample(self, starts: dict[Sequence, int], settled: dict[Sequence, int]) -> list[int]:
-        """Compute each sequence from its start, and sample after its last settled token and after each hint."""
-        self._forward(
-            [Chunk(sequence, start, len(sequence.tokens)) for sequence, start in starts.items()]
-        )
-        rows, samples, first_row = [], [], 0
-        for sequence, start in starts.items():
-            for position in range(settled[sequence] - 1, len(sequence.tokens)):
-                rows.append(first_row + position - start)
-                samples.append(sequence.sampling_after(position).row())
-            first_row += len(sequence.tokens) - start
-        self.executor.sample([Sampling(np.array(rows, np.int32), sample_batch(samples))], [])
-        return self.executor.collect().tokens
+            pending = {}
+            for sequence, tokens in zip(sequences, drafts, strict=True):
+                added = _add_drafts(sequence, tokens)
+                if stepwise and 0 < added < wanted[sequence]:
+                    pending[sequence] = 1
+
+    def _is_worth_reading(self, sequence: Sequence) -> bool:
+        """A model with its own cache reads a sequence only once it is to draft for it."""
+        backlog = sequence.computed - sequence.draft_computed
+        left = sequence.max_length - len(sequence.tokens)
+        return backlog <= _BACKLOG_PER_TOKEN * left + _FREE_BACKLOG and not sequence.request.images
+
+    def _must_see_tokens(self, sequence: Sequence) -> bool:
+        """A grammar's next mask is made here. Penalties change little, and are not worth a wait."""
+        if sequence.request.constraint:
+            return True
+        return self.synchronous and sequence.sampling.has_penalties
 
     def _catch_up(self, sequence: Sequence, most: int) -> int:
-        """Compute all but at most so many of the sequence's last tokens, and return where those start."""
+        """Compute all but at most so many of the sequence's tokens. Returns how many are left."""
         end = sequence.computed
-        start, sequence.draft_computed = (
-            end - 1 if self.shares_cache else sequence.draft_computed,
-            end,
-        )
-        while end - start > max(most, 1):
-            self._forward(
-                [Chunk(sequence, start, start := min(start + self.policy.max_tokens, end - 1))]
-            )
-        return start
+        start = end - 1 if self.shares_cache else sequence.draft_computed
+        sequence.draft_computed = end
 
-    def _forward(self, chunks: list[Chunk]) -> None:
-        step = build_step(chunks, self.policy.page_size, draft=True)
-        np.minimum(step.tokens, self.vocab_size - 1, out=step.tokens)
-        self.executor.forward(step)
+        while end - start > most:
+            chunk = Chunk(sequence, start, min(start + self.policy.max_tokens, end - 1))
+            step = build_step([chunk], self.policy.page_size, draft=not self.shares_cache)
+            np.minimum(step.tokens, self.vocab_size - 1, out=step.tokens)
+            self.executor.submit(Forward(step))
+            start = chunk.end
+        return end - start
+
+    def _describe(
+        self, sequence: Sequence, pending: dict[Sequence, int], wanted: int
+    ) -> DraftSequence:
+        tokens = sequence.tokens
+        takes_hints = self.synchronous and len(pending) == 1
+        sent = tokens if takes_hints else tokens[-pending[sequence] :]
+        return DraftSequence(
+            tokens=np.minimum(np.frombuffer(sent, np.int32), self.vocab_size - 1),
+            length=len(tokens),
+            pending=pending[sequence],
+            wanted=wanted,
+            stop_tokens=list(sequence.request.stop_tokens),
+            rope_shift=sequence.rope_shift,
+        )
+
+
+def _add_drafts(sequence: Sequence, tokens: list[int]) -> int:
+    """Append tokens up to the first that cannot be a draft token. Returns how many that were."""
+    for count, token in enumerate(tokens):
+        if token < 0 or not sequence.add_draft(token):
+            return count
+    return len(tokens)

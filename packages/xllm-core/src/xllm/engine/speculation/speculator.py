@@ -1,4 +1,4 @@
-"""Decides in each step who guesses and how much, by what gives the most tokens per second."""
+"""Decides in each step who drafts and how much, by what gives the most tokens per second."""
 
 import time
 from collections import Counter
@@ -16,173 +16,219 @@ from xllm.engine.speculation.estimates import Acceptance, Curve
 from xllm.engine.speculation.proposers import Offer, Proposer
 from xllm.engine.stats import DeviceStats
 
-MOST_SEQUENCES = 64
-"""With more in a step, no device has arithmetic to spare."""
-_MARGIN = 1.03
-_TRIAL_SHARE = (
-    0.005  # of all time, what a proposer that does not seem to pay may waste on finding out
-)
+_MOST_SEQUENCES = 64  # with more in a step, no device has arithmetic to spare
+_LEAST_SPEEDUP = 1.03
+_TRIAL_SHARE = 0.005  # of all time: what a proposer that seems not to pay may waste on trials
+_LEAST_TRIAL_WASTE = 0.05  # of a step
+_CORRECTION_PULL = 0.4  # of one measurement on a proposer's cost, as an exponent
 
 
 class _Account:
+    """What has been measured of one proposer."""
+
     def __init__(self, name: str, proposer: Proposer) -> None:
-        self.name, self.proposer = name, proposer
-        self.acceptance = cache(lambda offer: Acceptance(offer.chance))
+        self.name = name
+        self.proposer = proposer
+        self.acceptance = cache(Acceptance)
+        """By an offer's `chance`."""
         self.corrections: dict[int, float] = {}
-        """Of the proposer's cost, by the bit length of the number of sequences."""
+        """Factors on the proposer's cost, by the bit length of the number of sequences."""
         self.credit = 0.0
-        """Seconds that it may waste."""
+        """Seconds that it may waste on a trial."""
 
 
 class _Plan(NamedTuple):
+    """The offers of one proposer that a step would take."""
+
     account: _Account
     offers: dict[Sequence, Offer]
-    counts: dict[Sequence, int]
     speedup: float = 1.0
     waste: float = 0.0
+    """The seconds that it is expected to lose, as a trial."""
+
+
+class _Proposal(NamedTuple):
+    """One sequence's draft tokens in the running step."""
+
+    sequence: Sequence
+    account: _Account
+    acceptance: Acceptance
+    start: int
+    drafted: int
+
+
+class _Stopwatch(NamedTuple):
+    started: float
+    graph_captures: int
 
 
 @define(kw_only=True)
 class Speculator:
+    """Adds draft tokens to steps, and measures what they cost and gain."""
+
     scheduler: Scheduler
     proposers: dict[str, Proposer]
     most: int
-    """Guesses for one sequence in one step."""
+    """Draft tokens for one sequence in one step."""
     adaptive: bool
-    """If not, the first proposer that offers anything guesses all it may."""
+    """If not, the first proposer that offers anything drafts all it may."""
     stats: DeviceStats
     clock: Callable[[], float] = time.perf_counter
+    needs_tokens: bool = field(init=False, default=False)
+    """Whether drafting pays, so that this step's tokens must be known before the next begins."""
+
     _accounts: list[_Account] = field(init=False)
-    _steps: Curve = field(init=False, factory=Curve)
-    _running: tuple[int, float, int] = field(init=False)
-    """The step's rows, when it began, and how many graphs there were."""
-    _guessed: tuple[_Plan, list[tuple[Sequence, int, int]]] | None = field(init=False, default=None)
-    """For each sequence, its tokens before the guesses and how many those are."""
+    _step_seconds: Curve = field(init=False, factory=Curve)
+    """By the number of rows."""
+    _rows: int = field(init=False)
+    _stopwatch: _Stopwatch = field(init=False)
+    _proposals: list[_Proposal] = field(init=False, factory=list)
 
     def __attrs_post_init__(self) -> None:
-        self._accounts = [_Account(*each) for each in self.proposers.items()]
-        for counts in (self.stats.draft_tokens, self.stats.accepted_tokens):
-            counts.update(dict.fromkeys(self.proposers, 0))
+        self._accounts = [_Account(name, proposer) for name, proposer in self.proposers.items()]
+        for name in self.proposers:
+            self.stats.draft_tokens[name] += 0
+            self.stats.accepted_tokens[name] += 0
 
     def extend(self, chunks: list[Chunk], *, may_draft: bool) -> list[Chunk]:
-        """The step, with guesses if they pay. `settle` must follow once it has run."""
-        if may_draft and (plan := self._plan(chunks)):
-            self._guess(plan, len(chunks))
-            chunks = [
-                Chunk(sequence, start, end + len(sequence.draft_states))
-                for sequence, start, end in chunks
-            ]
-        self._running = (
-            sum(end - start for _, start, end in chunks),
-            self.clock(),
-            self.stats.graph_captures,
-        )
+        """The step, with draft tokens if they pay. `settle` must follow once it has run."""
+        plan = self._plan(chunks)
+        self.needs_tokens = plan is not None
+        if plan and may_draft:
+            self._draft(plan, len(chunks))
+            chunks = [Chunk(each, start, end + len(each.drafts)) for each, start, end in chunks]
+
+        self._rows = sum([end - start for _, start, end in chunks])
+        self._stopwatch = self._start_stopwatch()
         return chunks
 
-    def needs_tokens(self, chunks: list[Chunk]) -> bool:
-        """Whether this step's tokens must be known before the next is scheduled."""
-        return self._guessed is not None or self._plan(chunks) is not None
-
     def settle(self) -> None:
-        rows, began, captures = self._running
-        if captures == self.stats.graph_captures:
-            self._steps.note(rows, seconds := max(self.clock() - began, 1e-9))
+        """Note how long the step took, and how many of its draft tokens were accepted."""
+        seconds = self._read(self._stopwatch)
+        if seconds is not None:
+            self._step_seconds.note(self._rows, seconds)
             for account in self._accounts:
                 account.credit += _TRIAL_SHARE * seconds
-        if self._guessed:
-            (plan, guessed), self._guessed = self._guessed, None
-            for sequence, known, count in guessed:
-                hits = len(sequence.tokens) - known - 1
-                plan.account.acceptance(plan.offers[sequence]).note(
-                    hits, missed=hits < count or not count
-                )
-                self.stats.accepted_tokens[plan.account.name] += hits
-                self.stats.draft_tokens[plan.account.name] += count
 
-    def _guess(self, plan: _Plan, sequences: int) -> None:
-        account, began, captures = plan.account, self.clock(), self.stats.graph_captures
-        counts = {
-            each: room
-            for each, count in plan.counts.items()
-            if (room := self.scheduler.reserve(each, count))
-        }
-        if not counts:
+        for sequence, account, acceptance, start, drafted in self._proposals:
+            accepted = len(sequence.tokens) - start - 1
+            acceptance.note(accepted, rejected=accepted < drafted or not drafted)
+            self.stats.accepted_tokens[account.name] += accepted
+            self.stats.draft_tokens[account.name] += drafted
+        self._proposals.clear()
+
+    def _start_stopwatch(self) -> _Stopwatch:
+        return _Stopwatch(self.clock(), self.stats.graph_captures)
+
+    def _read(self, stopwatch: _Stopwatch) -> float | None:
+        """The seconds that have passed, unless a graph was captured in them."""
+        if stopwatch.graph_captures != self.stats.graph_captures:
+            return None
+        return max(self.clock() - stopwatch.started, 1e-9)
+
+    def _draft(self, plan: _Plan, sequences: int) -> None:
+        account = plan.account
+        stopwatch = self._start_stopwatch()
+        offers = {}
+        for sequence, offer in plan.offers.items():
+            if room := self.scheduler.reserve(sequence, offer.tokens):
+                offers[sequence] = offer._replace(tokens=room)
+        if not offers:
             return
-        account.proposer.propose(counts)
-        account.credit = min(account.credit, plan.waste) - plan.waste
-        if self.adaptive and captures == self.stats.graph_captures:
-            rounds = max(max(len(each.draft_states) for each in counts), 1)
-            ratio, load = (
-                (self.clock() - began) / rounds / self._round(account, sequences),
-                sequences.bit_length(),
-            )
-            account.corrections[load] = (
-                account.corrections.get(load, 1) * min(max(ratio, 0.5), 2) ** 0.4
-            )
-        self._guessed = plan, [(each, each.computed, len(each.draft_states)) for each in counts]
 
-    def _round(self, account: _Account, sequences: int) -> float:
-        """The seconds that one guess for each sequence is expected to take."""
-        step, (reading, arithmetic) = (
-            float(self._steps(np.array([sequences]))[0]),
-            account.proposer.cost,
-        )
-        expected = max(reading * step, arithmetic * sequences * self._steps.least_per_unit)
-        return expected * account.corrections.get(sequences.bit_length(), 1)
+        account.proposer.propose(offers)
+        account.credit = min(account.credit, plan.waste) - plan.waste
+        for sequence, offer in offers.items():
+            acceptance = account.acceptance(offer.chance)
+            self._proposals.append(
+                _Proposal(sequence, account, acceptance, sequence.computed, len(sequence.drafts))
+            )
+
+        seconds = self._read(stopwatch)
+        if self.adaptive and seconds is not None:
+            longest = max(proposal.drafted for proposal in self._proposals)
+            self._correct_cost(account, sequences, seconds / max(longest, 1))
+
+    def _correct_cost(self, account: _Account, sequences: int, round_seconds: float) -> None:
+        ratio = round_seconds / self._round_seconds(account, sequences)
+        pull = min(max(ratio, 0.5), 2) ** _CORRECTION_PULL
+        load = sequences.bit_length()
+        account.corrections[load] = account.corrections.get(load, 1) * pull
+
+    def _round_seconds(self, account: _Account, sequences: int) -> float:
+        """What one draft token for each sequence is expected to take."""
+        cost = account.proposer.cost
+        reading = cost.reading * float(self._step_seconds(np.array([sequences]))[0])
+        arithmetic = cost.arithmetic * sequences * self._step_seconds.least_per_unit
+        return max(reading, arithmetic) * account.corrections.get(sequences.bit_length(), 1)
 
     def _plan(self, chunks: list[Chunk]) -> _Plan | None:
-        policy = self.scheduler.policy
-        most = (
-            min(
-                self.most + 1,
-                policy.max_tokens // len(chunks),
-                policy.max_chunk or policy.max_tokens,
-            )
-            - 1
-        )
-        decoding = (each.generated and start + 1 == each.committed for each, start, _ in chunks)
-        if len(chunks) > MOST_SEQUENCES or not all(decoding):
+        """The plan that pays best, or else a trial that its proposer has the credit for."""
+        if len(chunks) > _MOST_SEQUENCES or not all(map(_is_decoding, chunks)):
             return None
-        if self.adaptive and not self._steps.knows(len(chunks)):
+        if self.adaptive and not self._step_seconds.knows(len(chunks)):
             return None
-        limits = {
-            each: affordable_drafts(
-                each, len(chunks), min(most, each.max_length - len(each.tokens) - 1)
-            )
-            for each, _, _ in chunks
-        }
+
+        limits = self._limits(chunks)
         plans = []
         for account in self._accounts:
-            offers = {
-                each: offer
-                for each, limit in limits.items()
-                if limit > 0 and (offer := account.proposer.offer(each))
-            }
-            if offers:
-                plan = _Plan(
-                    account,
-                    offers,
-                    {each: min(limits[each], offer.most) for each, offer in offers.items()},
-                )
-                if not self.adaptive:
-                    return plan
-                plans.append(self._trimmed(plan, len(chunks)))
-        best = max(plans, key=lambda plan: plan.speedup, default=None)
-        trials = (plan for plan in plans if plan.account.credit >= plan.waste)
-        return best._replace(waste=0) if best and best.speedup > _MARGIN else next(trials, None)
+            offers = _gather_offers(account.proposer, limits)
+            if not offers:
+                continue
+            if not self.adaptive:
+                return _Plan(account, offers)
+            plans.append(self._best_part(account, offers, len(chunks)))
 
-    def _trimmed(self, plan: _Plan, sequences: int) -> _Plan:
-        """Only so many of its guesses, the likeliest first, as give the most tokens per second."""
-        account = plan.account
-        guesses = [
-            (account.acceptance(plan.offers[each]).chance ** depth, depth, each)
-            for each, count in plan.counts.items()
-            for depth in range(1, count + 1)
-        ]
-        chances, depths, owners = zip(*sorted(guesses, key=lambda guess: -guess[0]), strict=True)
-        steps = self._steps(np.arange(sequences, sequences + len(guesses) + 1))
-        seconds = steps[1:] + np.maximum.accumulate(depths) * self._round(account, sequences)
-        speedups = (1 + np.cumsum(chances) / sequences) * steps[0] / seconds
+        best = max(plans, key=lambda plan: plan.speedup, default=None)
+        if best and best.speedup > _LEAST_SPEEDUP:
+            return best._replace(waste=0)
+        return next((plan for plan in plans if plan.account.credit >= plan.waste), None)
+
+    def _limits(self, chunks: list[Chunk]) -> dict[Sequence, int]:
+        """The most draft tokens for each sequence."""
+        policy = self.scheduler.policy
+        rows_each = min(policy.max_tokens // len(chunks), policy.max_chunk or policy.max_tokens)
+        most = min(self.most, rows_each - 1)
+
+        limits = {}
+        for sequence, _, _ in chunks:
+            left = sequence.max_length - len(sequence.tokens) - 1
+            limits[sequence] = affordable_drafts(sequence, len(chunks), min(most, left))
+        return limits
+
+    def _best_part(self, account: _Account, offers: dict[Sequence, Offer], sequences: int) -> _Plan:
+        """So many of the offered tokens, the likeliest first, as give the most per second."""
+        candidates = []
+        for sequence, offer in offers.items():
+            chance = account.acceptance(offer.chance).chance
+            candidates += [(chance**depth, depth, sequence) for depth in range(1, offer.tokens + 1)]
+        candidates.sort(key=lambda candidate: -candidate[0])
+        chances, depths, owners = zip(*candidates, strict=True)
+
+        # Entry `i` of these is for taking the first `i + 1` candidates.
+        step_seconds = self._step_seconds(np.arange(sequences, sequences + len(candidates) + 1))
+        plain_seconds = step_seconds[0]
+        rounds = np.maximum.accumulate(depths)
+        seconds = step_seconds[1:] + rounds * self._round_seconds(account, sequences)
+        tokens_each = 1 + np.cumsum(chances) / sequences
+        speedups = tokens_each * plain_seconds / seconds
+
         best = int(speedups.argmax())
-        waste = max(seconds[best] * (1 - speedups[best]), 0.05 * steps[0])
-        return _Plan(account, plan.offers, Counter(owners[: best + 1]), speedups[best], waste)
+        counts = Counter(owners[: best + 1])
+        taken = {each: offers[each]._replace(tokens=count) for each, count in counts.items()}
+        waste = max(seconds[best] * (1 - speedups[best]), _LEAST_TRIAL_WASTE * plain_seconds)
+        return _Plan(account, taken, speedups[best], waste)
+
+
+def _is_decoding(chunk: Chunk) -> bool:
+    sequence = chunk.sequence
+    return sequence.generated > 0 and chunk.start + 1 == len(sequence.tokens)
+
+
+def _gather_offers(proposer: Proposer, limits: dict[Sequence, int]) -> dict[Sequence, Offer]:
+    offers = {}
+    for sequence, limit in limits.items():
+        offer = proposer.offer(sequence) if limit > 0 else None
+        if offer:
+            offers[sequence] = offer._replace(tokens=min(offer.tokens, limit))
+    return offers

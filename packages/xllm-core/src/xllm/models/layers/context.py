@@ -4,8 +4,8 @@ from attrs import define
 from torch import Tensor
 
 from xllm.backend import Rope, StepInputs
+from xllm.backend.graphs import MROPE_POSITIONS
 from xllm.models.kv_cache import LayerCache
-from xllm.models.model import MROPE_POSITIONS
 
 
 @define

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from xllm.backend import StepInputs
+from xllm.backend.graphs import IMAGE_FEATURES, IMAGE_MASK
 from xllm.backend.ops.select_rows import SelectRowsSpec
 from xllm.models.builder import Builder
-from xllm.models.model import IMAGE_FEATURES, IMAGE_MASK, NamedInput
+from xllm.models.model import NamedInput
 
 
 class ImageMerger(nn.Module):

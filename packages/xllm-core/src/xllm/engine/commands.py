@@ -1,0 +1,113 @@
+"""What the engine tells an executor, as plain data with no reference to a sequence."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from attrs import Factory, define, frozen
+from numpy.typing import NDArray
+
+from xllm.backend import BatchLayout, SampleBatch
+from xllm.engine.cache.tables import PageTables
+from xllm.engine.messages import Score
+
+
+class NamedRows(NamedTuple):
+    """Some rows of a named input of the model. Its other rows are zero."""
+
+    rows: NDArray[np.intp]
+    values: NDArray[Any]
+    """`[len(rows), width]`."""
+
+
+@frozen(eq=False)
+class Step:
+    """One forward pass: a flat batch with a row for each token."""
+
+    tokens: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    """For RoPE."""
+    layouts: list[BatchLayout]
+    """One for each cache group. They have the same `query_starts`."""
+    carried: NDArray[np.int32]
+    """`[2, count]`: rows whose token is still on the device, and its index in the latest sample."""
+    named: dict[str, NamedRows] = Factory(dict)
+    """Inputs that only some steps have, such as image features."""
+
+
+class Sampling(NamedTuple):
+    """Rows of a step whose logits are computed and sampled together."""
+
+    rows: NDArray[np.int32]
+    """In rising order."""
+    batch: SampleBatch
+
+
+class Forward(NamedTuple):
+    """The command to run a step."""
+
+    step: Step
+
+
+class Sample(NamedTuple):
+    """The command to read from the latest step: tokens, and hidden states to pool."""
+
+    samplings: list[Sampling]
+    pooled_rows: list[int]
+
+
+class DraftSequence(NamedTuple):
+    """A sequence that a draft model continues."""
+
+    tokens: NDArray[np.int32]
+    """Its last tokens, as many as `pending` or more."""
+    length: int
+    pending: int
+    """How many of the last tokens the draft model has yet to compute."""
+    wanted: int
+    """The most draft tokens to make."""
+    stop_tokens: list[int]
+    rope_shift: int
+    """What to add to a token's position for RoPE. Images move it under M-RoPE."""
+
+
+class Draft(NamedTuple):
+    """The command to make draft tokens, in rounds of one forward pass and one sampling."""
+
+    sequences: list[DraftSequence]
+    """Those that want the most come first."""
+    tables: list[PageTables]
+    batch: SampleBatch
+    """How to sample each sequence's first draft token."""
+    rounds: int
+    """At most."""
+    synchronous: bool
+    """Whether the device's ops are complete when they return, so that reading costs no wait."""
+
+
+Command = Forward | Sample | Draft
+
+
+@define
+class Results:
+    """What a `Sample` or a `Draft` has produced."""
+
+    tokens: list[int] = Factory(list)
+    """For each sampled row. -1 where the logits have no finite maximum."""
+    scores: list[Score | None] = Factory(list)
+    hidden: NDArray[np.float32] | None = None
+    """Of the rows that are pooled."""
+    drafts: list[list[int]] = Factory(list)
+    """For each sequence of a `Draft`."""
+
+
+class Executor(Protocol):
+    """Runs commands on one model.
+
+    They run in order, so a page may be given away while a step that reads it is queued.
+    """
+
+    def submit(self, command: Command, /) -> None:
+        """On an asynchronous device this returns before the work is done."""
+
+    def collect(self) -> Results:
+        """Wait for the latest `Sample` or `Draft`, and not for a `Forward` submitted since."""
