@@ -46,7 +46,7 @@ def test_a_real_model_on_two_pinned_processes_that_listen_on_loopback_until_one_
     [follower] = followers()
     sockets = [*follower.net_connections(), *psutil.Process().net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
-    own = os.sched_getaffinity(llm._loop._thread.native_id)
+    own = os.sched_getaffinity(llm.internals.loop.thread.native_id)
     theirs = set(follower.cpu_affinity())
     assert os.sched_getaffinity(0) == allowed
     assert own | theirs == allowed

@@ -27,7 +27,7 @@ def test_closing_frees_the_weights_the_cache_and_the_graphs(tiny, device):
     llm = LLM(tiny, device=device, draft_model=tiny, max_cache_size=2**22)
     deltas = llm.stream("a", SamplingParams(ignore_eos=True))
     next(deltas)
-    runner = llm._loop.engine._executor.runner.model
+    runner = llm.internals.loop.engine._executor.runner.model
     held = [runner, runner.model, runner.caches[0], *runner.model.modules()]
     references = list(map(weakref.ref, held))
     del runner, held
@@ -60,20 +60,20 @@ def test_closing_does_not_wait_for_a_hung_device(order, tiny, monkeypatch):
     deltas = llm.stream("a", SamplingParams(ignore_eos=True))
     next(deltas)
     order("hang")
-    until(lambda: "wait" in sys._current_frames()[llm._loop._thread.ident].f_code.co_name)
+    until(lambda: "wait" in sys._current_frames()[llm.internals.loop.thread.ident].f_code.co_name)
 
     llm.close()
     with pytest.raises(GenerationError, match="closed"):
         list(deltas)
     order("")
-    llm._loop._thread.join()
+    llm.internals.loop.thread.join()
 
 
 def test_the_default_cache_stops_growing_when_another_program_takes_the_memory(install, tiny):
     plugin = "free = 2**30\n@hookimpl\ndef xllm_memory_info(): return MemoryInfo(free, 2**30)"
     install("acme", plugin)
     with LLM(tiny, device="acme") as llm:
-        pool = llm._scheduler.pool
+        pool = llm.internals.scheduler.pool
         pool.capacity = 8  # as if the pages that it has been granted so far were few
         sys.modules["plugin_acme"].free = 2**20
         assert all(llm.generate([first] * 100, SHORT)[0].finished for first in range(5, 9))

@@ -11,7 +11,9 @@ from support.sentencepiece import make_sentencepiece
 from xllm import RequestError, SamplingParams
 from xllm.config import EngineConfig
 from xllm.engine.admission import Admission
+from xllm.engine.client import Handle
 from xllm.engine.messages import Score, TokenEvent
+from xllm.engine.protocol import ConstraintFacts
 from xllm.errors import GenerationError
 from xllm.frontend import output_processor
 from xllm.frontend.output_processor import RequestBatch, RequestState
@@ -36,7 +38,7 @@ CALL = '<tool_call>\n{"name": "find", "arguments": {"q": "END"}}\n</tool_call>'
 
 
 class Playback:
-    """An engine loop that sends prepared events, all at once, and notes what is aborted."""
+    """An engine client that sends prepared events, all at once, and notes what is aborted."""
 
     def __init__(self, events):
         self.events = events
@@ -46,13 +48,18 @@ class Playback:
         for event in self.events:
             sink(event)
 
+    def hold(self, question):
+        handle = Handle(1)
+        handle.facts = ConstraintFacts(may_reason=True)
+        return handle
+
     def abort(self, request_id, choice=None):
         self.aborted.append(choice)
 
 
 def plan(params, options, tokenizer=TOKENIZER):
     config = EngineConfig(model="unused", reasoning_parser="think")
-    planner = ReplyPlanner(config, tokenizer, ADMISSION)
+    planner = ReplyPlanner(config, tokenizer, Playback([]))
     return planner.for_chat("", params, options, options.functions())[0]
 
 

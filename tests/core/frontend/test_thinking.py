@@ -7,6 +7,7 @@ import pytest
 
 from support.checkpoints import CHAT_TEMPLATE, EOS, VOCAB, make_tokenizer, write_checkpoint
 from xllm import LLM, SamplingParams
+from xllm.frontend.text.grammar import requested_grammar
 from xllm.frontend.text.reasoning import MISTRAL, THINK
 from xllm.frontend.text.thinking import ThinkingConstraint, ThinkingTokens
 from xllm.frontend.text.tokenizer import Tokenizer
@@ -67,7 +68,8 @@ def test_a_fork_spends_its_own_budget():
 
 
 def test_under_a_grammar_markers_of_several_tokens_are_completed(llm):
-    answer = llm.input_processor.replies.for_completion(SamplingParams(choice=["1", "2"]))
+    grammar = requested_grammar(SamplingParams(choice=["1", "2"]))
+    answer = llm.internals.constraints.grammars.compile(grammar)
     constraint = ThinkingConstraint(SPELLED, already_open=False, budget=None, answer=answer).fork()
     assert allowed(constraint) == sorted(encode("12["))
     assert forced_after(constraint, "[") == "THINK]"

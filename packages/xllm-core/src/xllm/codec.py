@@ -1,5 +1,7 @@
 """Plain messages as bytes: MessagePack, with arrays as raw bytes. It can carry no code."""
 
+from collections import Counter
+from numbers import Integral, Real
 from typing import Any, Generic, TypeVar, cast, get_args, get_origin
 
 import msgspec
@@ -49,13 +51,24 @@ def _pack(value: Any) -> Any:
         return value.dtype.str, value.shape, value.tobytes()
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, str):  # of a subclass
+        return str.__str__(value)
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
 def _unpack(annotation: Any, value: Any) -> Any:
-    """An array from what `_pack` gave. msgspec reports a `TypeError` or `ValueError` as damage."""
-    if (get_origin(annotation) or annotation) is not np.ndarray:
-        raise TypeError(f"a {annotation} is not plain data")
+    """The types that msgspec does not know. It reports a `TypeError` or `ValueError` as damage."""
+    kind = get_origin(annotation) or annotation
+    if kind is np.ndarray:
+        return _unpack_array(annotation, value)
+    if kind is Counter:
+        return Counter(msgspec.convert(value, dict[str, int]))
+    raise TypeError(f"a {annotation} is not plain data")
+
+
+def _unpack_array(annotation: Any, value: Any) -> Any:
     name, shape, data = msgspec.convert(value, tuple[str, tuple[int, ...], bytes])
 
     # Looked up and not parsed, since NumPy's parser takes much else.

@@ -100,6 +100,12 @@ class EngineConfig:
         converter=_as_json_data,
         hash=False,
     )
+    engine_mode: str | None = setting(
+        None,
+        one_of("thread", "process", "auto"),
+        "where the engine runs: thread, process, or auto, which is a process on accelerators "
+        "(default: auto in xllm serve, otherwise thread)",
+    )
     tp_size: int = setting(
         1, integer(1, 1024), "tensor parallelism: devices that share the model, from --device on"
     )
@@ -223,6 +229,11 @@ class EngineConfig:
         "auto", TEXT, "how the model marks its reasoning: auto, think, mistral or none"
     )
     limit_image_per_prompt: int = setting(8, integer(0), "most images in a conversation")
+    max_image_memory: int = setting(
+        2**31,
+        integer(1),
+        "bytes of image features that requests hold; beyond it, images wait to be encoded",
+    )
     allowed_image_hosts: str = setting(
         "", TEXT, "hosts to fetch image URLs from, with commas between them"
     )

@@ -1,6 +1,5 @@
 """The Python interface."""
 
-import copy
 import math
 import os
 import re
@@ -12,12 +11,15 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from xllm.backend.discovery import discover, select
+from xllm import startup
+from xllm.backend.active import Backend
+from xllm.client.service import EngineService
+from xllm.client.thread import ThreadClient
 from xllm.config import EngineConfig
 from xllm.console import progress_bar
 from xllm.distributed.follower import follow
 from xllm.distributed.placement import follows, placement_of
-from xllm.engine.loop import FORKED, EngineLoop, forks
+from xllm.engine.client import FORKED, forks
 from xllm.engine.stats import EngineStats
 from xllm.errors import BackendError, RequestError, renaming_fields
 from xllm.frontend.input_processor import InputProcessor, Prompt, process_list
@@ -25,11 +27,8 @@ from xllm.frontend.output_processor import RequestBatch, RequestState
 from xllm.frontend.retrieval import Embedding, Reranking
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.tokenizer import Message
-from xllm.frontend.text.tokenizer_files import load_tokenizer
-from xllm.models.checkpoint import Checkpoint
 from xllm.outputs import Delta, RequestOutput
 from xllm.params import SamplingParams
-from xllm.startup import start
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -51,32 +50,31 @@ class LLM:
             follow(config, placement_of(config))
             raise SystemExit(0)
 
-        plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
-        checkpoint = Checkpoint(config.model, config.backend)
-        self.name = checkpoint.location.name
-        self.kind = checkpoint.kind
-        self.tokenizer = load_tokenizer(
-            checkpoint.folder,
-            checkpoint.config,
-            base=checkpoint.base.folder,
-            optional=config.load_format == "dummy",
-        )
+        plan = startup.prepare(config)
+        self.name = plan.checkpoint.location.name
+        self.kind = plan.checkpoint.kind
+        self.tokenizer = plan.tokenizer
 
-        worker, self._scheduler, admission, self._loop = start(
-            config, checkpoint, plugin, index, self.tokenizer.eos_tokens
-        )
-        self.config = worker.config
-        self.backend = worker.backend
-        self.model_size = worker.models.main.size
-        self._device_stats = worker.stats
+        self.engine = startup.connect(plan)
+        self._close = weakref.finalize(self, self.engine.close)
+        self.config = self.engine.info.config
+        self.model_size = self.engine.info.model_size
         try:
-            self.input_processor = InputProcessor(
-                config, checkpoint, self.tokenizer, admission, worker.models.main.vision
-            )
+            self.input_processor = InputProcessor(plan.checkpoint, self.tokenizer, self.engine)
         except BaseException:
-            self._loop.close()
+            self.close()
             raise
-        self._close = weakref.finalize(self, _close, self._loop, self.input_processor)
+
+    @property
+    def internals(self) -> EngineService:
+        """The parts of an engine on a thread of this process, for tests and tools."""
+        if not isinstance(self.engine, ThreadClient):
+            raise BackendError("the device is in another process; this needs engine_mode thread")
+        return self.engine.service
+
+    @property
+    def backend(self) -> Backend:
+        return self.internals.backend
 
     def generate(
         self,
@@ -159,25 +157,14 @@ class LLM:
 
     def batch(self, states: list[RequestState]) -> RequestBatch:
         """Requests from `input_processor`, to be run by iterating over the result."""
-        return RequestBatch(self._loop, states)
+        return RequestBatch(self.engine, states)
 
     def failure(self, step_timeout: float = math.inf) -> str | None:
         """Why the engine has stopped, if it has. A step longer than `step_timeout` stops it."""
-        self._loop.check_progress(step_timeout)
-        return self._loop.failure
+        return self.engine.failure(step_timeout)
 
     def stats(self) -> EngineStats:
-        scheduler = self._scheduler
-        return EngineStats(
-            running=scheduler.running,
-            waiting=scheduler.waiting,
-            preempted=len(scheduler.preempted),
-            preemptions=scheduler.preemptions,
-            used_pages=len(scheduler.pool.holders),
-            total_pages=scheduler.pool.size,
-            backend=self.backend.counters(),
-            device=copy.deepcopy(self._device_stats),
-        )
+        return self.engine.stats()
 
     def close(self) -> None:
         """Stop the engine, fail what is in flight, and free the model's memory.
@@ -195,7 +182,7 @@ class LLM:
         self.close()
 
     def _inputs(self) -> InputProcessor:
-        self._loop.check_running()
+        self.engine.check_running()
         return self.input_processor
 
     def _stream(self, state: RequestState) -> Generator[Delta, None, None]:
@@ -212,13 +199,6 @@ class LLM:
                     rate = tokens / (time.perf_counter() - started)
                     bar.update(task, advance=1, description=f"Generating, {rate:.0f} tokens/s")
         return [state.output for state in states]
-
-
-def _close(loop: EngineLoop, input_processor: InputProcessor) -> None:
-    if forks.in_child:  # the ranks and helper processes are the parent's
-        return
-    input_processor.close()
-    loop.close()
 
 
 def _as_list(prompts: Any) -> list[Prompt]:

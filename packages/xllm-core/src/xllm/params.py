@@ -121,7 +121,7 @@ class SamplingParams:
     clamp_max_tokens: bool = _parameter(False, FLAG)
     """Stop where the context is full, rather than refuse a `max_tokens` that goes beyond it."""
     min_tokens: int = _parameter(0, integer(0))
-    stop: Iterable[str] = _parameter((), _STOP, converter=_as_tuple)
+    stop: Collection[str] = _parameter((), _STOP, converter=_as_tuple)
     stop_token_ids: Collection[int] = _parameter((), _STOP_TOKENS, converter=_as_tuple)
     ignore_eos: bool = _parameter(False, FLAG)
     logprobs: int | None = _parameter(None, integer(0, MAX_LOGPROBS))

@@ -1,29 +1,41 @@
-"""From settings to a running engine. The only module that knows every part."""
+"""From settings to a running engine. The only module that knows every part.
 
-import random
+`prepare` reads what needs no device. `connect` then gives a client, of an engine that `start` has
+loaded either in this process or in one of its own.
+"""
+
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, cast
 
+import torch
 from attrs import evolve
 
 from xllm.backend.active import Backend
-from xllm.backend.discovery import Plugin
+from xllm.backend.discovery import Plugin, discover, select
+from xllm.client.process import ProcessClient
+from xllm.client.service import EngineService
+from xllm.client.thread import ThreadClient
 from xllm.config import EngineConfig, dtype_name
 from xllm.console import log, size
 from xllm.distributed.executor import DistributedExecutor
 from xllm.distributed.placement import placement_of
 from xllm.distributed.rank_group import RankGroup
-from xllm.engine.admission import Admission
 from xllm.engine.cache.pages import PagePool
+from xllm.engine.client import EngineClient
 from xllm.engine.commands import Executor
 from xllm.engine.core import Engine
 from xllm.engine.loop import EngineLoop
+from xllm.engine.protocol import EngineInfo, ImageMarkers
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup, Proposer
 from xllm.engine.speculation.speculator import Speculator
 from xllm.errors import ConfigError
+from xllm.frontend.text.reasoning import reasoning_format
+from xllm.frontend.text.tokenizer import Tokenizer
+from xllm.frontend.text.tokenizer_files import load_tokenizer
+from xllm.frontend.text.tool_formats import tool_format
 from xllm.models.checkpoint import Checkpoint
 from xllm.params import SamplingParams
 from xllm.worker.executor import LocalExecutor
@@ -33,19 +45,45 @@ from xllm.worker.worker import Worker, load_worker, return_memory, starting_back
 _DEFAULT_DRAFT_TOKENS = 7
 
 
-class Started(NamedTuple):
-    """The parts of a running engine. Whoever keeps `worker` keeps the model in memory."""
+class Plan(NamedTuple):
+    """What is to run, and on which device."""
 
-    worker: Worker
-    scheduler: Scheduler
-    admission: Admission
-    loop: EngineLoop
+    config: EngineConfig
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    plugin: Plugin
+    device_index: int
 
 
-def start(
-    config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int, eos: frozenset[int]
-) -> Started:
-    """A running engine, on however many ranks the settings ask for."""
+def prepare(config: EngineConfig) -> Plan:
+    """Choose the backend, and read the checkpoint's small files. No device is touched."""
+    plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
+    checkpoint = Checkpoint(config.model, config.backend)
+    tokenizer = load_tokenizer(
+        checkpoint.folder,
+        checkpoint.config,
+        base=checkpoint.base.folder,
+        optional=config.load_format == "dummy",
+    )
+
+    # An unknown parser is refused now, and not once the weights have loaded.
+    tool_format(config.tool_call_parser, tokenizer.chat_template)
+    reasoning_format(config.reasoning_parser, tokenizer.chat_template)
+    return Plan(config, checkpoint, tokenizer, plugin, index)
+
+
+def connect(plan: Plan) -> EngineClient:
+    """Start an engine where `engine_mode` says."""
+    mode = plan.config.engine_mode
+    if mode == "process" or (mode == "auto" and plan.plugin.detection.capabilities.own_process):
+        config = evolve(plan.config, device=f"{plan.plugin.name}:{plan.device_index}")
+        return ProcessClient(config, threads=torch.get_num_threads())
+    return ThreadClient(start(plan))
+
+
+def start(plan: Plan) -> EngineService:
+    """A running engine in this process, with however many ranks the settings ask for."""
+    config, checkpoint, _, plugin, index = plan
     is_mesh = plugin.detection.capabilities.mesh
     if is_mesh and (config.nnodes > 1 or config.ep_size > 1):
         raise ConfigError(
@@ -56,11 +94,9 @@ def start(
     if config.tp_size == 1 or is_mesh:
         with starting_backend(config, checkpoint, plugin, index) as backend:
             worker = load_worker(config, checkpoint, backend)
-            started = _start_engine(
-                worker, list(map(LocalExecutor, worker.runners)), checkpoint, eos
-            )
-        started.loop.on_exit = partial(_shut_down, backend, None)
-        return started
+            service = _start_engine(plan, worker, list(map(LocalExecutor, worker.runners)))
+        service.loop.on_exit = partial(_shut_down, backend, None)
+        return service
 
     rank_group = RankGroup(config, plugin, index, placement_of(config))
     with rank_group.loading(checkpoint) as worker:
@@ -68,10 +104,10 @@ def start(
             DistributedExecutor(rank_group, number, LocalExecutor(runner))
             for number, runner in enumerate(worker.runners)
         ]
-        started = _start_engine(worker, executors, checkpoint, eos)
-    started.loop.on_exit = partial(_shut_down, worker.backend, rank_group)
-    _fail_together(started.loop, rank_group)
-    return started
+        service = _start_engine(plan, worker, executors)
+    service.loop.on_exit = partial(_shut_down, worker.backend, rank_group)
+    _fail_together(service.loop, rank_group)
+    return service
 
 
 def _fail_together(loop: EngineLoop, rank_group: RankGroup) -> None:
@@ -92,16 +128,15 @@ def _shut_down(backend: Backend, rank_group: RankGroup | None, cleanly: bool) ->
         return_memory(backend.target.device)
 
 
-def _start_engine(
-    worker: Worker, executors: Sequence[Executor], checkpoint: Checkpoint, eos: frozenset[int]
-) -> Started:
+def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> EngineService:
     """`executors` stand for the worker's runners, and those of any other ranks."""
     config = worker.config
+    checkpoint = plan.checkpoint
     policy = _policy(config)
     scheduler = Scheduler(_page_pool(worker), policy)
-    admission = _admission(worker, checkpoint, eos)
+    info = _describe(plan, worker)
     for executor in executors:
-        _warm_up(Engine(scheduler, executor), admission, checkpoint)
+        _warm_up(Engine(scheduler, executor), info, checkpoint)
 
     proposers = {} if checkpoint.pooling else _proposers(worker, executors, policy)
     speculator = None
@@ -117,9 +152,9 @@ def _start_engine(
     if overlap is None:
         overlap = worker.backend.capabilities.asynchronous
 
-    _log_loaded(worker, checkpoint, admission, list(proposers))
+    _log_loaded(worker, checkpoint, info, list(proposers))
     engine = Engine(scheduler, executors[0], overlap=overlap, speculator=speculator)
-    return Started(worker, scheduler, admission, EngineLoop(engine))
+    return EngineService(info, EngineLoop(engine), worker, plan.tokenizer)
 
 
 def _policy(config: EngineConfig) -> Policy:
@@ -148,23 +183,30 @@ def _page_pool(worker: Worker) -> PagePool:
     return PagePool(models.pages, growth)
 
 
-def _admission(worker: Worker, checkpoint: Checkpoint, eos: frozenset[int]) -> Admission:
+def _describe(plan: Plan, worker: Worker) -> EngineInfo:
     config = worker.config
-    vocab_size = checkpoint.text_config.vocab_size
-    eos_tokens = {token for token in checkpoint.eos_tokens | eos if 0 <= token < vocab_size}
-    return Admission(
+    target = worker.backend.target
+    vision = worker.models.main.vision
+    vocab_size = plan.checkpoint.text_config.vocab_size
+    eos_tokens = plan.checkpoint.eos_tokens | plan.tokenizer.eos_tokens
+    return EngineInfo(
+        config=config,
+        backend=worker.backend.name,
+        device=str(target.device),
+        activation_dtype=dtype_name(target.activation_dtype),
+        model_size=worker.models.main.size,
         vocab_size=vocab_size,
         context=cast(int, config.max_model_len),
         pool_tokens=worker.models.pages * cast(int, config.block_size),
-        eos_tokens=frozenset(eos_tokens),
-        sampling_defaults=checkpoint.sampling_defaults,
-        seeds=random.Random(config.random_seed),
+        eos_tokens=frozenset(token for token in eos_tokens if 0 <= token < vocab_size),
+        sampling_defaults=dict(plan.checkpoint.sampling_defaults),
+        images=ImageMarkers(vision.placeholder, vision.image_token) if vision else None,
     )
 
 
-def _warm_up(engine: Engine, admission: Admission, checkpoint: Checkpoint) -> None:
+def _warm_up(engine: Engine, info: EngineInfo, checkpoint: Checkpoint) -> None:
     """Run one step, which compiles the kernels, so that a backend which cannot run fails here."""
-    request = admission.admit([0], SamplingParams(max_tokens=0, seed=0))
+    request = info.admission().admit([0], SamplingParams(max_tokens=0, seed=0))
     engine.add(evolve(request, pooling="last") if checkpoint.pooling else request)
     engine.step()
 
@@ -213,7 +255,7 @@ def _draft_proposer(worker: Worker, executor: Executor, policy: Policy) -> Draft
 
 
 def _log_loaded(
-    worker: Worker, checkpoint: Checkpoint, admission: Admission, proposers: list[str]
+    worker: Worker, checkpoint: Checkpoint, info: EngineInfo, proposers: list[str]
 ) -> None:
     config = worker.config
     backend = worker.backend
@@ -229,13 +271,11 @@ def _log_loaded(
         weights=size(worker.models.main.bytes),
         speculation=",".join(proposers) or None,
         **({"draft_weights": size(draft.bytes)} if draft else {}),
-        context=admission.context,
-        kv_tokens=admission.pool_tokens,
+        context=info.context,
+        kv_tokens=info.pool_tokens,
         batch_invariant=backend.batch_invariant,
     )
     if backend.fallbacks:
         log.warning("these ops run on the reference backend", ops=sorted(backend.fallbacks))
-    if admission.pool_tokens < admission.context:
-        log.warning(
-            "the KV cache is smaller than the context", longest_request=admission.pool_tokens
-        )
+    if info.pool_tokens < info.context:
+        log.warning("the KV cache is smaller than the context", longest_request=info.pool_tokens)

@@ -26,6 +26,8 @@ class Capabilities:
     """The torch device type that tensors live on."""
     on_host: bool = field(default=Factory(lambda self: self.torch_device == "cpu", takes_self=True))
     """Whether it computes with the host's cores and memory, which ranks must then share out."""
+    own_process: bool = field(default=Factory(lambda self: not self.on_host, takes_self=True))
+    """Whether a server runs the engine in a process of its own, so that HTTP delays no step."""
     dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     """Types that weights and the KV cache may be stored in. The first stands in for any other."""
     auto_dtype: str | None = None

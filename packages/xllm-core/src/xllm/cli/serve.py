@@ -21,21 +21,24 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config = server_config(arguments)
+    arguments.engine_mode = arguments.engine_mode or "auto"
     with _bind(config.host, config.port) as listener:
         llm = load_model(arguments)
         from xllm.server.process import serve
 
         failure = serve(llm, config, listener)
 
-    if failure:
-        log.error("exiting", reason=failure)
-        os._exit(1)  # a hung device would hold up a normal exit for ever
-
-    watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    status = 1 if failure else 0
+    watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [status])
     watchdog.daemon = True
     watchdog.start()
+
+    if failure:
+        log.error("exiting", reason=failure)
     llm.close()
-    return 0
+    if failure:
+        os._exit(status)  # a hung device would hold up a normal exit for ever
+    return status
 
 
 def server_config(arguments: argparse.Namespace) -> ServerConfig:

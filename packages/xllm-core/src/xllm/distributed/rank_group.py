@@ -28,7 +28,14 @@ from xllm.worker.loader import Ranks
 from xllm.worker.stream import CheckedStream
 from xllm.worker.worker import Worker, load_worker, starting_backend
 
-_SETTINGS_THAT_MAY_DIFFER = {"model", "draft_model", "device", "node_rank", "master_node_addr"}
+_SETTINGS_THAT_MAY_DIFFER = {
+    "model",
+    "draft_model",
+    "device",
+    "node_rank",
+    "master_node_addr",
+    "engine_mode",
+}
 _EXIT_SECONDS = 5
 
 

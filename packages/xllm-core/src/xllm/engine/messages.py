@@ -37,6 +37,13 @@ class EncodedImage(NamedTuple):
         return slice(*np.searchsorted(self.rows, (start, end)).tolist())
 
 
+class ImageSlot(NamedTuple):
+    """Where an image that the engine holds goes in a prompt."""
+
+    handle: int
+    rows: NDArray[np.intp]
+
+
 @frozen(kw_only=True, eq=False)
 class Request:
     """A prompt to run. `Admission` makes it, so it is valid and leaves nothing to a default."""
@@ -47,12 +54,16 @@ class Request:
     seed: int
     max_tokens: int
     stop_tokens: frozenset[int]
-    constraint: Constraint | None = None
-    images: tuple[EncodedImage, ...] = ()
+    constraint_handle: int | None = None
+    image_slots: tuple[ImageSlot, ...] = ()
     positions: NDArray[np.int32] | None = None
     """`[3, prompt]`, for M-RoPE. The output counts on from the highest."""
     pooling: Literal["last", "mean"] | None = None
     """Return the prompt's hidden states, pooled so, instead of tokens."""
+
+    # What the handles name. The engine's side fills these in, so no message carries them.
+    constraint: Constraint | None = None
+    images: tuple[EncodedImage, ...] = ()
 
 
 class Score(NamedTuple):

@@ -4,6 +4,8 @@ from collections import Counter
 
 from attrs import Factory, define, frozen
 
+from xllm.backend import MemoryInfo
+
 EAGER_REASONS = (
     "disabled",
     "unsupported",
@@ -41,6 +43,8 @@ class EngineStats:
     preemptions: int
     used_pages: int
     total_pages: int
+    memory: MemoryInfo
+    """The device's."""
     device: DeviceStats
     backend: dict[str, int]
     """The backend's own counters."""

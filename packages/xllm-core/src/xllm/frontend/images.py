@@ -1,7 +1,6 @@
 """The images of a request, from a URL or a PIL image to pixels, within limits."""
 
 import base64
-import hashlib
 import io
 import math
 import time
@@ -62,11 +61,13 @@ class ImageFile:
     field: str
     content: bytes | Image.Image
 
-    def digest(self) -> bytes:
+    def to_bytes(self) -> bytes:
+        """As a file. A PIL image becomes an uncompressed one, of the same `pixels`."""
         if isinstance(self.content, bytes):
-            return hashlib.sha256(self.content).digest()
-        pixels = self.pixels()
-        return hashlib.sha256(repr(pixels.size).encode() + pixels.tobytes()).digest()
+            return self.content
+        file = io.BytesIO()
+        self.pixels().save(file, "BMP")
+        return file.getvalue()
 
     def size(self) -> tuple[int, int]:
         """The width and height that `pixels` will have, from the header alone."""

@@ -6,12 +6,10 @@ from typing import Any, TypeVar
 
 from attrs import evolve
 
-from xllm.config import EngineConfig
-from xllm.engine.admission import Admission
+from xllm.engine.client import EngineClient
 from xllm.engine.messages import Request
 from xllm.errors import TOO_LONG, RequestError, list_item
-from xllm.frontend.image_encoder import ImageEncoder
-from xllm.frontend.images import ImageFile
+from xllm.frontend.image_prompts import ImagePrompts, PromptImage
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.reply_planner import ReplyPlanner
 from xllm.frontend.text.chat_renderer import ChatPrompt, ChatRenderer
@@ -20,7 +18,6 @@ from xllm.frontend.text.escaping import unmark
 from xllm.frontend.text.reply import Markup
 from xllm.frontend.text.tokenizer import MAX_TOKENS, Message, Tokenizer, TokenLimit
 from xllm.models.checkpoint import Checkpoint
-from xllm.models.vision import Vision
 from xllm.params import SamplingParams
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -37,35 +34,24 @@ _Item = TypeVar("_Item")
 class InputProcessor:
     """Turns a prompt or a conversation into a validated request. Thread-safe, and may be slow."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer,
-        admission: Admission,
-        vision: Vision | None,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: EngineClient) -> None:
         self.tokenizer = tokenizer
-        self.admission = admission
+        self.admission = engine.info.admission()
         self.pooling = checkpoint.pooling
         self.width = checkpoint.text_config.hidden_size
-        self.replies = ReplyPlanner(config, tokenizer, admission)
+        self.replies = ReplyPlanner(engine.info.config, tokenizer, engine)
 
-        placeholder = vision.placeholder if vision else None
+        markers = engine.info.images
+        placeholder = markers.placeholder if markers else None
         self.renderer = ChatRenderer(tokenizer, self.replies.tool_format, placeholder)
-        self._image_encoder = ImageEncoder(vision, config) if vision else None
+        self._image_prompts = ImagePrompts(engine, markers) if markers else None
 
-        context = admission.max_length
+        context = self.admission.max_length
         self._context_limit = TokenLimit(
             max(2 * context, _COUNTED_TOKENS), f"the context holds {context} tokens"
         )
         most = max(context, MAX_TOKENS)
         self._counting_limit = TokenLimit(most, f"the limit is {most}")
-
-    def close(self) -> None:
-        """Drop the caches and the vision tower."""
-        self._image_encoder = None
-        self.replies.grammars.close()
 
     def completion(
         self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True
@@ -73,7 +59,7 @@ class InputProcessor:
         text, tokens = self._read(prompt, add_special_tokens)
         request = self._admit("prompt", tokens, params)
         constraint = self.replies.for_completion(params)
-        return RequestState(evolve(request, constraint=constraint), self.tokenizer, text, Markup())
+        return RequestState(request, self.tokenizer, text, Markup(), constraint)
 
     def embedding(self, prompt: Prompt, params: SamplingParams) -> RequestState:
         assert self.pooling
@@ -91,16 +77,16 @@ class InputProcessor:
     ) -> RequestState:
         functions = options.functions()
         rendered = self.renderer.render(messages, functions, options.chat_template_kwargs)
+        images: list[PromptImage] = []
         if rendered.images:
-            prompt, request = self._admit_with_images(rendered, params, add_special_tokens)
+            prompt, request, images = self._admit_with_images(rendered, params, add_special_tokens)
         else:
             prompt = rendered.escaped
             tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
             request = self._admit("messages", tokens, params)
 
         markup, constraint = self.replies.for_chat(prompt, params, options, functions)
-        request = evolve(request, constraint=constraint)
-        return RequestState(request, self.tokenizer, unmark(prompt), markup)
+        return RequestState(request, self.tokenizer, unmark(prompt), markup, constraint, images)
 
     def encode_escaped(self, prompt: str, field: str, add_special_tokens: bool) -> list[int]:
         """The token ids of a templated prompt. One that is far too long is refused early."""
@@ -147,22 +133,23 @@ class InputProcessor:
 
     def _admit_with_images(
         self, rendered: ChatPrompt, params: SamplingParams, add_special_tokens: bool
-    ) -> tuple[str, Request]:
-        """The prompt with its placeholders expanded, and its request."""
-        encoder = self._images
-        files = encoder.read(rendered.images)
-        self._check_room(rendered.escaped, files)
+    ) -> tuple[str, Request, list[PromptImage]]:
+        """The prompt with its placeholders expanded, its request, and what that refers to."""
+        files = self._images.read(rendered.images)
+        token_counts = list(map(self._images.count_tokens, files))
+        self._check_room(rendered.escaped, token_counts)
 
-        images = [encoder.encode(file, params.cache_salt) for file in files]
-        prompt = encoder.expand(rendered.escaped, [image.text for image in images])
+        images = [self._images.hold(file, params.cache_salt) for file in files]
+        prompt = self._images.expand(rendered.escaped, [image.facts.text for image in images])
         tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
-        return prompt, encoder.attach(self._admit("messages", tokens, params), images)
+        request = self._admit("messages", tokens, params)
+        return prompt, self._images.attach(request, images, token_counts), images
 
-    def _check_room(self, prompt: str, files: list[ImageFile]) -> None:
+    def _check_room(self, prompt: str, token_counts: list[int]) -> None:
         """Refuse images that cannot fit before any is decoded."""
-        text = self._images.expand(prompt, [""] * len(files))
+        text = self._images.expand(prompt, [""] * len(token_counts))
         text_tokens = len(self.encode_escaped(text, "messages", add_special_tokens=False))
-        image_tokens = sum(map(self._images.count_tokens, files))
+        image_tokens = sum(token_counts)
         total = text_tokens + image_tokens
         if total > self.admission.max_length:
             length = f"at least {total} tokens, {image_tokens} of them for images"
@@ -170,10 +157,9 @@ class InputProcessor:
             raise RequestError("messages", problem, TOO_LONG)
 
     @property
-    def _images(self) -> ImageEncoder:
-        if self._image_encoder is None:
-            raise RequestError("model", "has been closed")
-        return self._image_encoder
+    def _images(self) -> ImagePrompts:
+        assert self._image_prompts, "the renderer refuses images for a model without vision"
+        return self._image_prompts
 
 
 def process_list(

@@ -2,16 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from contextlib import aclosing
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
+from attrs import evolve
 from numpy.typing import NDArray
 
-from xllm.engine.loop import EngineLoop
-from xllm.engine.mailbox import sink_into
+from xllm.engine.client import EngineClient, Handle, Sink
 from xllm.engine.messages import Request, Score, TokenEvent
 from xllm.errors import GenerationError
+from xllm.frontend.inbox import Inbox
 from xllm.frontend.text.reply import Markup, ReplyText
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutput
@@ -19,12 +23,21 @@ from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutp
 TIME_SLICE = 0.002
 """The seconds for which a batch may keep the event loop before it lets other tasks run."""
 
+IndexedDelta = tuple[int, Delta]
+"""With the index of its request in the batch."""
+
 
 class RequestState:
     """One admitted request, and its output so far."""
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, prompt: str | None, markup: Markup
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        prompt: str | None,
+        markup: Markup,
+        constraint: Handle[Any] | None = None,
+        images: Sequence[Handle[Any]] = (),
     ) -> None:
         params = request.params
         choices = [
@@ -32,6 +45,11 @@ class RequestState:
             for index in range(params.n)
         ]
         self.request = request
+        self.handles: list[Handle[Any]] | None = [*images]
+        """Keep what the engine holds for the request. `None` once it has been submitted."""
+        if constraint:
+            self.request = evolve(request, constraint_handle=constraint.number)
+            self.handles.append(constraint)
         self.output = RequestOutput(request.id, prompt, request.prompt, choices)
         self.pooled: NDArray[np.float64] | None = None
 
@@ -105,44 +123,65 @@ class RequestBatch:
     and the error is raised at the end.
     """
 
-    def __init__(self, loop: EngineLoop, states: list[RequestState]) -> None:
+    def __init__(self, engine: EngineClient, states: list[RequestState]) -> None:
         self.states = states
-        self._loop = loop
+        self._engine = engine
         self._unfinished = {state.request.id: index for index, state in enumerate(states)}
         self._failure: GenerationError | None = None
+        self._interrupted: Iterator[IndexedDelta | None] | None = None
+        """The rest of the event at which a burst's time ran out."""
 
-    def __iter__(self) -> Generator[tuple[int, Delta], None, None]:
+    def __iter__(self) -> Generator[IndexedDelta, None, None]:
         events: SimpleQueue[TokenEvent] = SimpleQueue()
         try:
-            self._loop.submit([state.request for state in self.states], events.put)
+            self._submit(events.put)
             while self._unfinished:
                 yield from filter(None, self._feed(events.get()))
         finally:
             self._abort()
         self._raise_failure()
 
-    async def __aiter__(self) -> AsyncGenerator[tuple[int, Delta], None]:
-        events: asyncio.Queue[TokenEvent] = asyncio.Queue()
-        deadline = 0.0
-        try:
-            self._loop.submit([state.request for state in self.states], sink_into(events))
-            while self._unfinished:
-                waits = events.empty()  # only then does `get` let other tasks run
-                event = await events.get()
-                if waits:
-                    deadline = time.perf_counter() + TIME_SLICE
+    async def __aiter__(self) -> AsyncGenerator[IndexedDelta, None]:
+        async with aclosing(self.bursts()) as bursts:
+            async for burst in bursts:
+                for item in burst:
+                    yield item
 
-                for item in self._feed(event):
-                    if item:
-                        yield item
-                    if time.perf_counter() > deadline:
-                        await asyncio.sleep(0)
-                        deadline = time.perf_counter() + TIME_SLICE
+    async def bursts(self) -> AsyncGenerator[Iterator[IndexedDelta], None]:
+        """Each burst has the deltas that are ready, or as many as one time slice allows.
+
+        It must be read to its end. Other tasks run between two bursts.
+        """
+        inbox = Inbox()
+        try:
+            self._submit(inbox.put)
+            while self._unfinished or self._interrupted:
+                await (asyncio.sleep(0) if self._interrupted else inbox.wait())
+                yield self._burst(inbox.events)
         finally:
             self._abort()
         self._raise_failure()
 
-    def _feed(self, event: TokenEvent) -> Iterator[tuple[int, Delta] | None]:
+    def _submit(self, sink: Sink) -> None:
+        if any(state.handles is None for state in self.states):
+            raise RuntimeError("a request can be run only once")
+        self._engine.submit([state.request for state in self.states], sink)
+        for state in self.states:
+            state.handles = None
+
+    def _burst(self, events: deque[TokenEvent]) -> Iterator[IndexedDelta]:
+        deadline = time.perf_counter() + TIME_SLICE
+        while self._interrupted or events:
+            items = self._interrupted or self._feed(events.popleft())
+            self._interrupted = None
+            for item in items:
+                if item:
+                    yield item
+                if time.perf_counter() > deadline:
+                    self._interrupted = items
+                    return
+
+    def _feed(self, event: TokenEvent) -> Iterator[IndexedDelta | None]:
         """As `RequestState.feed`, for the request that the event belongs to."""
         index = self._unfinished.get(event.request_id)
         if index is None:  # made before the engine heard that the text had ended
@@ -162,13 +201,13 @@ class RequestBatch:
     def _finish(self, state: RequestState, choice: int, event: TokenEvent) -> None:
         ended_by_engine = event.finish_reason and event.choice == choice
         if not ended_by_engine:  # but by its text, as at a stop string
-            self._loop.abort(state.request.id, choice)
+            self._engine.abort(state.request.id, choice)
         if state.output.finished:
             del self._unfinished[state.request.id]
 
     def _abort(self) -> None:
         for request_id in self._unfinished:
-            self._loop.abort(request_id)
+            self._engine.abort(request_id)
 
     def _raise_failure(self) -> None:
         if self._failure:

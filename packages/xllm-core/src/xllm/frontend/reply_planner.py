@@ -1,20 +1,21 @@
 """How a reply is constrained while it is sampled, and how its text is parsed."""
 
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from attrs import evolve
 
 from xllm.config import EngineConfig
-from xllm.engine.admission import Admission
-from xllm.engine.messages import Constraint
+from xllm.engine.client import EngineClient, Handle
+from xllm.engine.protocol import ConstraintFacts, HoldConstraint, ReasoningRule
 from xllm.errors import RequestError
 from xllm.frontend.text.conversation import ChatOptions
-from xllm.frontend.text.grammar import Grammar, GrammarCompiler, requested_grammar
+from xllm.frontend.text.escaping import check_unicode
+from xllm.frontend.text.grammar import Grammar, requested_grammar
 from xllm.frontend.text.reasoning import ReasoningParser, reasoning_format
 from xllm.frontend.text.reply import Markup
-from xllm.frontend.text.thinking import ThinkingConstraint, ThinkingTokens
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.frontend.text.tool_formats import BARE, HERMES, tool_format
 from xllm.frontend.text.tool_grammar import tool_grammar
@@ -22,36 +23,39 @@ from xllm.frontend.text.tool_parser import ToolParser
 from xllm.params import SamplingParams
 
 Function = Mapping[str, Any]
+HeldConstraint = Handle[ConstraintFacts]
+
+_NEVER_REACHED = 2**62  # a thinking budget that a message can still carry
 
 
 class ReplyPlanner:
     """Picks a request's constraint and parsers. Thread-safe, and may be slow."""
 
-    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, admission: Admission) -> None:
+    def __init__(self, config: EngineConfig, tokenizer: Tokenizer, engine: EngineClient) -> None:
         template = tokenizer.chat_template
         self.tool_format = tool_format(config.tool_call_parser, template)
-        self.grammars = GrammarCompiler(tokenizer, admission.vocab_size, admission.eos_tokens)
         self._reasoning_format = reasoning_format(config.reasoning_parser, template)
-        self._tokenizer = tokenizer
-        self._admission = admission
+        self._engine = engine
+        self._unsubmitted: WeakValueDictionary[object, HeldConstraint] = WeakValueDictionary()
 
-    def for_completion(self, params: SamplingParams) -> Constraint | None:
-        return self._compile(requested_grammar(params), params)
+    def for_completion(self, params: SamplingParams) -> HeldConstraint | None:
+        return self._constrain(params, requested_grammar(params), None)
 
     def for_chat(
         self, prompt: str, params: SamplingParams, options: ChatOptions, functions: list[Function]
-    ) -> tuple[Markup, Constraint | None]:
+    ) -> tuple[Markup, HeldConstraint | None]:
         grammar = requested_grammar(params)
         if functions and grammar and params.json_schema is None:
             raise RequestError(grammar.field, "cannot be combined with tools")
         if functions and (grammar or options.forced):
             grammar = _call_grammar(functions, options, params)
-        answer = self._compile(grammar, params)
+        reasoning = self._reasoning_rule(prompt, params, grammar)
+        constraint = self._constrain(params, grammar, reasoning)
 
         # Under a grammar, a space comes first only if the grammar asks for it.
-        markup = Markup(starts_text=answer is None and _starts_message(options))
+        markup = Markup(starts_text=grammar is None and _starts_message(options))
         if functions:
-            form = BARE if answer else self.tool_format or HERMES
+            form = BARE if grammar else self.tool_format or HERMES
             schemas = {function["name"]: function.get("parameters") for function in functions}
             markup = evolve(
                 markup,
@@ -59,46 +63,59 @@ class ReplyPlanner:
                 parallel_tool_calls=options.several_calls,
                 markers=form.markers,
             )
-        return self._with_reasoning(markup, answer, prompt, params.thinking_token_budget)
+        if reasoning and (constraint is None or constraint.facts.may_reason):
+            markup = self._with_reasoning(markup, reasoning.already_open)
+        return markup, constraint
 
-    def _with_reasoning(
-        self, markup: Markup, answer: Constraint | None, prompt: str, budget: int | None
-    ) -> tuple[Markup, Constraint | None]:
+    def _reasoning_rule(
+        self, prompt: str, params: SamplingParams, grammar: Grammar | None
+    ) -> ReasoningRule | None:
+        """`None` if the reply cannot start with reasoning."""
         form = self._reasoning_format
         if form is None:
-            return markup, answer
+            return None
 
         ending = prompt.rstrip()
-        already_open = ending.endswith(form.opener)
-        if answer and not already_open:
-            turned_off = ending.endswith(form.closer)
-            if turned_off or not self._thinking_tokens.can_open_before(answer):
-                return markup, answer  # the grammar holds from the first token
-
-        parser = partial(ReasoningParser, form, already_open=already_open)
-        markup = evolve(markup, reasoning=parser, markers=markup.markers + form)
-        if answer is None and budget is None:
-            return markup, None
-        return markup, ThinkingConstraint(
-            self._thinking_tokens, already_open=already_open, budget=budget, answer=answer
-        )
-
-    @cached_property
-    def _thinking_tokens(self) -> ThinkingTokens:
-        assert self._reasoning_format
-        admission = self._admission
-        return ThinkingTokens(
-            self._reasoning_format, self._tokenizer, admission.vocab_size, admission.eos_tokens
-        )
-
-    def _compile(self, grammar: Grammar | None, params: SamplingParams) -> Constraint | None:
-        if grammar is None:
+        if grammar and ending.endswith(form.closer):  # the template has turned reasoning off
             return None
-        for name in ("min_tokens", "ignore_eos"):
-            if getattr(params, name):
-                reason = "which decides where the output ends"
-                raise RequestError(name, f"cannot be combined with {grammar.field}, {reason}")
-        return self.grammars.compile(grammar)
+        budget = params.thinking_token_budget
+        return ReasoningRule(
+            opener=form.opener,
+            closer=form.closer,
+            already_open=ending.endswith(form.opener),
+            budget=None if budget is None else min(budget, _NEVER_REACHED),
+        )
+
+    def _with_reasoning(self, markup: Markup, already_open: bool) -> Markup:
+        form = self._reasoning_format
+        assert form
+        parser = partial(ReasoningParser, form, already_open=already_open)
+        return evolve(markup, reasoning=parser, markers=markup.markers + form)
+
+    def _constrain(
+        self, params: SamplingParams, grammar: Grammar | None, reasoning: ReasoningRule | None
+    ) -> HeldConstraint | None:
+        if grammar is None and (reasoning is None or reasoning.budget is None):
+            return None
+        question = HoldConstraint(reasoning=reasoning)
+        if grammar:
+            _check_ending(grammar, params)
+            question = evolve(question, **grammar._asdict())
+
+        key = (id(params), question)  # the prompts of one call send their grammar once
+        constraint = self._unsubmitted.get(key)
+        if constraint is None:
+            check_unicode(question.lark or "", question.field)
+            constraint = self._engine.hold(question)
+            self._unsubmitted[key] = constraint
+        return constraint
+
+
+def _check_ending(grammar: Grammar, params: SamplingParams) -> None:
+    for name in ("min_tokens", "ignore_eos"):
+        if getattr(params, name):
+            reason = "which decides where the output ends"
+            raise RequestError(name, f"cannot be combined with {grammar.field}, {reason}")
 
 
 def _call_grammar(

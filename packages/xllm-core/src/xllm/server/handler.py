@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from xllm.console import log
 from xllm.errors import GenerationError, RequestError
+from xllm.outputs import Delta
 from xllm.server import bodies
 from xllm.server.bodies import Model
 from xllm.server.errors import ApiError, Json, to_json
@@ -33,8 +34,6 @@ _SMALL_REPLY_VALUES = 2_000
 _HUGE_REPLY_VALUES = 200_000
 """Replies above this size are built one at a time."""
 _VALUES_PER_CHOICE = 10
-_DELTAS_PER_TURN = 64
-"""How many deltas that are ready a request handles before it lets others run."""
 
 Result = TypeVar("Result")
 
@@ -235,29 +234,31 @@ class GenerationHandler(RequestHandler[Body]):
         await self._send_ending(reply)
 
     async def _generate(self, reply: Reply) -> None:
-        handled = 0
-        async with aclosing(aiter(self._service.llm.batch(reply.states))) as deltas:
-            async for prompt_index, delta in deltas:
-                self._time_token(prompt_index, delta.index)
-                events = reply.events(prompt_index, delta)
-                if not self._writer.streaming:
-                    list(events)
-                elif delta.finish_reason and delta.logprobs:  # which the events may all repeat
-                    frames = await self._run_in(self._service.threads, reply.frames, events)
-                    await self._writer.send_events(frames)
-                else:
-                    await self._stream(reply, events)
+        async with aclosing(self._service.llm.batch(reply.states).bursts()) as bursts:
+            async for burst in bursts:
+                for prompt_index, delta in burst:
+                    self._time_token(prompt_index, delta.index)
+                    events = reply.events(prompt_index, delta)
+                    if not self._writer.streaming:
+                        list(events)
+                    elif delta.logprobs is None:
+                        self._writer.queue_events(reply.frames(events))
+                    else:
+                        await self._stream_logprobs(reply, delta, events)
+                await self._writer.flush()
 
-                handled += 1
-                if handled % _DELTAS_PER_TURN == 0:
-                    await asyncio.sleep(0)
+    async def _stream_logprobs(self, reply: Reply, delta: Delta, events: Iterable[Json]) -> None:
+        """Such a delta is mostly one event, but one that echoes a prompt can be thousands."""
+        if delta.finish_reason and delta.logprobs:  # which the events may all repeat
+            frames = await self._run_in(self._service.threads, reply.frames, events)
+            await self._writer.send_events(frames)
+            return
 
-    async def _stream(self, reply: Reply, events: Iterable[Json]) -> None:
-        """A delta is mostly one event, but one that echoes a prompt can be thousands."""
         for index, event in enumerate(events):
             if index:
+                await self._writer.flush()
                 await asyncio.sleep(0)
-            await self._writer.send_events(reply.frames([event]))
+            self._writer.queue_events(reply.frames([event]))
 
     def _time_token(self, prompt_index: int, choice_index: int) -> None:
         metrics = self._service.metrics

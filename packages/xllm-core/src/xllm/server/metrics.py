@@ -6,8 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from xllm.config import dtype_name
-from xllm.engine.stats import DeviceStats, EngineStats
+from xllm.backend import MemoryInfo
+from xllm.engine.protocol import EngineInfo
+from xllm.engine.stats import DeviceStats, EngineStats, ModelSize
 from xllm.llm import LLM
 from xllm.outputs import Usage
 
@@ -71,31 +72,24 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._llm.stats()
-        yield from _device_metrics(self._llm)
-        yield from _model_metrics(self._llm)
+        yield from _device_metrics(self._llm.engine.info, stats.memory)
+        yield from _model_metrics(self._llm.model_size)
         yield from _scheduler_metrics(stats)
         yield from _step_metrics(stats.device)
         yield _counters("backend_events", "What the backend counts itself", "event", stats.backend)
 
 
-def _device_metrics(llm: LLM) -> Iterator[Metric]:
-    target = llm.backend.target
-    labels = {
-        "backend": llm.backend.name,
-        "device": str(target.device),
-        "arithmetic": dtype_name(target.activation_dtype),
-    }
+def _device_metrics(info: EngineInfo, memory: MemoryInfo) -> Iterator[Metric]:
+    labels = {"backend": info.backend, "device": info.device, "arithmetic": info.activation_dtype}
     yield InfoMetricFamily("xllm_device", "Where the model runs", labels)
 
-    memory = llm.backend.memory_info()
     if memory.free is not None:
         yield _gauge("device_memory_free_bytes", "Free memory of the device", memory.free)
     if memory.total is not None:
         yield _gauge("device_memory_total_bytes", "All memory of the device", memory.total)
 
 
-def _model_metrics(llm: LLM) -> Iterator[Metric]:
-    size = llm.model_size
+def _model_metrics(size: ModelSize) -> Iterator[Metric]:
     yield _gauge("model_body_parameters", "Parameters that every token goes through", size.body)
     yield _gauge("model_head_parameters", "Parameters that only sampled tokens use", size.head)
     yield _gauge(

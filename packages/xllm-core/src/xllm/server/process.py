@@ -11,6 +11,7 @@ from typing import Any
 import uvicorn
 
 from xllm.console import log
+from xllm.engine.protocol import WarmUpGrammars
 from xllm.llm import LLM
 from xllm.server.app import create_app
 from xllm.server.connections import IDLE_SECONDS, ConnectionLimit, LimitedProtocol
@@ -32,7 +33,7 @@ a burst of connections would wait seconds for a busy loop."""
 def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
     """Serve until a signal, or until the engine fails, in which case the reason is returned."""
     if llm.kind != "embedding":
-        llm.input_processor.replies.grammars.warm_up()  # now, since that would stall every stream
+        llm.engine.ask(WarmUpGrammars())
 
     server = Server(Service(llm, config))
     # uvicorn raises the signal again once it has drained, which would otherwise kill the process.

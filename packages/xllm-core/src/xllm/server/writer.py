@@ -23,6 +23,7 @@ class ResponseWriter:
         self.streaming = False
         """Whether an event stream is open."""
         self._last_write = 0.0
+        self._queued: list[str] = []
 
     async def send_response(self, response: Response) -> None:
         await self._start(response.status_code, response.headers)
@@ -41,18 +42,33 @@ class ResponseWriter:
         self._last_write = time.monotonic()
         self.streaming = True
 
+    def queue_events(self, frames: str) -> None:
+        """They go out with the next write, so a client that lags gets many at once."""
+        self._queued.append(frames)
+
+    async def flush(self) -> None:
+        if frames := self._take_queued():
+            self._last_write = time.monotonic()
+            await self._write(frames, more=True)
+
     async def send_events(self, frames: str) -> None:
-        self._last_write = time.monotonic()
-        await self._write(frames.encode(), more=True)
+        self.queue_events(frames)
+        await self.flush()
 
     async def end_stream(self, frames: str) -> None:
         self.streaming = False
-        await self._write(frames.encode(), more=False)
+        self.queue_events(frames)
+        await self._write(self._take_queued(), more=False)
 
     @property
     def silent_seconds(self) -> float:
         """How long an open stream has sent nothing."""
         return time.monotonic() - self._last_write if self.streaming else 0.0
+
+    def _take_queued(self) -> bytes:
+        frames = "".join(self._queued)
+        self._queued.clear()
+        return frames.encode()
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self.started = True

@@ -1,9 +1,7 @@
 """The handle of a process that tries grammars, one at a time."""
 
 import json
-import os
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +10,7 @@ from typing import Any
 from xllm.errors import GenerationError, RequestError
 from xllm.frontend.text.grammar.source import Grammar
 from xllm.frontend.text.grammar.trial import Verdict
+from xllm.processes import start_module
 
 MAX_QUEUE_SECONDS = 30
 
@@ -64,12 +63,8 @@ class Sandbox:
 
     def _start(self) -> subprocess.Popen[bytes]:
         """It exits when its input closes, and so never outlives this process."""
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "xllm.frontend.text.grammar"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"},
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        self._process = start_module(
+            "xllm.frontend.text.grammar", stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         _send(self._process, self._setup())
         return self._process

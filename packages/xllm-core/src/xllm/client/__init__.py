@@ -1,0 +1,1 @@
+"""The two engine clients, for a thread and for a process, and the service behind both."""

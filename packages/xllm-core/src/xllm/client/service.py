@@ -1,0 +1,154 @@
+"""The engine's side of a client's messages, the same on a thread and in a process."""
+
+import copy
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from attrs import evolve
+
+from xllm.backend import MemoryInfo
+from xllm.backend.active import Backend
+from xllm.client.constraints import ConstraintBuilder
+from xllm.client.image_encoder import HeldImage, ImageEncoder
+from xllm.client.image_queue import ImageQueue
+from xllm.engine import protocol
+from xllm.engine.client import CLOSED
+from xllm.engine.loop import EngineLoop
+from xllm.engine.messages import Constraint, Request
+from xllm.engine.stats import EngineStats
+from xllm.errors import GenerationError
+from xllm.frontend.images import ImageFile
+from xllm.frontend.text.tokenizer import Tokenizer
+from xllm.worker.worker import Worker
+
+
+class EngineService:
+    """A running engine, with what it holds for requests: constraints and images. Thread-safe."""
+
+    def __init__(
+        self, info: protocol.EngineInfo, loop: EngineLoop, worker: Worker, tokenizer: Tokenizer
+    ) -> None:
+        self.info = info
+        self.loop = loop
+        self.scheduler = loop.engine.scheduler
+        self.backend: Backend = worker.backend
+        self.constraints = ConstraintBuilder(tokenizer, info)
+        self._device_stats = worker.stats
+
+        self._closing = threading.RLock()  # so that no handle goes while a submit looks it up
+        self._held_constraints: dict[int, Constraint | None] = {}
+        self._held_images: dict[int, HeldImage] = {}
+        self._image_queue: ImageQueue | None = None
+        if vision := worker.models.main.vision:
+            encoder = ImageEncoder(vision, info.config.max_image_memory)
+            self._image_queue = ImageQueue(encoder, loop)
+
+    def report_to(self, receive: Callable[[protocol.Report], None]) -> None:
+        def on_report(report: protocol.Report) -> None:
+            queue = self._image_queue
+            if queue and isinstance(report, protocol.StepEvents) and report.finished:
+                queue.forget(report.finished)
+            receive(report)
+
+        self.loop.on_report = on_report
+        if self.loop.failure:
+            receive(protocol.Stopped(self.loop.failure))
+
+    def run(self, command: protocol.Command) -> None:
+        """Takes no time: the work is left to the stepping thread."""
+        match command:
+            case protocol.Submit(requests):
+                with self._closing:
+                    if not self.loop.failure:
+                        self._submit(requests)
+            case protocol.Abort(request_id, choice):
+                queue = self._image_queue
+                if queue and choice is None:
+                    queue.forget([request_id])
+                self.loop.abort(request_id, choice)
+            case protocol.Release(handle):
+                self._held_constraints.pop(handle, None)
+                self._held_images.pop(handle, None)
+            case protocol.GiveUp(reason):
+                self.loop.fail(reason)
+
+    def answer(self, question: protocol.Question[Any], handle: int) -> Any:
+        """May be slow. `handle` is for what the question asks to hold."""
+        match question:
+            case protocol.GetStats():
+                return self.stats()
+            case protocol.WarmUpGrammars():
+                self.constraints.grammars.warm_up()
+                return protocol.Done()
+            case protocol.HoldConstraint():
+                constraint, facts = self.constraints.build(question)
+                self._held_constraints[handle] = constraint
+                return facts
+            case protocol.CountImageTokens(field, width, height):
+                return protocol.TokenCount(self._encoder.count_tokens(field, width, height))
+            case protocol.DescribeImage(field, content):
+                return self._encoder.describe(ImageFile(field, content))
+            case protocol.HoldImage(field, content, cache_salt):
+                image = self._encoder.hold(ImageFile(field, content), cache_salt)
+                self._held_images[handle] = image
+                return image.facts
+        raise TypeError(f"{type(question).__name__} is no known question")
+
+    def stats(self) -> EngineStats:
+        scheduler = self.scheduler
+        queue = self._image_queue
+        memory = MemoryInfo()
+        with suppress(RuntimeError):  # a device that has failed cannot tell
+            memory = self.backend.memory_info()
+
+        return EngineStats(
+            running=scheduler.running,
+            waiting=scheduler.waiting + (queue.num_sequences if queue else 0),
+            preempted=len(scheduler.preempted),
+            preemptions=scheduler.preemptions,
+            used_pages=len(scheduler.pool.holders),
+            total_pages=scheduler.pool.size,
+            memory=memory,
+            backend=self.backend.counters(),
+            device=copy.deepcopy(self._device_stats),
+        )
+
+    def close(self) -> None:
+        """Stop the engine, and drop the caches and the vision tower."""
+        if self._image_queue:
+            self._image_queue.close()
+            self._image_queue = None
+        self.constraints.grammars.close()
+        self.loop.close()
+        with self._closing:
+            self._held_images.clear()
+            self._held_constraints.clear()
+
+    @property
+    def _encoder(self) -> ImageEncoder:
+        queue = self._image_queue
+        if queue is None:
+            raise GenerationError(CLOSED)
+        return queue.encoder
+
+    def _submit(self, requests: list[Request]) -> None:
+        ready = []
+        for index, request in enumerate(requests):
+            if resolved := self._resolve(request, index):
+                ready.append(resolved)
+        if ready:
+            self.loop.add(ready)
+
+    def _resolve(self, request: Request, index: int) -> Request | None:
+        """The request with what its handles name, or `None` if it waits for its images."""
+        if request.constraint_handle is not None:
+            constraint = self._held_constraints[request.constraint_handle]
+            request = evolve(request, constraint=constraint)
+
+        if not request.image_slots:
+            return request
+        queue = self._image_queue
+        images = [self._held_images.pop(slot.handle) for slot in request.image_slots]
+        return queue.add(request, images, index) if queue else None
