@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from xllm.server.process import Server
@@ -24,6 +25,14 @@ def until(condition, seconds=30):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def is_alive(process):
+    """Whether a `psutil.Process` has yet to exit."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextmanager

@@ -15,13 +15,14 @@ from PIL import ExifTags, Image, ImageOps
 from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
 from support.checkpoints import chosen, make_tokenizer
-from support.servers import in_thread
+from support.servers import in_thread, until
 from support.vision import VISION_FAMILIES, write_vision_checkpoint
 from xllm import LLM, RequestError, SamplingParams
 from xllm.errors import BackendError, CheckpointError
 from xllm.frontend import images as image_files
 from xllm.frontend.images import ImageFile, ImageSource
 from xllm.frontend.text.chat_renderer import ChatRenderer
+from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.frontend.text.tool_formats import HERMES
 from xllm.models.families.idefics import Idefics3Vision
@@ -157,6 +158,49 @@ def test_the_same_image_is_encoded_once_and_another_shares_no_page_from_there_on
     assert other.prompt_token_ids == first.prompt_token_ids
     assert 0 < other.num_cached_tokens <= start < again.num_cached_tokens
     assert again.outputs == first.outputs != other.outputs
+
+
+def test_images_beyond_the_memory_budget_wait_and_are_encoded_once(load, tower_runs, monkeypatch):
+    chats = [ask(picture(seed), picture(seed + 9)) for seed in range(4)]
+    expected = answers(load(), chats)
+    tower_runs.clear()
+
+    llm = load(max_image_memory=1)
+    encoder = llm.internals._image_queue.encoder
+    held = []
+    encode = Idefics3Vision.encode
+
+    def watched(*arguments):
+        held.append(len(encoder._leases))
+        return encode(*arguments)
+
+    monkeypatch.setattr(Idefics3Vision, "encode", watched)
+    assert answers(llm, chats) == expected
+    assert len(tower_runs) == 8
+    assert max(held) == 1
+    until(lambda: encoder.has_room)
+
+
+def test_a_request_that_waits_for_image_memory_can_be_aborted_or_fail_alone(load, monkeypatch):
+    llm = load(max_image_memory=1)
+    endless = SamplingParams(n=128, ignore_eos=True)
+    running = llm.stream_chat(ask(picture(1)), endless)
+    next(running)
+
+    [aborted, failing] = [
+        llm.input_processor.chat(ask(picture(seed)), PARAMS, ChatOptions()) for seed in (2, 3)
+    ]
+    monkeypatch.setattr(Idefics3Vision, "encode", lambda *_: 1 / 0)
+    events = []
+    llm.engine.submit([aborted.request, failing.request], events.append)
+    llm.engine.abort(aborted.request.id)
+    running.close()
+
+    [event] = until(lambda: events)
+    assert event.request_id == failing.request.id
+    assert "ZeroDivisionError" in event.error
+    assert llm.generate("a", PARAMS)[0].finished
+    assert llm.stats().waiting == 0
 
 
 def test_each_cache_salt_has_its_own_features(load, tower_runs):

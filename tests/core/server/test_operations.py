@@ -13,7 +13,16 @@ import psutil
 import pytest
 from structlog.testing import capture_logs
 
-from support.servers import as_process, events, in_thread, log_lines, metrics, send_post, until
+from support.servers import (
+    as_process,
+    events,
+    in_thread,
+    is_alive,
+    log_lines,
+    metrics,
+    send_post,
+    until,
+)
 from xllm import LLM
 from xllm.server.protocols.completions import CompletionBody
 from xllm.server.writer import ResponseWriter
@@ -234,15 +243,21 @@ def in_flight(client, pool, *bodies):
     return replies
 
 
-@pytest.mark.parametrize(("fault", "message"), [("fail", "ECC"), ("hang", "hung")])
+@pytest.mark.parametrize(
+    ("fault", "message", "mode"),
+    [("fail", "ECC", "thread"), ("hang", "hung", "process"), ("kill", "signal 9", "process")],
+)
 def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
-    server, order, fault, message
+    server, order, fault, message, mode
 ):
-    process, client = server("--step_timeout=2")
+    process, client = server("--step_timeout=2", f"--engine_mode={mode}")
+    children = psutil.Process(process.pid).children()
     order("slow")
     with ThreadPoolExecutor() as pool:
         whole, streamed = in_flight(client, pool, LONG, LONG | {"stream": True})
         order(fault)
+        if fault == "kill":
+            children[0].kill()
         assert whole.result().status_code == 503
         assert message in whole.result().json()["error"]["message"]
         assert message in events(streamed.result())[-1]["error"]["message"]
@@ -251,10 +266,12 @@ def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
     assert client.post(PATH, json=LONG).status_code == 503
     assert metrics(client)["xllm_stream_errors_total"] == (fault == "fail")
     assert process.wait(30) == 1
+    until(lambda: not any(map(is_alive, children)))
 
 
 def test_sigterm_drains_and_exits_though_the_device_hangs(server, order, tmp_path):
-    process, client = server("--drain_timeout=4")
+    process, client = server("--drain_timeout=4", "--engine_mode=process")
+    [engine] = psutil.Process(process.pid).children()
     sockets = psutil.Process(process.pid).net_connections()
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
@@ -263,6 +280,7 @@ def test_sigterm_drains_and_exits_though_the_device_hangs(server, order, tmp_pat
     with ThreadPoolExecutor() as pool:
         short, whole, streamed = in_flight(client, pool, short_body, LONG, LONG | {"stream": True})
         process.send_signal(signal.SIGTERM)
+        engine.terminate()  # as a service manager does
         assert short.result().json()["usage"]["completion_tokens"] == 50
         order("hang")
         with pytest.raises(httpx.TransportError):
@@ -270,6 +288,7 @@ def test_sigterm_drains_and_exits_though_the_device_hangs(server, order, tmp_pat
         assert whole.result().status_code == 503
         assert "shutting down" in events(streamed.result())[-1]["error"]["message"]
     assert process.wait(30) == 0
+    until(lambda: not is_alive(engine))
 
     lines = [line for line in log_lines(tmp_path / "log") if line["event"] == "request"]
     assert [line["outcome"] for line in lines] == ["ok", "failed", "failed"]

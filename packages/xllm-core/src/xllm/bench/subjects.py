@@ -88,7 +88,7 @@ class Local:
         )
 
     def memory_used(self) -> int | None:
-        memory = self._llm.backend.memory_info()
+        memory = self._llm.stats().memory
         if memory.free is None or memory.total is None:
             return None
         return memory.total - memory.free
