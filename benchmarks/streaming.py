@@ -16,6 +16,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
+
 from harness import SMALL_MODEL, print_header, print_row, register_plugin, serve
 
 _USAGE = re.compile(rb'"completion_tokens":(\d+)')
