@@ -1,7 +1,11 @@
+"""The graph runner, over a backend whose graphs only pretend."""
+
 import sys
 
 import pytest
+from PIL import Image
 
+from support.vision import write_vision_checkpoint
 from xllm import LLM, SamplingParams
 from xllm.errors import ConfigError, GenerationError
 
@@ -35,18 +39,43 @@ def xllm_attention(target, spec):
     attention.plan = lambda layout, bucket: layouts.append(layout) or plan(layout, bucket)
     return attention
 """
+GRAPHS_FOR_ANY_STEP = """
+features = []
+
+class Graphs:
+    def bucket(self, layout):
+        return Bucket(layout.tokens)
+
+    def capture(self, step, inputs, bucket):
+        if inputs.named:
+            features.append(inputs.named["image_features"])
+        return step
+
+@hookimpl
+def xllm_graphs():
+    return Graphs()
+
+@hookimpl
+def xllm_attention(target, spec):
+    return ReferenceHooks().xllm_attention(target, spec)
+
+"""
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 
 
-def text(llm, *lengths):
-    return [
-        output.outputs[0].text
-        for output in llm.generate([list(range(9, 9 + n)) for n in lengths], GREEDY)
-    ]
+def texts(llm, *lengths):
+    """The replies to prompts of these lengths."""
+    prompts = [list(range(9, 9 + length)) for length in lengths]
+    return [output.outputs[0].text for output in llm.generate(prompts, GREEDY)]
 
 
-def eager(llm):
-    return dict(+llm.stats().device.eager_steps)
+def about_images(count):
+    parts = [{"type": "image", "image": Image.new("RGB", (90, 60), (count, 0, 0))}] * count
+    return [{"role": "user", "content": parts}]
+
+
+def eager_steps(llm):
+    return {reason: count for reason, count in llm.stats().device.eager_steps.items() if count}
 
 
 def test_steps_that_cannot_replay_run_eagerly_with_the_same_result_and_are_counted(
@@ -55,9 +84,11 @@ def test_steps_that_cannot_replay_run_eagerly_with_the_same_result_and_are_count
     install("acme", GRAPHS)
     with LLM(tiny, device="acme", max_tokens_for_graph_mode=40, enable_prefix_cache=False) as acme:
         for length in (5, 20, 21, 36, 41):
-            assert text(acme, length) == text(llm, length)
-        assert eager(acme) == {"capture_failed": 2, "no_bucket": 1, "too_many_tokens": 1}
+            assert texts(acme, length) == texts(llm, length)
+
+        assert eager_steps(acme) == {"capture_failed": 2, "no_bucket": 1, "too_many_tokens": 1}
         assert acme.stats().device.graph_captures == 1
+        # The warm-up, the shortest prompt with its reply, and the other replies.
         assert acme.stats().device.graph_replays == 1 + 4 + 4 * 3
     assert sys.modules["plugin_acme"].captures == [8, 32]
 
@@ -65,48 +96,81 @@ def test_steps_that_cannot_replay_run_eagerly_with_the_same_result_and_are_count
 def test_padding_never_keeps_the_slot_of_an_earlier_step(install, tiny):
     install("acme", GRAPHS)
     with LLM(tiny, device="acme") as acme:
-        text(acme, 3, 4, 1)
+        texts(acme, 3, 4, 1)
+
     plugin = sys.modules["plugin_acme"]
     assert len(plugin.buffers) == 1
     assert {layout.tokens for layout in plugin.layouts} == {1, 8, 3}
     for layout in plugin.layouts:
-        assert (layout.slots >= 16).tolist() == [True] * layout.tokens + [False] * (
-            8 - layout.tokens
-        )
+        in_scratch_page = layout.slots < 16
+        assert len(in_scratch_page) == 8
+        assert not in_scratch_page[: layout.tokens].any()
+        assert in_scratch_page[layout.tokens :].all()
 
 
-def test_graphs_can_be_turned_off_and_a_limit_of_zero_is_none(install, tiny, llm):
+@pytest.mark.parametrize(
+    ("setting", "reasons"),
+    [({"enable_graph": False}, {"disabled"}), ({"max_tokens_for_graph_mode": 0}, set())],
+)
+def test_graphs_can_be_turned_off_and_a_limit_of_zero_is_none(install, tiny, setting, reasons):
     install("acme", GRAPHS)
-    for setting, reasons in [
-        ({"enable_graph": False}, {"disabled"}),
-        ({"max_tokens_for_graph_mode": 0}, set()),
-    ]:
-        with LLM(tiny, device="acme", **setting) as acme:
-            text(acme, 5)
-            assert eager(acme).keys() == reasons
-    assert eager(llm).keys() == {"unsupported"}
+    with LLM(tiny, device="acme", **setting) as acme:
+        texts(acme, 5)
+        assert eager_steps(acme).keys() == reasons
+
+
+def test_a_backend_without_graphs_runs_eagerly(llm):
+    assert eager_steps(llm).keys() == {"unsupported"}
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_images_go_only_to_graphs_that_take_named_inputs_and_in_one_buffer(
+    install, tmp_path, declared
+):
+    install("acme", GRAPHS_FOR_ANY_STEP + f"Graphs.takes_named_inputs = {declared}")
+    model = write_vision_checkpoint(tmp_path, "qwen3_vl")
+    with LLM(model, device="acme", max_cache_size=2**22) as acme:
+        acme.chat(about_images(1), GREEDY)
+        acme.chat(about_images(3), GREEDY)
+        assert eager_steps(acme) == ({} if declared else {"images": 2})
+
+    captured = sys.modules["plugin_acme"].features
+    assert len({len(features) for features in captured}) == (2 if declared else 0)
+    assert len({features.data_ptr() for features in captured}) == (1 if declared else 0)
 
 
 def test_waits_are_timed_and_a_device_error_ends_the_engine(order, tiny):
     with LLM(tiny, device="puppet") as llm:
         order("slow")
-        text(llm, 3)
+        texts(llm, 3)
         assert llm.stats().device.stream_wait_seconds >= 4 * 0.02
+
         order("fail")
         for _ in range(2):
             with pytest.raises(GenerationError, match="ECC"):
-                text(llm, 3)
+                texts(llm, 3)
         assert llm.stats().device.stream_errors == 1
 
 
-@pytest.mark.parametrize(("free", "pages"), [("None", 4 * 64), ("2_000_000", None), ("300_000", 0)])
-def test_the_cache_is_sized_from_the_memory_hook(install, tiny, free, pages):
-    install("acme", f"@hookimpl\ndef xllm_memory_info(): return MemoryInfo({free}, None)")
-    if pages == 0:
-        with pytest.raises(ConfigError, match="too little memory"):
-            LLM(tiny, device="acme")
-        return
+def with_free_memory(size):
+    return f"@hookimpl\ndef xllm_memory_info(): return MemoryInfo({size}, None)"
+
+
+def test_the_cache_takes_the_free_memory_that_the_weights_leave(install, tiny):
+    install("acme", with_free_memory(2_000_000))
     with LLM(tiny, device="acme", max_memory_utilization=0.5) as acme:
-        weights = 4 * (acme.model_size.body + 2 * acme.model_size.head)
-        page = 2 * 2 * 16 * 2 * 20 * 4
-        assert acme.stats().total_pages == (pages or (1_000_000 - weights) // page - 1)
+        weight_bytes = 4 * (acme.model_size.body + 2 * acme.model_size.head)
+        page_bytes = 2 * 2 * 16 * 2 * 20 * 4  # layers, K and V, tokens, heads, head size, float32
+        assert acme.stats().total_pages == (1_000_000 - weight_bytes) // page_bytes - 1
+
+
+def test_the_cache_holds_four_contexts_if_free_memory_is_unknown(install, tiny):
+    install("acme", with_free_memory(None))
+    with LLM(tiny, device="acme") as acme:
+        assert acme.stats().total_pages == 4 * 64
+
+
+def test_a_model_that_leaves_no_memory_for_a_cache_is_refused(install, tiny):
+    install("acme", with_free_memory(300_000))
+    with pytest.raises(ConfigError, match="too little memory"):
+        LLM(tiny, device="acme")

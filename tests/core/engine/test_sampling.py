@@ -1,3 +1,5 @@
+"""Sampling parameters, judged by Transformers."""
+
 import math
 from collections import Counter
 
@@ -6,15 +8,23 @@ import torch
 from transformers import generation
 
 from support.checkpoints import EOS, VOCAB, judged_logits
+from support.rig import Rig
 from xllm import RequestError, SamplingParams
+from xllm.engine.sampling import SampleRow, SamplingState, look_ahead, sample_batch
 
 PROMPT = [5, 300, 301, 40, 300]
+WARPERS = {
+    "temperature": generation.TemperatureLogitsWarper,
+    "top_k": generation.TopKLogitsWarper,
+    "top_p": generation.TopPLogitsWarper,
+    "min_p": generation.MinPLogitsWarper,
+}
 
 
 def tokens(llm, **params):
-    return [
-        choice.token_ids for choice in llm.generate(PROMPT, SamplingParams(**params))[0].outputs
-    ]
+    """The tokens of each choice."""
+    [output] = llm.generate(PROMPT, SamplingParams(**params))
+    return [choice.token_ids for choice in output.outputs]
 
 
 @pytest.mark.parametrize(
@@ -29,44 +39,54 @@ def tokens(llm, **params):
 )
 def test_draws_follow_the_distribution_that_transformers_gives(llm, tiny, params):
     logits = judged_logits(tiny, PROMPT)[-1:]
-    warpers = {
-        "temperature": generation.TemperatureLogitsWarper,
-        "top_k": generation.TopKLogitsWarper,
-        "top_p": generation.TopPLogitsWarper,
-        "min_p": generation.MinPLogitsWarper,
-    }
     for name, value in params.items():
-        logits = warpers[name](value)(None, logits)
-    counts = Counter(
-        each[0]
-        for seed in range(8)
-        for each in tokens(llm, max_tokens=1, n=128, seed=seed, **params)
-    )
+        logits = WARPERS[name](value)(None, logits)
+
+    counts = Counter()
+    for seed in range(8):
+        counts.update(token for [token] in tokens(llm, max_tokens=1, n=128, seed=seed, **params))
+
     for token, probability in enumerate(logits.softmax(-1)[0].tolist()):
-        expected = 1024 * probability
-        assert abs(counts[token] - expected) <= 4 * math.sqrt(expected) + 2 * (expected > 0)
+        expected = counts.total() * probability
+        tolerance = 4 * math.sqrt(expected) + 2 if expected else 0
+        assert abs(counts[token] - expected) <= tolerance
 
 
 def test_penalties_and_bias_are_applied_as_defined(llm, tiny):
-    bias = {300: 4.0, 77: 5.0, 78: -100}
     params = {
         "repetition_penalty": 1.4,
         "frequency_penalty": 0.6,
         "presence_penalty": -0.5,
-        "logit_bias": bias,
+        "logit_bias": {300: 4.0, 77: 5.0, 78: -100},
     }
-    [got] = tokens(llm, temperature=0, max_tokens=24, ignore_eos=True, **params)
-    for i, token in enumerate(got):
-        seen = PROMPT + got[:i]
-        logits = generation.RepetitionPenaltyLogitsProcessor(1.4)(
-            torch.tensor([seen]), judged_logits(tiny, seen)[-1:]
-        )[0]
-        for other, count in Counter(got[:i]).items():
-            logits[other] -= 0.6 * count - 0.5
-        for other, shift in bias.items():
+    [reply] = tokens(llm, temperature=0, max_tokens=24, ignore_eos=True, **params)
+    assert reply.count(77) > 1
+
+    penalize_repeats = generation.RepetitionPenaltyLogitsProcessor(params["repetition_penalty"])
+    for index, token in enumerate(reply):
+        seen = PROMPT + reply[:index]
+        [logits] = penalize_repeats(torch.tensor([seen]), judged_logits(tiny, seen)[-1:])
+        for other, count in Counter(reply[:index]).items():
+            logits[other] -= params["frequency_penalty"] * count + params["presence_penalty"]
+        for other, shift in params["logit_bias"].items():
             logits[other] += shift
         assert token == logits.argmax()
-    assert got.count(77) > 1
+
+
+def test_looking_ahead_gives_later_noise_with_the_same_edits_and_no_mask():
+    request = Rig().request([1, 2], 9, seed=3, temperature=0.5, logit_bias={7: 1.0, 8: -1.0})
+    state = SamplingState(request, 0)
+    masked = SampleRow(-1, -1, mask=b"\xff" * 4)
+    batch = sample_batch([masked, state.row()])
+
+    ahead = look_ahead(batch, rows=[0, 0, 1, 1], distances=[0, 1, 0, 2])
+    expected = sample_batch([state.row(), state.after(4).after(5).row()])
+    assert ahead.key[2:].tolist() == expected.key.tolist()
+    assert ahead.temperature.tolist() == [0, 0, 0.5, 0.5]
+    assert ahead.edit_starts.tolist() == [0, 0, 0, 2, 4]
+    assert ahead.edit_tokens.tolist() == expected.edit_tokens.tolist()
+    assert ahead.edit_shifts.tolist() == expected.edit_shifts.tolist()
+    assert ahead.mask_rows.tolist() == [0, -1, -1, -1]
 
 
 def test_seeded_choices_differ_from_each_other_and_repeat(llm):
@@ -104,13 +124,12 @@ def test_logprobs_are_the_models_own(llm, tiny):
     params = SamplingParams(max_tokens=1, logprobs=3, temperature=0.2, logit_bias={9: 100})
     [entry] = llm.generate(PROMPT, params)[0].outputs[0].logprobs
     expected = judged_logits(tiny, PROMPT)[-1].log_softmax(-1)
-    assert [(token, each.rank) for token, each in entry.items()] == [
-        (9, None),
-        *zip(expected.topk(3)[1].tolist(), [1, 2, 3], strict=True),
-    ]
-    assert [each.logprob for each in entry.values()] == pytest.approx(
-        expected[list(entry)].tolist(), abs=1e-4
-    )
+    likeliest = expected.topk(3).indices.tolist()
+
+    assert list(entry) == [9, *likeliest]
+    assert [each.rank for each in entry.values()] == [None, 1, 2, 3]
+    logprobs = [each.logprob for each in entry.values()]
+    assert logprobs == pytest.approx(expected[list(entry)].tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from xllm.backend import Sampled, ceil_div
@@ -30,7 +31,7 @@ def check_sampler(context: CheckContext) -> None:
         expected = judge(logits, batch)
         got = Sampled(*context.run(op, logits, batch))
         for i, row in enumerate(rows):
-            drawn = f"row {i} drew {got.tokens[i]}, not {expected.tokens[i]}: {row[:6]}"
+            drawn = f"row {i} drew {got.tokens[i]}, not {expected.tokens[i]}: {row}"
             require(got.tokens[i] == expected.tokens[i], drawn)
             _check_logprobs(context, i, row.logprobs, logits[i], got, expected)
 
@@ -76,6 +77,6 @@ def _rows(data: CaseData, vocab_size: int) -> list[SampleRow]:
         SampleRow(forced=-1, logprobs=-1, temperature=3.0, min_p=0.4),
         SampleRow(forced=-1, logprobs=2, temperature=1.5, top_k=5, edits=edits, mask=mask),
     ]
-    keyed = [row._replace(key=(i * _KEY_STEP) % 2**64) for i, row in enumerate(kinds * 3)]
+    keyed = [evolve(row, key=(i * _KEY_STEP) % 2**64) for i, row in enumerate(kinds * 3)]
     plain = SampleRow(forced=-1, logprobs=-1, temperature=1.0)
-    return [*keyed, plain._replace(mask=bytes(4 * words)), plain]
+    return [*keyed, evolve(plain, mask=bytes(4 * words)), plain]

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from xllm.backend import BatchLayout, SampleBatch
 from xllm.codec import Codec, DamagedMessageError
 from xllm.engine.commands import Command, Draft, Forward, Sample, Step
+from xllm.engine.sampling import ROW_COLUMNS
 from xllm.errors import RankError
 
 _CODEC = Codec[Command](Forward, Sample, Draft)
@@ -73,7 +74,7 @@ def _check_layout(layout: BatchLayout, rows: int) -> None:
 
 
 def _check_batch(batch: SampleBatch, rows: int) -> None:
-    for name in ("forced", "temperature", "top_k", "top_p", "min_p", "logprobs", "mask_rows"):
+    for name in ROW_COLUMNS:
         _check_shape(name, getattr(batch, name), rows)
     _check_shape("key", batch.key, rows, 2)
     _check_shape("masks", batch.masks, None, None)

@@ -78,18 +78,19 @@ class Engine:
         if results.hidden is not None:
             events += self._pool(plan.pooled_for, results.hidden)
 
-        for index, sequence in enumerate(plan.sampled_for):
+        samples = zip(plan.sampled_for, results.tokens, results.scores, strict=True)
+        for index, (sequence, token, score) in enumerate(samples):
+            if sequence.finished:
+                continue
             is_next_token = sequence.in_flight == index
-            if sequence.finished or (not is_next_token and sequence.prompt_scores is None):
-                continue  # or the sample follows a draft token that was rejected
+            if not is_next_token and sequence.prompt_scores is None:
+                continue  # it follows a draft token that was rejected
 
-            token = results.tokens[index]
-            score = results.scores[index]
             if token < 0:
                 events.append(self._fail(sequence, _NOT_FINITE))
             elif is_next_token:
                 events.append(self._commit(sequence, token, score, plan.drafts.get(index)))
-            elif sequence.prompt_scores is not None and score:
+            elif score and sequence.prompt_scores is not None:
                 sequence.prompt_scores.append(score)
         return events
 
@@ -102,9 +103,11 @@ class Engine:
         sequence.tokens[-1] = token
         sequence.in_flight = None
 
-        event = TokenEvent(request.id, sequence.choice, cached_tokens=sequence.cached)
-        event.prompt_scores = sequence.prompt_scores
-        sequence.prompt_scores = None
+        event = TokenEvent(request.id, sequence.choice)
+        event.cached_tokens = sequence.cached
+        if sequence.prompt_scores is not None:
+            event.prompt_scores = sequence.prompt_scores
+            sequence.prompt_scores = None
         if request.max_tokens:
             event.token = token
             event.score = score

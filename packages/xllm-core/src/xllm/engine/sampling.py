@@ -2,22 +2,26 @@
 
 import copy
 import hashlib
-import itertools
 import math
+import struct
 import time
 from array import array
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
-from attrs import evolve
+from attrs import define, evolve, field
 
 from xllm.backend import SampleBatch
 from xllm.engine.messages import Constraint, Request
 from xllm.errors import GenerationError
 
+ROW_COLUMNS = ("forced", "logprobs", "temperature", "top_k", "top_p", "min_p", "mask_rows")
+"""The fields of a `SampleBatch` that have one number for each row."""
+
 _GREEDY_BELOW = 1e-5
 _POSITION_STEP = 0xD1B54A32D192ED03  # changes both halves of a key
+_KEY_MASK = 2**64 - 1
+_pack_row = struct.Struct("=iififfQ").pack  # the numbers of a `SampleRow`, as eight 32-bit words
 
 
 class Edits:
@@ -51,7 +55,8 @@ class Edits:
 _NO_EDITS = Edits()
 
 
-class SampleRow(NamedTuple):
+@define
+class SampleRow:
     """One row of a `SampleBatch`, which explains the fields."""
 
     forced: int
@@ -61,8 +66,8 @@ class SampleRow(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     key: int = 0
-    edits: Edits = _NO_EDITS
-    mask: bytes | None = None
+    edits: Edits = field(default=_NO_EDITS, repr=False)
+    mask: bytes | None = field(default=None, repr=False)
 
 
 class SamplingState:
@@ -97,10 +102,11 @@ class SamplingState:
 
     def row(self) -> SampleRow:
         """How to sample the next token."""
-        key = (self._key + self._generated * _POSITION_STEP) % 2**64
+        key = (self._key + self._generated * _POSITION_STEP) & _KEY_MASK
         edits = self._edits or self._start()
         mask = self._constraint.mask if self._constraint else None
-        return SampleRow(-1, *self._settings, key, edits, mask)
+        logprobs, temperature, top_k, top_p, min_p = self._settings
+        return SampleRow(-1, logprobs, temperature, top_k, top_p, min_p, key, edits, mask)
 
     def accept(self, token: int) -> None:
         self._generated += 1
@@ -165,23 +171,39 @@ def _allows(mask: bytes | None, token: int) -> bool:
 
 def sample_batch(rows: list[SampleRow]) -> SampleBatch:
     """The rows as columns."""
-    forced, logprobs, temperature, top_k, top_p, min_p, key, edits, masks = zip(*rows, strict=True)
-    given = [mask for mask in masks if mask]
-    mask_numbers = itertools.count()
+    packed = [
+        _pack_row(r.forced, r.logprobs, r.temperature, r.top_k, r.top_p, r.min_p, r.key)
+        for r in rows
+    ]
+    words = np.frombuffer(b"".join(packed), np.int32).reshape(len(rows), -1)
+    forced, logprobs, temperature, top_k, top_p, min_p = words[:, :-2].T.copy()
+
+    edit_counts = np.zeros(len(rows) + 1, np.int32)
+    mask_rows = np.full(len(rows), -1, np.int32)
+    edits = []
+    masks: list[bytes] = []
+    for index, row in enumerate(rows):
+        if row.edits.tokens:
+            edit_counts[index + 1] = len(row.edits.tokens)
+            edits.append(row.edits)
+        if row.mask:
+            mask_rows[index] = len(masks)
+            masks.append(row.mask)
+
     return SampleBatch(
-        forced=np.array(forced, np.int32),
-        logprobs=np.array(logprobs, np.int32),
-        temperature=np.array(temperature, np.float32),
-        top_k=np.array(top_k, np.int32),
-        top_p=np.array(top_p, np.float32),
-        min_p=np.array(min_p, np.float32),
-        key=np.array(key, np.uint64).view(np.int32).reshape(-1, 2),
-        edit_starts=np.cumsum([0, *(len(each.tokens) for each in edits)], dtype=np.int32),
+        forced=forced,
+        logprobs=logprobs,
+        temperature=temperature.view(np.float32),
+        top_k=top_k,
+        top_p=top_p.view(np.float32),
+        min_p=min_p.view(np.float32),
+        key=words[:, -2:].copy(),
+        edit_starts=edit_counts.cumsum(dtype=np.int32),
         edit_tokens=np.frombuffer(b"".join([each.tokens for each in edits]), np.int32),
         edit_scales=np.frombuffer(b"".join([each.scales for each in edits]), np.float32),
         edit_shifts=np.frombuffer(b"".join([each.shifts for each in edits]), np.float32),
-        mask_rows=np.array([next(mask_numbers) if mask else -1 for mask in masks], np.int32),
-        masks=np.frombuffer(b"".join(given), np.int32).reshape(len(given), -1 if given else 1),
+        mask_rows=mask_rows,
+        masks=np.frombuffer(b"".join(masks), np.int32).reshape(len(masks), -1 if masks else 1),
     )
 
 
@@ -219,16 +241,11 @@ def look_ahead(batch: SampleBatch, rows: list[int], distances: list[int]) -> Sam
 
 def padded(batch: SampleBatch, rows: int) -> SampleBatch:
     """With more rows, which repeat the last one but for its edits."""
-    more = (0, rows - len(batch.forced))
-    names = (
-        "forced",
-        "logprobs",
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "edit_starts",
-        "mask_rows",
+    padding = (0, rows - len(batch.forced))
+    columns = {name: np.pad(getattr(batch, name), padding, "edge") for name in ROW_COLUMNS}
+    return evolve(
+        batch,
+        key=np.pad(batch.key, (padding, (0, 0))),
+        edit_starts=np.pad(batch.edit_starts, padding, "edge"),
+        **columns,
     )
-    columns = {name: np.pad(getattr(batch, name), more, "edge") for name in names}
-    return evolve(batch, key=np.pad(batch.key, (more, (0, 0))), **columns)

@@ -22,6 +22,7 @@ _MROPE_AXES = 3
 def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> Step:
     """The flat batch of these chunks, for the model or for a draft model with its own cache."""
     tokens = array("i")
+    rows = 0
     query_starts = [0]
     ends = []
     carried_rows = []
@@ -31,12 +32,13 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
     for chunk in chunks:
         sequence, start, end = chunk
         if sequence.request.images:
-            with_images.append((len(tokens), chunk))
+            with_images.append((rows, chunk))
         tokens += sequence.tokens[start:end]
-        query_starts.append(len(tokens))
+        rows += end - start
+        query_starts.append(rows)
         ends.append(end)
         if sequence.in_flight is not None and end == len(sequence.tokens):
-            carried_rows.append(len(tokens) - 1)
+            carried_rows.append(rows - 1)
             carried_indices.append(sequence.in_flight)
 
     tables = page_tables([chunk.sequence for chunk in chunks], page_size, draft=draft)
@@ -48,7 +50,7 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
     if mrope_positions is not None:
         positions = mrope_positions[0]  # outside images, the axes agree
         if named:
-            named[MROPE_POSITIONS] = NamedRows(np.arange(len(tokens)), mrope_positions.T)
+            named[MROPE_POSITIONS] = NamedRows(np.arange(rows), mrope_positions.T)
 
     carried = np.array([carried_rows, carried_indices], np.int32)
     return Step(np.frombuffer(tokens, np.int32), positions, layouts, carried, named)
@@ -133,16 +135,19 @@ def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
         if end < len(sequence.tokens):
             continue
 
-        drafts = sequence.take_drafts() if sequence.drafts else ()
-        row = rows - 1 - len(drafts)
         sequence.in_flight = len(plan.rows)
+        plan.add(sequence, rows - 1 - len(sequence.drafts), sequence.sampling.row())
+        if sequence.drafts:
+            _plan_verification(plan, sequence)
         sequence.tokens.append(0)
-        plan.add(sequence, row, sequence.sampling.row())
-        for draft in drafts:
-            row += 1
-            plan.drafts[len(plan.rows) - 1] = draft
-            plan.add(sequence, row, draft.state_after.row())
     return plan
+
+
+def _plan_verification(plan: SamplePlan, sequence: Sequence) -> None:
+    """Each draft token is verified by the sample before it, and has a sample of its own."""
+    for draft in sequence.take_drafts():
+        plan.drafts[len(plan.rows) - 1] = draft
+        plan.add(sequence, plan.rows[-1] + 1, draft.state_after.row())
 
 
 def _plan_pooling(plan: SamplePlan, sequence: Sequence, end: int, end_row: int) -> None:
