@@ -101,6 +101,24 @@ def test_no_failure_of_one_line_ends_the_run(batch, monkeypatch, outcome, status
     assert batch(ALL_GOOD).statuses == [("r0", 200), ("r1", status), ("r2", 200)]
 
 
+def test_a_hostile_schema_costs_only_its_line_and_is_blamed_by_its_field(batch):
+    chain = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(1500)}
+    bit = {"type": "integer", "minimum": 0, "maximum": 1}
+    schemas = {
+        "deep": {"$ref": "#/$defs/d0", "$defs": {**chain, "d1500": {}}},
+        "runs out": {"type": "array", "items": bit, "uniqueItems": True, "minItems": 3},
+    }
+    lines = []
+    for name, schema in schemas.items():
+        text = {"format": {"type": "json_schema", "schema": schema}}
+        lines.append(request(name, "/v1/responses", {"input": "Hi", "text": text}))
+
+    run = batch(b"\n".join([*lines, GOOD[0]]))
+    errors = [each["response"]["body"]["error"] for each in run.records if each["error"]]
+    assert run.statuses == [("deep", 400), ("r0", 200), ("runs out", 400)]
+    assert [error["param"] for error in errors] == ["text.format", "text.format"]
+
+
 def test_a_windows_file_gives_the_clean_files_results(batch, tmp_path):
     def choices(run):
         return {each["id"]: each["response"]["body"].get("choices") for each in run.records}

@@ -242,3 +242,31 @@ def test_a_server_with_a_model_id_refuses_other_names(llm):
         theirs = client.post(COMPLETE, json={"prompt": "a", "model": "theirs"})
     assert ours.json()["model"] == "ours"
     assert theirs.status_code == 404
+
+
+BIT = {"type": "integer", "minimum": 0, "maximum": 1}
+THREE_BITS = {"type": "array", "items": BIT, "uniqueItems": True, "minItems": 3}
+RUNS_OUT = {"type": "json_schema", "schema": THREE_BITS}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        (COMPLETE, {"response_format": RUNS_OUT}, "response_format"),
+        (CHAT, {"response_format": RUNS_OUT}, "response_format"),
+        (RESPOND, {"text": {"format": RUNS_OUT}}, "text.format"),
+        (
+            MESSAGES,
+            {"output_config": {"format": RUNS_OUT}, "max_tokens": 16},
+            "output_config.format",
+        ),
+    ],
+)
+def test_a_grammar_that_fails_while_generating_is_blamed_by_its_field(client, path, body, field):
+    whole = client.post(path, json=BASES[path] | body)
+    streamed = client.post(path, json=BASES[path] | body | {"stream": True})
+
+    assert whole.status_code == 400
+    assert whole.json()["error"]["message"].startswith(f"{field}: the grammar cannot go on")
+    assert f'"{field}: the grammar cannot go on' in streamed.text
+    assert "server_error" not in streamed.text

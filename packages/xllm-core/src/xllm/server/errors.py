@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from xllm.errors import TOO_LONG, GenerationError, RequestError
+from xllm.errors import TOO_LONG, RequestError
 
 Json = dict[str, Any]
 
@@ -59,14 +59,6 @@ class ApiError(Exception):
         field = printable(error.field)
         problem = f"{_OVERFLOW}: it {error.problem}" if error.code == TOO_LONG else error.problem
         return cls(400, f"{field}: {problem}", field, error.code)
-
-    @classmethod
-    def failing(cls, error: GenerationError) -> "ApiError":
-        """For a request that failed alone: the client's fault if the error names a field."""
-        if error.field is None:
-            return cls(500, str(error))
-        problem = str(error).removeprefix(f"{error.field}: ")
-        return cls.refusing(RequestError(error.field, problem))
 
     @classmethod
     def invalid(cls, problems: Sequence[Any]) -> "ApiError":

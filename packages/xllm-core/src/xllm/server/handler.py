@@ -95,10 +95,8 @@ class RequestHandler(Response, ABC, Generic[Model]):
         except RequestError as error:
             await self._fail(ApiError.refusing(error))
         except GenerationError as error:
-            engine_failed = self._service.llm.failure()
-            await self._fail(
-                ApiError(503, str(error)) if engine_failed else ApiError.failing(error)
-            )
+            status = 503 if self._service.llm.failure() else 500
+            await self._fail(ApiError(status, str(error)))
         except Exception:
             log.exception("request failed", id=self._id)
             await self._fail(ApiError(500, f"internal error in request {self._id}"))
@@ -230,7 +228,8 @@ class GenerationHandler(RequestHandler[Body]):
         self._reply = reply
         if body.stream:
             await self._writer.start_stream(self._id_headers())
-        await self._generate(reply)
+        with body.taking_blame():
+            await self._generate(reply)
         await self._send_ending(reply)
 
     async def _generate(self, reply: Reply) -> None:

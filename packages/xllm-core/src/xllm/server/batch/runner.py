@@ -40,7 +40,9 @@ async def _run_line(llm: LLM, served: Served, line: Line, output: OutputFile) ->
     try:
         entry = parse_line(line.text)
         url = str(entry.get("url"))
-        reply = await _answer(llm, served, line.id, _body_of(url, entry))
+        body = _body_of(url, entry)
+        with body.taking_blame():
+            reply = await _answer(llm, served, line.id, body)
     except Exception as error:
         if isinstance(error, GenerationError) and llm.failure():
             raise
@@ -84,6 +86,6 @@ def _as_api_error(line: Line, error: Exception) -> ApiError:
     if isinstance(error, ValidationError):
         return ApiError.invalid(error.errors())
     if isinstance(error, GenerationError):
-        return ApiError.failing(error)
+        return ApiError(500, str(error))
     log.error("request failed", line=line.number, exc_info=error)
     return ApiError(500, f"internal error: {describe(error)}")

@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field, field_validator
 
-from xllm.errors import RequestError, renaming_fields
+from xllm.errors import GenerationError, RequestError, renaming_fields
 from xllm.frontend.input_processor import InputProcessor
 from xllm.frontend.output_processor import RequestState
 from xllm.outputs import Delta, Usage
@@ -127,6 +128,17 @@ class Body(ModelBody, ABC):
                 return salted.reply(served, request_id)
         except RequestError as error:
             raise ApiError.refusing(error) from None
+
+    @contextmanager
+    def taking_blame(self) -> Iterator[None]:
+        """Turn a failure that one of these fields causes while generating into a refusal."""
+        try:
+            yield
+        except GenerationError as error:
+            if error.field is None:
+                raise
+            problem = str(error).removeprefix(f"{error.field}: ")
+            raise ApiError.refusing(RequestError(self._spell_path(error.field), problem)) from None
 
     @abstractmethod
     def reply(self, served: Served, request_id: str) -> Reply: ...

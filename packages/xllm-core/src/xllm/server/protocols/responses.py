@@ -261,7 +261,8 @@ class ResponsesReply(BlocksReply):
         yield {"type": f"response.{response['status']}", "response": response}
 
     def failure(self, error: ApiError, path: str) -> Json:
-        problem = {"code": "server_error", "message": error.message}
+        code = "server_error" if error.status >= 500 else "invalid_prompt"  # not worth a retry
+        problem = {"code": code, "message": error.message}
         response = {**self._response("failed"), "error": problem}
         return {"type": "response.failed", "response": response}
 
