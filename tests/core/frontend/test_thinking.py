@@ -137,8 +137,12 @@ def node(reference):
             "definitions": {"Node": node("#/definitions/Node")},
         },
         node("#"),
+        {
+            "$defs": {"Node": {"$anchor": "node", **node("#node"), "additionalProperties": False}},
+            "$ref": "#node",
+        },
     ],
-    ids=["pydantic", "zod-to-json-schema", "zod"],
+    ids=["pydantic", "zod-to-json-schema", "zod", "anchor"],
 )
 def test_a_forced_call_follows_a_recursive_schema(llm, schema):
     tools = [{"type": "function", "function": {"name": "grow", "parameters": schema}}]
@@ -151,3 +155,22 @@ def test_a_forced_call_follows_a_recursive_schema(llm, schema):
         arguments = json.loads(call.arguments)
         jsonschema.validate(arguments, schema)
         assert arguments.keys() == {"flag", "child"}
+
+
+def test_sets_stay_sets_with_speculation_choices_reasoning_and_forced_calls(reasoner):
+    folder, _ = reasoner
+    digit = {"type": "integer", "minimum": 0, "maximum": 4}
+    digits = {"type": "array", "items": digit, "uniqueItems": True, "minItems": 5}
+    schema = {"properties": {"a": digits}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    shared = {"n": 3, "seed": 0, "max_tokens": 100, "thinking_token_budget": 3}
+    drafting = {"draft_model": str(folder), "enable_adaptive_speculation": False}
+
+    with LLM(folder, device="reference", max_cache_size=2**22, **drafting) as llm:
+        [answered] = llm.chat(HELLO, SamplingParams(json_schema=digits, **shared))
+        [called] = llm.chat(HELLO, SamplingParams(**shared), tools=[tool], tool_choice=tool)
+
+    for choice in answered.outputs:
+        assert sorted(json.loads(choice.text)) == [0, 1, 2, 3, 4]
+    for choice in called.outputs:
+        assert sorted(json.loads(choice.tool_calls[0].arguments)["a"]) == [0, 1, 2, 3, 4]

@@ -208,6 +208,8 @@ def test_the_tags_that_qwen3_coder_tends_to_forget_may_be_missing(tag):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/zip"}, "10115", "10115"),
+        ({"$ref": "#/$defs/post%20code/anyOf/1"}, "10115", "10115"),
+        ({"$ref": "#/$defs/post%20code/anyOf/2"}, "10115", 10115),
         ({"$ref": "#/$defs/loop"}, "1", 1),
         ({"type": [{}], "anyOf": 3, "enum": 4, "$ref": 5}, "1", 1),
         ({}, "cats", "cats"),
@@ -217,6 +219,7 @@ def test_the_schema_gives_a_parameter_its_type(schema, text, value):
     definitions = {
         "root": {"properties": {"key": schema}},
         "zip": {"type": "string"},
+        "post code": {"anyOf": [{"type": "null"}, {"type": "string"}]},
         "loop": {"$ref": "#/$defs/loop"},
     }
     converted = Parameters({"$ref": "#/$defs/root", "$defs": definitions}).convert("key", text)

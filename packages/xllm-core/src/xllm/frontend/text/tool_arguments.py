@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from xllm.frontend.text.json_schema import pointed_at
+
 Schema = Mapping[str, Any]
 
 MAX_DEPTH = 100
@@ -38,17 +40,6 @@ def load_json(text: str) -> Any:
 
 def dump_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
-
-
-def resolve(reference: object, root: Schema) -> Schema | None:
-    """The part of a schema that a `$ref` points at, if there is one."""
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    target: object = root
-    for part in reference.split("/")[1:]:
-        key = part.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, Mapping) else None
-    return target if isinstance(target, Mapping) else None
 
 
 class Parameters:
@@ -111,7 +102,7 @@ class Parameters:
             seen.add(id(schema))
             yield schema
 
-            pending.append(resolve(schema.get("$ref"), self._root))
+            pending.append(pointed_at(schema.get("$ref"), self._root))
             for keyword in ("allOf", "anyOf", "oneOf"):
                 pending += _listed(schema.get(keyword))
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from xllm.errors import RequestError
 from xllm.frontend.text.grammar import Grammar
-from xllm.frontend.text.json_schema import SchemaError, json_rule
-from xllm.frontend.text.tool_arguments import Schema, resolve
+from xllm.frontend.text.json_schema import SchemaError, json_rule, pointed_at
+from xllm.frontend.text.tool_arguments import Schema
 
 MAX_SCHEMA_SECONDS = 4.0
 """The CPU time for the schemas of all of a request's tools. Each has limits of its own too."""
@@ -64,7 +64,7 @@ def _arguments_schema(parameters: object) -> Schema:
     schema = dict(parameters)
 
     # pydantic and zod write a named or recursive model as a reference to its definition.
-    definition = resolve(schema.get("$ref"), schema)
+    definition = pointed_at(schema.get("$ref"), schema)
     if definition is not None and schema.keys() - _ANNOTATIONS == {"$ref"}:
         del schema["$ref"]
         schema = {**definition, **schema}

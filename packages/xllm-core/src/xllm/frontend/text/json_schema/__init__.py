@@ -9,11 +9,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from xllm.frontend.text.json_schema.document import pointed_at
 from xllm.frontend.text.json_schema.keywords import Reader
 from xllm.frontend.text.json_schema.limits import Budget, SchemaError
 from xllm.frontend.text.json_schema.writer import Writer
 
-__all__ = ["SchemaError", "json_rule"]
+__all__ = ["SchemaError", "json_rule", "pointed_at"]
 
 
 def json_rule(schema: Mapping[str, Any] | str) -> str:

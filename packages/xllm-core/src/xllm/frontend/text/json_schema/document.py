@@ -1,5 +1,6 @@
 """The subschemas of a schema, their paths, and the references between them."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 from xllm.frontend.text.json_schema.limits import Budget, SchemaError
 
 _LONGEST_KEY = 100
+_INDEX = re.compile("0|[1-9][0-9]{0,9}")
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
@@ -38,6 +40,24 @@ class Place:
 
     def error(self, reason: str) -> SchemaError:
         return SchemaError(str(self), reason)
+
+    def follow(self, pointer: str) -> "Place | None":
+        """The place that a JSON pointer, as a URI's fragment writes it, leads to from here."""
+        first, *steps = unquote(pointer).split("/")
+        if first:
+            return None
+
+        place = self
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            value = place.value
+            if isinstance(value, Mapping) and key in value:
+                place = place[key]
+            elif isinstance(value, list) and _INDEX.fullmatch(key) and int(key) < len(value):
+                place = place[int(key)]
+            else:
+                return None
+        return place
 
     def elements(self) -> list["Place"]:
         if not isinstance(self.value, list | tuple):
@@ -79,21 +99,8 @@ class Document:
         return target
 
     def _follow(self, place: Place | None, pointer: str) -> Place | None:
-        first, *steps = unquote(pointer).split("/")
-        if first or place is None:
-            return None
-
-        self._budget.spend(len(steps))
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            if isinstance(place.value, Mapping) and key in place.value:
-                place = place[key]
-            elif isinstance(place.value, list) and key in map(str, range(len(place.value))):
-                self._budget.spend(int(key) // 16)
-                place = place[int(key)]
-            else:
-                return None
-        return place
+        self._budget.spend(pointer.count("/"))
+        return place.follow(pointer) if place else None
 
     def _id_of(self, place: Place) -> str:
         name = place.value.get(self._id_keyword) if isinstance(place.value, Mapping) else None
@@ -135,6 +142,14 @@ class Document:
                 keys = [key for key in value if is_map or key not in _DATA_KEYWORDS]
             pending += [(place[k], base) for k in keys if isinstance(value[k], Mapping | list)]
         return named
+
+
+def pointed_at(reference: object, root: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The subschema that a `$ref` such as `#/$defs/a` points at. Any other gives `None`."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    target = Place(root).follow(reference[1:])
+    return target.value if target and isinstance(target.value, Mapping) else None
 
 
 def _join(base: str, reference: str) -> str:
