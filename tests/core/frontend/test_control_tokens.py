@@ -1,5 +1,6 @@
 """Only the template writes control tokens, and long text is tokenized in pieces."""
 
+import copy
 import json
 import random
 from functools import cache
@@ -110,6 +111,23 @@ def test_the_template_cannot_be_led_to_assemble_a_control_token(text, suffix):
     kind = "byte-level"
     expected = control_tokens(kind, encode(kind, *everywhere("a")))
     assert control_tokens(kind, encode(kind, *everywhere(text, suffix))) == expected
+
+
+@pytest.mark.parametrize("role", ["end", "END", " |end|", "tool_call"])
+def test_a_role_that_brackets_would_make_a_control_token_is_refused(role):
+    messages = [{"role": "user", "content": "a"}, {"role": role, "content": "b"}]
+    with pytest.raises(RequestError, match="names a control token") as refusal:
+        encode("byte-level", messages)
+    assert refusal.value.field == "messages[1].role"
+
+
+def test_a_role_that_the_template_knows_may_name_a_control_token():
+    source = copy.copy(pretrained("byte-level"))
+    source.chat_template = (
+        "{% for m in messages if m.role == 'start' %}<|{{ m.role }}|>{% endfor %}"
+    )
+    prompt = ChatRenderer(Tokenizer(source)).render([{"role": "start", "content": ""}])
+    assert prompt.escaped == "<|start|>"
 
 
 @pytest.mark.parametrize("kind", KINDS)

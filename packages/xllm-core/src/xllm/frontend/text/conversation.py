@@ -108,6 +108,7 @@ class MessageReader:
             raise RequestError(field, "must be a mapping with a role and a content")
         given_role: str = message["role"]
         role = _ROLES.get(given_role, given_role)
+        self.escape.check_role(role, f"{field}.role")
         calls = message.get("tool_calls") or ()
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{field}.tool_calls", "must be a list")

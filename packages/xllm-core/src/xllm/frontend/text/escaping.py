@@ -31,6 +31,8 @@ _HTML_TAG = re.compile(  # some vocabularies, such as Gemma's, have these as add
     r"|table|caption|thead|tbody|tfoot|tr|th|td)>"
 )
 _LOOKUP = re.compile(r"""(?<=\.)\w+|(?<=['"])\w+(?=['"])""")
+_PUNCTUATION_AROUND = re.compile(r"^\W+|(?<=\w)\W+$")
+_USUAL_ROLES = {"system", "user", "assistant", "tool"}
 _OWN_KEYS = {"function", "name", "arguments", "id", "type", "description", "parameters"}
 
 
@@ -80,6 +82,11 @@ def _trie(words: list[str]) -> str:
     return f"(?:{'|'.join(branches)}){optional}"
 
 
+def _bare_name(token: str) -> str:
+    """`end` for `<|END|>`."""
+    return _PUNCTUATION_AROUND.sub("", token).lower()
+
+
 class Escaper:
     """Marks text for one tokenizer and template."""
 
@@ -93,6 +100,7 @@ class Escaper:
         tags = set(_TAG.findall(template)) - REASONING_MARKERS
         self._harmless = {tag for tag in tags if not self._control.search(tag)}
         self._looked_up = _OWN_KEYS.union(_LOOKUP.findall(template))
+        self._token_names = set(map(_bare_name, control_tokens))
         self._patterns: dict[frozenset[str], re.Pattern[str]] = {}
 
     def text(self, text: str, allowed: frozenset[str] = frozenset()) -> str:
@@ -114,6 +122,10 @@ class Escaper:
         forms_token = self._control.search(f"<{escaped}></{escaped}>")
         return MARK + escaped if forms_token else escaped
 
+    def names_token(self, word: str) -> bool:
+        """Whether brackets make a control token of a word that the template does not know."""
+        return word not in self._looked_up and _bare_name(word) in self._token_names
+
     @staticmethod
     def _mark_all(text: str) -> str:
         return text.translate(str.maketrans(_BRACKETS))
@@ -129,6 +141,12 @@ class TemplateInput:
     def text(self, text: str, field: str, allowed: frozenset[str] = frozenset()) -> str:
         self._check(text, field)
         return self._escaper.text(text, allowed)
+
+    def check_role(self, role: str, field: str) -> None:
+        """Many templates write a role as `<|{{ role }}|>`, and so supply the brackets."""
+        if role not in _USUAL_ROLES and self._escaper.names_token(role):
+            problem = f"is unknown to the chat template, and names a control token: {role!r:.100}"
+            raise RequestError(field, problem)
 
     def data(self, value: object, field: str, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
