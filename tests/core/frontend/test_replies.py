@@ -57,10 +57,10 @@ class Playback:
         self.aborted.append(choice)
 
 
-def plan(params, options, tokenizer=TOKENIZER):
+def plan(params, options, tokenizer=TOKENIZER, prompt=""):
     config = EngineConfig(model="unused", reasoning_parser="think")
     planner = ReplyPlanner(config, tokenizer, Playback([]))
-    return planner.for_chat("", params, options, options.functions())[0]
+    return planner.for_chat(prompt, params, options, options.functions())[0]
 
 
 def start(params, markup=None, tokenizer=TOKENIZER):
@@ -100,6 +100,26 @@ def test_stop_strings_apply_to_the_answer_and_not_to_the_reasoning():
     assert choice.text == "Three."
     assert choice.stop_reason == "\n"
     assert aborted == [0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "continued", "reasoning", "text"),
+    [
+        ("bot: <think>Let me", True, " see", "Two."),
+        ("bot: <think>\n", True, "see", "Two."),
+        ("bot: <think>Hm</think>I", True, "", " see</think> Two."),
+        ("bot: <think>Cut short<|end|>bot: I", True, "", " see</think> Two."),
+        ("bot: <think>Cut short\nbot:", False, "", " see</think> Two."),
+    ],
+    ids=["midway", "just opened", "closed", "in an earlier turn", "no prefill"],
+)
+def test_a_prefill_that_ends_in_reasoning_goes_on_as_reasoning(prompt, continued, reasoning, text):
+    params = SamplingParams()
+    options = ChatOptions(chat_template_kwargs={"continue_final_message": continued})
+    state = start(params, plan(params, options, prompt=prompt))
+    choice, _ = run(state, writing(state, " see</think> Two."))
+    assert choice.reasoning == reasoning
+    assert choice.text == text
 
 
 def test_stop_strings_spare_a_call_and_apply_around_it():

@@ -35,6 +35,7 @@ class ReplyPlanner:
         template = tokenizer.chat_template
         self.tool_format = tool_format(config.tool_call_parser, template)
         self._reasoning_format = reasoning_format(config.reasoning_parser, template)
+        self._tokenizer = tokenizer
         self._engine = engine
         self._unsubmitted: WeakValueDictionary[object, HeldConstraint] = WeakValueDictionary()
 
@@ -49,7 +50,8 @@ class ReplyPlanner:
             raise RequestError(grammar.field, "cannot be combined with tools")
         if functions and (grammar or options.forced):
             grammar = _call_grammar(functions, options, params)
-        reasoning = self._reasoning_rule(prompt, params, grammar)
+        begun = self._begun_reasoning(prompt, options)
+        reasoning = self._reasoning_rule(prompt, params, grammar, already_open=begun is not None)
         constraint = self._constrain(params, grammar, reasoning)
 
         # Under a grammar, a space comes first only if the grammar asks for it.
@@ -64,32 +66,43 @@ class ReplyPlanner:
                 markers=form.markers,
             )
         if reasoning and (constraint is None or constraint.facts.may_reason):
-            markup = self._with_reasoning(markup, reasoning.already_open)
+            markup = self._with_reasoning(markup, begun)
         return markup, constraint
 
+    def _begun_reasoning(self, prompt: str, options: ChatOptions) -> str | None:
+        """The reasoning so far, if the prompt ends inside it. Only a prefill gives it any text."""
+        begun = self._reasoning_format.unclosed(prompt) if self._reasoning_format else None
+        if begun is None:
+            return None
+        if not begun.strip():
+            return ""
+        in_earlier_turn = _starts_message(options) or self._tokenizer.count_control_tokens(begun)
+        return None if in_earlier_turn else begun
+
     def _reasoning_rule(
-        self, prompt: str, params: SamplingParams, grammar: Grammar | None
+        self, prompt: str, params: SamplingParams, grammar: Grammar | None, *, already_open: bool
     ) -> ReasoningRule | None:
         """`None` if the reply cannot start with reasoning."""
         form = self._reasoning_format
         if form is None:
             return None
 
-        ending = prompt.rstrip()
-        if grammar and ending.endswith(form.closer):  # the template has turned reasoning off
+        if grammar and prompt.rstrip().endswith(
+            form.closer
+        ):  # the template has turned reasoning off
             return None
         budget = params.thinking_token_budget
         return ReasoningRule(
             opener=form.opener,
             closer=form.closer,
-            already_open=ending.endswith(form.opener),
+            already_open=already_open,
             budget=None if budget is None else min(budget, _NEVER_REACHED),
         )
 
-    def _with_reasoning(self, markup: Markup, already_open: bool) -> Markup:
+    def _with_reasoning(self, markup: Markup, begun: str | None) -> Markup:
         form = self._reasoning_format
         assert form
-        parser = partial(ReasoningParser, form, already_open=already_open)
+        parser = partial(ReasoningParser, form, already_open=begun is not None, midway=bool(begun))
         return evolve(markup, reasoning=parser, markers=markup.markers + form)
 
     def _constrain(

@@ -12,6 +12,11 @@ class ReasoningFormat(NamedTuple):
     opener: str
     closer: str
 
+    def unclosed(self, text: str) -> str | None:
+        """What follows the last opener in a text, unless a closer does."""
+        _, opened, reasoning = text.rpartition(self.opener)
+        return reasoning if opened and self.closer not in reasoning else None
+
 
 THINK = ReasoningFormat("<think>", "</think>")
 MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
@@ -34,10 +39,14 @@ def reasoning_format(name: str, template: str) -> ReasoningFormat | None:
 
 
 class ReasoningParser:
-    """A streaming parser of the reasoning at the start of a reply. Drops the space around it."""
+    """A streaming parser of the reasoning at the start of a reply. Drops the space around it.
 
-    def __init__(self, form: ReasoningFormat, *, already_open: bool) -> None:
+    `midway` says that the prompt has begun the reasoning's text too, so that a first space counts.
+    """
+
+    def __init__(self, form: ReasoningFormat, *, already_open: bool, midway: bool = False) -> None:
         self.thinking = already_open
+        self._midway = midway
         self._form = form
         self._scanner = Scanner()
         self._reasoning = ""
@@ -66,7 +75,8 @@ class ReasoningParser:
         scanner = self._scanner
         closer = self._form.closer
         self.thinking = True
-        yield from scanner.skip_space()
+        if not self._midway:
+            yield from scanner.skip_space()
 
         trimmer = Trimmer()
         while True:

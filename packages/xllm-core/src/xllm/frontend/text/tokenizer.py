@@ -78,8 +78,8 @@ class Tokenizer:
     ) -> list[int]:
         """The ids of a prompt with escaped text in it, where marked control tokens are text."""
         text = unmark(prompt)
-        written = self._count_control_tokens(prompt)
-        if self._count_control_tokens(text) == written:
+        written = self.count_control_tokens(prompt)
+        if self.count_control_tokens(text) == written:
             tokens = self.encode(text, field, False, limit)
             # A normalizer can make a control token out of other characters.
             if sum(map(self._control_ids.__contains__, tokens)) <= written:
@@ -116,7 +116,8 @@ class Tokenizer:
     def serialized(self) -> str:
         return str(self._codec.to_str())
 
-    def _count_control_tokens(self, text: str) -> int:
+    def count_control_tokens(self, text: str) -> int:
+        """How many a text spells, not counting those that are escaped."""
         return sum(1 for _ in self._control_pattern.finditer(text))
 
     def _framed(self, tokens: list[int]) -> list[int]:
