@@ -6,14 +6,7 @@ The whole engine runs above it, so what a token costs here is what xllm adds to 
 import numpy as np
 import torch
 
-from xllm.backend import (
-    Bucket,
-    Capabilities,
-    Detection,
-    Sampled,
-    StepOutputs,
-    hookimpl,
-)
+from xllm.backend import Bucket, Capabilities, Detection, Sampled, StepOutputs, hookimpl
 
 API_VERSION = 1
 _FIRST_TOKEN = 1000  # above a tokenizer's special tokens and single bytes
@@ -27,7 +20,12 @@ def xllm_detect():
 
 @hookimpl
 def xllm_linear(spec):
-    return lambda rows: torch.zeros(1, 1).expand(len(rows), spec.outputs)
+    return _Zeros(spec.outputs)
+
+
+@hookimpl
+def xllm_embedding(weight):
+    return _Zeros(len(weight))
 
 
 @hookimpl
@@ -50,6 +48,16 @@ def xllm_sampler(vocab_size):
         return Sampled(torch.from_numpy(tokens), nothing, nothing, nothing)
 
     return sample
+
+
+class _Zeros:
+    """Stands for any matrix. Only the output head is ever called, since it is in no graph."""
+
+    def __init__(self, outputs):
+        self._row = torch.zeros(1, outputs)
+
+    def __call__(self, rows):
+        return self._row.expand(len(rows), -1)
 
 
 class _Attention:
