@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from xllm.backend import Detection, HostStream, hookimpl
+from xllm.backend import Capabilities, Detection, HostStream, hookimpl
 from xllm.backend.reference.sampler import sample
+from xllm.console import log
 
 API_VERSION = 1
 script = deque()
@@ -17,7 +18,13 @@ script = deque()
 
 @hookimpl
 def xllm_detect():
-    return Detection(priority=-5, devices=("puppet",))
+    capabilities = Capabilities(own_process=True)
+    return Detection(priority=-5, devices=("puppet",), capabilities=capabilities)
+
+
+@hookimpl
+def xllm_activate():
+    log.info("puppet activated", pid=os.getpid())
 
 
 @hookimpl

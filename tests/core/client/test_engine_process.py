@@ -153,7 +153,7 @@ def test_a_frozen_process_counts_as_hung_and_closing_leaves_nothing(in_process):
     assert in_process.stats().total_pages
 
 
-def test_embeddings_on_two_ranks_with_logs_and_a_clean_end(tiny):
+def test_embeddings_on_two_ranks_with_logs_until_the_engine_is_killed(tiny):
     settings = {"device": "reference", "backend": "embedding", "max_cache_size": 2**22}
     with LLM(tiny, **settings) as llm:
         [expected] = llm.embed("a b c")
@@ -162,8 +162,13 @@ def test_embeddings_on_two_ranks_with_logs_and_a_clean_end(tiny):
         engine = psutil.Process(llm.engine.pid)
         family = [engine, *engine.children()]
         assert llm.embed("a b c") == [pytest.approx(expected, abs=1e-5)]
+
+        engine.kill()
+        assert "ended by signal 9" in until(llm.failure)
+        with pytest.raises(GenerationError, match="signal 9"):
+            llm.embed("a")
     assert len(family) == 2
-    assert not any(map(is_alive, family))
+    until(lambda: not any(map(is_alive, family)))
     assert [line["tp_size"] for line in lines if line["event"] == "model loaded"] == [2]
 
 

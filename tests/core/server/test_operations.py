@@ -245,7 +245,7 @@ def in_flight(client, pool, *bodies):
 
 @pytest.mark.parametrize(
     ("fault", "message", "mode"),
-    [("fail", "ECC", "thread"), ("hang", "hung", "process"), ("kill", "signal 9", "process")],
+    [("fail", "ECC", "thread"), ("hang", "hung", "process")],
 )
 def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
     server, order, fault, message, mode
@@ -256,8 +256,6 @@ def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
     with ThreadPoolExecutor() as pool:
         whole, streamed = in_flight(client, pool, LONG, LONG | {"stream": True})
         order(fault)
-        if fault == "kill":
-            children[0].kill()
         assert whole.result().status_code == 503
         assert message in whole.result().json()["error"]["message"]
         assert message in events(streamed.result())[-1]["error"]["message"]
@@ -270,7 +268,7 @@ def test_a_dead_or_hung_engine_fails_requests_turns_health_and_ends_the_process(
 
 
 def test_sigterm_drains_and_exits_though_the_device_hangs(server, order, tmp_path):
-    process, client = server("--drain_timeout=4", "--engine_mode=process")
+    process, client = server("--drain_timeout=4")
     [engine] = psutil.Process(process.pid).children()
     sockets = psutil.Process(process.pid).net_connections()
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
@@ -289,6 +287,8 @@ def test_sigterm_drains_and_exits_though_the_device_hangs(server, order, tmp_pat
         assert "shutting down" in events(streamed.result())[-1]["error"]["message"]
     assert process.wait(30) == 0
     until(lambda: not is_alive(engine))
+    activated_in = [line["pid"] for line in log_lines(tmp_path / "log") if "pid" in line]
+    assert activated_in == [engine.pid]
 
     lines = [line for line in log_lines(tmp_path / "log") if line["event"] == "request"]
     assert [line["outcome"] for line in lines] == ["ok", "failed", "failed"]
@@ -298,11 +298,15 @@ def test_sigterm_drains_and_exits_though_the_device_hangs(server, order, tmp_pat
 
 
 def test_an_idle_server_uses_no_cpu_and_exits_cleanly(tiny, tmp_path):
-    with as_process(tmp_path / "log", tiny) as (process, client):
+    with as_process(tmp_path / "log", tiny, "--engine_mode=process") as (process, client):
+        server = psutil.Process(process.pid)
+        [engine] = server.children()
         client.post(PATH, json={"prompt": "a"})
         time.sleep(0.5)
-        assert psutil.Process(process.pid).cpu_percent(interval=2) < 3
+        assert server.cpu_percent(interval=2) < 3
+        assert engine.cpu_percent(interval=1) < 3
 
         process.send_signal(signal.SIGTERM)
         assert process.wait(30) == 0
+    assert not is_alive(engine)
     assert {line["level"] for line in log_lines(tmp_path / "log")} == {"info"}

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import structlog
@@ -22,6 +23,7 @@ from xllm.worker import heap
 if TYPE_CHECKING:
     from xllm.client.service import EngineService
 
+_TRIM_SECONDS = 1.0
 _MAX_QUESTION_THREADS = 1024
 """They start on demand, one for each thread of the frontend that waits for an answer."""
 
@@ -30,7 +32,7 @@ class _Process:
     """Serves one frontend, and exits as soon as that has gone."""
 
     def __init__(self, descriptor: int) -> None:
-        self._link = link.Link(descriptor)
+        self._link = link.Link(Connection(descriptor))
         self._service: EngineService | None = None
         self._questions = ThreadPoolExecutor(_MAX_QUESTION_THREADS, "xllm-question")
         self._closing = threading.Event()
@@ -50,10 +52,13 @@ class _Process:
             self._raise(error, number)
             os._exit(1)
         self._service = service
-        self._send(service.info, number)
         service.report_to(self._send)
+        self._send(service.info, number)
 
-        self._closing.wait()
+        trimmer = heap.HeapTrimmer()
+        while not self._closing.wait(_TRIM_SECONDS):
+            if trimmer.has_grown():
+                trimmer.trim()
         service.close()
         self._send(service.stats())
         sys.stdout.flush()

@@ -13,7 +13,7 @@ from prometheus_client.samples import Sample
 from xllm.bench.workload import Prompt
 from xllm.config import dtype_name
 from xllm.engine.stats import ModelSize
-from xllm.errors import XllmError, describe
+from xllm.errors import BackendError, XllmError, describe
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.params import SamplingParams
 
@@ -93,8 +93,11 @@ class Local:
             return None
         return memory.total - memory.free
 
-    def hardware(self) -> Hardware:
-        backend = self._llm.backend
+    def hardware(self) -> Hardware | None:
+        try:
+            backend = self._llm.backend
+        except BackendError:  # it is in the engine's own process
+            return None
         return Hardware(
             size=self._llm.model_size,
             device=str(backend.target.device),

@@ -99,8 +99,8 @@ def pack(message: Any, number: int = 0) -> bytes:
 class Link:
     """One end of a socket pair. It carries bytes only, so nothing is ever pickled."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._connection = Connection(descriptor)
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._sending = threading.Lock()
 
     def send(self, packed: bytes) -> None:

@@ -2,12 +2,12 @@
 
 import json
 import signal
-import socket
 import subprocess
 import threading
 import time
 from concurrent import futures
 from contextlib import suppress
+from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any, NamedTuple, cast
 
@@ -95,17 +95,15 @@ class ProcessClient(EngineClient):
         self._link.close()  # or the engine would not notice the end of its parent
 
     def _launch(self) -> None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
+        ours, theirs = Pipe()
+        with theirs:
             self._process = start_module(
                 "xllm.engine_process",
                 str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
             )
-            ours.setblocking(True)  # whatever the program's default timeout is
-            theirs.setblocking(True)
-            self._link = link.Link(ours.detach())
+        self._link = link.Link(ours)
 
         self._writer = threading.Thread(target=self._write, name="xllm-writer", daemon=True)
         self._reader = threading.Thread(target=self._read, name="xllm-reader", daemon=True)

@@ -21,10 +21,12 @@ _CITATION = re.compile(r""":\s|, not |(?<!\w)['"`]|\n""")
 """Where a message may start to cite the request."""
 _MAX_SHOWN = 200
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+
 
 def to_json(value: object) -> str:
     """ASCII, so that not even a lone surrogate from a request can break a reply."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return _ENCODER.encode(value)
 
 
 def json_response(

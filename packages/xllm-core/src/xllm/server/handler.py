@@ -5,7 +5,7 @@ import re
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import aclosing
 from typing import Any, Generic, TypeVar
@@ -237,17 +237,17 @@ class GenerationHandler(RequestHandler[Body]):
             async for burst in bursts:
                 for prompt_index, delta in burst:
                     self._time_token(prompt_index, delta.index)
-                    events = reply.events(prompt_index, delta)
                     if not self._writer.streaming:
-                        list(events)
+                        list(reply.events(prompt_index, delta))
                     elif delta.logprobs is None:
-                        self._writer.queue_events(reply.frames(events))
+                        self._writer.queue_events(reply.delta_frames(prompt_index, delta))
                     else:
-                        await self._stream_logprobs(reply, delta, events)
+                        await self._stream_logprobs(reply, prompt_index, delta)
                 await self._writer.flush()
 
-    async def _stream_logprobs(self, reply: Reply, delta: Delta, events: Iterable[Json]) -> None:
+    async def _stream_logprobs(self, reply: Reply, prompt_index: int, delta: Delta) -> None:
         """Such a delta is mostly one event, but one that echoes a prompt can be thousands."""
+        events = reply.events(prompt_index, delta)
         if delta.finish_reason and delta.logprobs:  # which the events may all repeat
             frames = await self._run_in(self._service.threads, reply.frames, events)
             await self._writer.send_events(frames)

@@ -1,10 +1,20 @@
 """Prometheus metrics: those of requests are kept here, and the engine's are read when scraped."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from xllm.backend import MemoryInfo
 from xllm.engine.protocol import EngineInfo
@@ -35,9 +45,10 @@ class Metrics:
         self.first_token = self._histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token", _SECONDS
         )
-        self.between_tokens = self._histogram(
-            "time_between_tokens_seconds", "Between two tokens of one choice", _SECONDS
+        self.between_tokens = _TokenHistogram(
+            "xllm_time_between_tokens_seconds", "Between two tokens of one choice", _SECONDS
         )
+        self.registry.register(self.between_tokens)
         self.duration = self._histogram(
             "request_duration_seconds", "From arrival to the end, of successful requests", _SECONDS
         )
@@ -62,6 +73,26 @@ class Metrics:
 
     def _histogram(self, name: str, doc: str, buckets: Sequence[float]) -> Histogram:
         return Histogram(f"xllm_{name}", doc, buckets=buckets, registry=self.registry)
+
+
+class _TokenHistogram(Collector):
+    """A histogram that is cheap enough for every token: one thread observes, and takes no lock."""
+
+    def __init__(self, name: str, doc: str, bounds: Sequence[float]) -> None:
+        self._name = name
+        self._doc = doc
+        self._bounds = [*bounds, math.inf]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[Metric]:
+        labels = map(floatToGoString, self._bounds)
+        buckets = list(zip(labels, accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._doc, buckets, self._sum)
 
 
 class _EngineCollector(Collector):

@@ -16,9 +16,9 @@ from xllm.llm import LLM
 from xllm.server.app import create_app
 from xllm.server.connections import IDLE_SECONDS, ConnectionLimit, LimitedProtocol
 from xllm.server.errors import ApiError
-from xllm.server.heap import HeapTrimmer
 from xllm.server.service import Service
 from xllm.server.settings import ServerConfig
+from xllm.worker.heap import HeapTrimmer
 
 LINGER_SECONDS = 5
 """How long a server whose engine has failed goes on answering 503, so that clients hear why."""
@@ -76,8 +76,8 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Returns whether to shut down."""
-        if counter % _TICKS_PER_SECOND == 0:
-            await self._heap.trim_if_grown()
+        if counter % _TICKS_PER_SECOND == 0 and self._heap.has_grown():
+            await asyncio.to_thread(self._heap.trim)
         if self.failure is None:
             self.failure = self._service.llm.failure(self._service.config.step_timeout)
             if self.failure:

@@ -18,6 +18,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Container[int]) -> None:
         self._decode = tokenizer.decode
+        self._decode_alone = tokenizer.decode_alone
+        self._by_bytes = tokenizer.decodes_by_bytes
         self._hidden = hidden
         self._window: list[int] = []
         self._sent_tokens = 0
@@ -32,6 +34,12 @@ class Detokenizer:
         """The new text, less a character whose bytes may not all be here."""
         if token in self._hidden:
             return ""
+        if self._by_bytes and self._sent_tokens == len(self._window):
+            alone = self._decode_alone(token)
+            if _REPLACEMENT not in alone:  # whole characters, and nothing is held back
+                self._start_window([token])
+                return alone
+
         self._window.append(token)
         text = self._decode(self._window)
         new_text = text[self._sent_characters :]
@@ -55,4 +63,5 @@ class Detokenizer:
     def _start_window(self, sent: list[int]) -> None:
         self._window = sent
         self._sent_tokens = len(sent)
-        self._sent_characters = len(self._decode(sent))
+        text = self._decode_alone(sent[0]) if len(sent) == 1 else self._decode(sent)
+        self._sent_characters = len(text)

@@ -43,6 +43,9 @@ class Tokenizer:
         self._codec.no_padding()
         self._encoder = PiecewiseEncoder()
         self._byte_level = "ByteLevel" in repr(self._codec.decoder)
+        self.decodes_by_bytes = isinstance(self._codec.decoder, tokenizers.decoders.ByteLevel)
+        """Whether a text is just its tokens' bytes, so that no token changes another's text."""
+        self._texts_alone: dict[int, str] = {}
         self.size: int = self._codec.get_vocab_size()
 
         templates = pretrained.chat_template or {}
@@ -94,6 +97,14 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._codec.decode(tokens, skip_special_tokens=False))
+
+    def decode_alone(self, token: int) -> str:
+        """As `decode([token])`, but remembered."""
+        text = self._texts_alone.get(token)
+        if text is None:
+            text = self.decode([token])
+            self._texts_alone[token] = text
+        return text
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which need not be whole characters."""

@@ -82,6 +82,10 @@ class Reply(ABC):
         """The events as server-sent events."""
         return "".join(f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
 
+    def delta_frames(self, prompt_index: int, delta: Delta) -> str:
+        """The frames of a delta's events."""
+        return self.frames(self.events(prompt_index, delta))
+
     def last_frames(self) -> str:
         return self.frames(self.closing())
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 from pydantic import Field, field_validator
 
 from xllm.errors import RequestError
@@ -16,6 +16,8 @@ from xllm.params import MAX_CHOICE_STRINGS, MAX_LOGIT_BIASES, MAX_STOP_STRINGS, 
 from xllm.server.errors import Json, to_json
 from xllm.server.protocols.base import Reply, SamplingBody
 from xllm.server.protocols.fields import Fields, at_most
+
+_GAP = "\0"
 
 
 class SchemaFormat(Fields):
@@ -138,6 +140,16 @@ class _RunningUsage:
         return _describe_usage(usage, self._reasoning.total)
 
 
+class _FrameTemplate:
+    """A frame with a gap for its text. It is empty if the text is not to be sent."""
+
+    def __init__(self, frame: str) -> None:
+        self._head, _, self._tail = frame.rpartition(to_json(_GAP))
+
+    def fill(self, text: str) -> str:
+        return self._head + to_json(text) + self._tail if self._head else ""
+
+
 class ChoicesReply(Reply):
     """A reply with choices, whole or in chunks."""
 
@@ -153,6 +165,8 @@ class ChoicesReply(Reply):
         self._include_usage = body.stream_options.include_usage
         continuous = self._include_usage and body.stream_options.continuous_usage_stats
         self._running_usage = _RunningUsage(states) if continuous else None
+        self._templates: dict[tuple[int, int, bool], _FrameTemplate] = {}
+        """By prompt, by choice, and by whether it is for reasoning."""
 
     @abstractmethod
     def streamed_choices(self, prompt_index: int, delta: Delta) -> Iterable[Json]:
@@ -167,6 +181,21 @@ class ChoicesReply(Reply):
         if self._running_usage:
             self._running_usage.update(prompt_index, delta.index)
         return map(self._chunk, self.streamed_choices(prompt_index, delta))
+
+    def delta_frames(self, prompt_index: int, delta: Delta) -> str:
+        """Most of a choice's chunks differ only in their text, so they are filled in, not built."""
+        is_plain = not (delta.finish_reason or delta.tool_calls or self._running_usage)
+        if not is_plain or delta.logprobs is not None or bool(delta.text) == bool(delta.reasoning):
+            return super().delta_frames(prompt_index, delta)
+
+        key = (prompt_index, delta.index, not delta.text)
+        if template := self._templates.get(key):
+            return template.fill(delta.text or delta.reasoning)
+
+        frames = super().delta_frames(prompt_index, delta)  # first, since it may open the choice
+        probe = evolve(delta, text=delta.text and _GAP, reasoning=delta.reasoning and _GAP)
+        self._templates[key] = _FrameTemplate(super().delta_frames(prompt_index, probe))
+        return frames
 
     def closing(self) -> list[Json]:
         if not self._include_usage:
