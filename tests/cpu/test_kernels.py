@@ -7,11 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from attrs import evolve
 
 from support.checkpoints import PROSE, REAL, logprob_errors, write_checkpoint
 from xllm import LLM, conformance
+from xllm.backend import AttentionSpec
+from xllm.backend.active import Backend
+from xllm.backend.discovery import discover
+from xllm.engine.cache.tables import batch_layout
 
 # Experts use the same tile as other projections, and it is slow to compile.
 QUICK_CHECKS = sorted(conformance.CHECKS.keys() - {"grouped_matmul", "quantized"})
@@ -81,3 +87,24 @@ def test_the_validation_script_runs(request):
     assert "one stream, eager" in output
     assert "8 requests, xllm" in output
     assert "8 requests, Transformers" in output
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_latent_attention_has_the_bits_of_storing_the_vector_twice(dtype):
+    backend = Backend(next(plugin for plugin in discover() if plugin.name == "cpu"), dtype=dtype)
+    sizes = {"heads": 3, "kv_heads": 1, "head_size": 96, "page_size": 32, "max_context": 512}
+    plain = AttentionSpec(scale=0.1, windows=(None,), **sizes)
+    twice = backend.attention(plain)
+    once = backend.attention(evolve(plain, latent_size=72))
+
+    generator = torch.Generator().manual_seed(0)
+    q, kv = torch.randn(301, 4 * 96, generator=generator).split([3 * 96, 96], dim=1)
+    layout = batch_layout([0, 301], [301], [0, 10], np.arange(1, 11, dtype=np.int32), 32)
+    expected, got = (
+        op.attend(0, q, kv, kv, op.allocate(11)[0], op.plan(layout, None))[0].view(301, 3, -1)
+        for op in (twice, once)
+    )
+    backend.close()
+
+    assert got.equal(expected[..., :72])
+    assert 2 * once.bytes_per_page == twice.bytes_per_page

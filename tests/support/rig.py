@@ -3,6 +3,9 @@
 import random
 import zlib
 from collections import Counter, defaultdict
+from itertools import chain
+
+import numpy as np
 
 from xllm import SamplingParams
 from xllm.engine.admission import Admission
@@ -24,10 +27,16 @@ def successor(tokens):
     return zlib.crc32(bytes(list(tokens))) % 3
 
 
+def visible(tokens, windows):
+    """What cache groups with these windows see of the tokens, one group after the other."""
+    return [token for window in windows for token in tokens[-(window or 0) :]]
+
+
 class StandIn:
     """An executor whose keys are the tokens themselves, so a stale page changes the answer."""
 
-    def __init__(self, drafts=False):
+    def __init__(self, drafts=False, windows=(None,)):
+        self.windows = windows
         self.drafts = drafts
         """A draft model may fill a shared page for two sequences at once."""
         self.slots = {}
@@ -38,22 +47,37 @@ class StandIn:
 
     def forward(self, step):
         self.calls.append("forward")
-        [layout] = step.layouts
         for row, index in step.carried.T:
             step.tokens[row] = self.sampled[index]
+        for group, layout in enumerate(step.layouts):
+            self._store(group, layout, step.tokens.tolist())
+
+        counts = np.diff(step.layouts[0].query_starts).tolist()
+        self.steps.append(counts)
+        groups = enumerate(zip(step.layouts, self.windows, strict=True))
+        seen = [self._read(group, layout, window) for group, (layout, window) in groups]
+        self.contexts = [list(chain.from_iterable(of_row)) for of_row in zip(*seen, strict=True)]
+
+    def _store(self, group, layout, tokens):
         assert len(layout.slots) > 0
         assert len(set(layout.slots)) == len(layout.slots) or self.drafts
         assert layout.pages.min() > 0
-        self.slots.update(zip(layout.slots.tolist(), step.tokens.tolist(), strict=True))
+        for slot, token in zip(layout.slots.tolist(), tokens, strict=True):
+            self.slots[slot] = group, token
 
-        counts = (layout.query_starts[1:] - layout.query_starts[:-1]).tolist()
-        self.steps.append(counts)
-        self.contexts = []
-        for i, count in enumerate(counts):
+    def _read(self, group, layout, window):
+        """The tokens that each row sees. Like a plain kernel, it reads freed entries too."""
+        seen = []
+        for i, length in enumerate(layout.context_lengths.tolist()):
             pages = layout.pages[layout.page_starts[i] : layout.page_starts[i + 1]].tolist()
-            length = layout.context_lengths[i]
-            context = [self.slots[pages[p // PAGE] * PAGE + p % PAGE] for p in range(length)]
-            self.contexts += [context[:end] for end in range(length - count + 1, length + 1)]
+            stored = [self.slots[pages[p // PAGE] * PAGE + p % PAGE] for p in range(length)]
+            writers, context = zip(*stored, strict=True)
+            assert set(writers) == {group}
+
+            count = layout.query_starts[i + 1] - layout.query_starts[i]
+            ends = range(length - count + 1, length + 1)
+            seen += [visible(context[:end], [window]) for end in ends]
+        return seen
 
     def sample(self, samplings, pooled_rows):
         self.calls.append("sample")
@@ -108,6 +132,7 @@ class Rig:
         executor=None,
         proposers=None,
         adaptive=False,
+        windows=(None,),
         **pacing,
     ):
         self.policy = Policy(
@@ -118,8 +143,8 @@ class Rig:
             prefix_cache=prefix_cache,
             max_prompt_beside_streams=beside_streams,
         )
-        self.executor = executor or StandIn()
-        self.scheduler = Scheduler(PagePool(pages, growth), self.policy)
+        self.executor = executor or StandIn(windows=windows)
+        self.scheduler = Scheduler(PagePool(pages, growth), self.policy, windows)
         self.stats = DeviceStats()
 
         speculator = None
@@ -139,7 +164,7 @@ class Rig:
         self.admission = Admission(
             vocab_size=256,
             context=9999,
-            pool_tokens=pages * PAGE,
+            pool_tokens=self.scheduler.cache.longest_sequence(9999),
             eos_tokens=frozenset(),
             sampling_defaults={},
             seeds=random.Random(0),
@@ -166,9 +191,10 @@ class Rig:
 
         queues = self.scheduler.queues.values()
         running = [sequence for queue in queues for sequence in queue.running]
-        held = Counter(page for sequence in running for page in sequence.pages)
+        tables = [table for sequence in running for table in sequence.tables]
+        held = Counter(page for table in tables for page in set(table))
         assert self.scheduler.pool.holders == held
-        assert not any(sequence.pages for queue in queues for sequence in queue.line)
+        assert not any(sequence.tables for queue in queues for sequence in queue.line)
         return [event.request_id for event in events]
 
     def steps_until_done(self, request):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from xllm import conformance
+from xllm.backend import reference
 
 ATTENTION = """
 from attrs import evolve
@@ -60,6 +61,48 @@ FAULTS = {
         "windows=tuple(w and w + 1 for w in spec.windows)"
     ),
     "attention: the soft cap is ignored": ATTENTION.format("soft_cap=None"),
+    "attention: a latent value is the key's last channels": """
+        @hookimpl
+        def xllm_attention(target, spec):
+            attention = spec.reference(target)
+            attend = attention.attend
+            shift = spec.value_size - spec.head_size
+
+            def rolled(x):
+                return x.unflatten(1, (-1, spec.head_size)).roll(shift, 2).flatten(1)
+
+            attention.attend = lambda i, q, k, *rest: attend(i, rolled(q), rolled(k), *rest)
+            return attention
+    """,
+    "attention: a common page is taken for a common prefix": """
+        import numpy as np
+
+        @hookimpl
+        def xllm_attention(target, spec):
+            attention = spec.reference(target)
+            plan = attention.plan
+
+            def cascade(layout, bucket):
+                first, second, *_ = [*np.split(layout.pages, layout.page_starts[1:-1]), []]
+                common = [i for i, (a, b) in enumerate(zip(first, second)) if a == b]
+                end = max(common, default=0)
+                second[:end] = first[:end]
+                return plan(layout, bucket)
+
+            attention.plan = cascade
+            return attention
+    """,
+    "attention: all groups get the latest plan": """
+        latest = []
+
+        @hookimpl
+        def xllm_attention(target, spec):
+            attention = spec.reference(target)
+            plan, attend = attention.plan, attention.attend
+            attention.plan = lambda layout, bucket: latest.append(plan(layout, bucket))
+            attention.attend = lambda *inputs: attend(*inputs[:-1], latest[-1])
+            return attention
+    """,
     "graphs: a replay keeps the plan it was captured with": GRAPHS.format(
         "return lambda new: step(new._replace(plan=first.plan))"
     ),
@@ -139,7 +182,7 @@ FAULTS = {
             return Deaf()
     """,
 }
-FEATURES = "features=frozenset({'sliding_window', 'soft_cap', 'int8', 'expert_parallel'})"
+FEATURES = f"features={reference.xllm_detect().features}"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -7,18 +7,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.rig import Oracle, Rig, StandIn, successor
+from support.rig import PAGE, Oracle, Rig, StandIn, successor, visible
+from xllm.backend import ceil_div
 from xllm.engine.cache.pages import Growth
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup
 from xllm.worker.executor import LocalExecutor
 
 
 def perfect_draft(rig, synchronous=True):
+    """It has a cache of its own, unless the model has windows: then it is a copy."""
+    runner = StandIn(drafts=True, windows=rig.executor.windows)
+    is_copy = any(runner.windows)
+    if is_copy:
+        runner.slots = rig.executor.slots
     draft = DraftModel(
-        executor=LocalExecutor(StandIn(drafts=True)),
+        executor=LocalExecutor(runner),
         policy=rig.policy,
         vocab_size=256,
-        shares_cache=False,
+        shares_cache=is_copy,
         synchronous=synchronous,
         chance=1,
         cost=Cost(0, 0),
@@ -50,9 +56,19 @@ calls = st.fixed_dictionaries(
         "offline": st.sampled_from([False, False, True]),
     }
 )
+
+
+def make_rig(spare_pages, windows, **settings):
+    """With room for at least the longest request, which has 9 pages."""
+    slides = settings["max_chunk"] is not None
+    least = sum(ceil_div(window, PAGE) + 1 if window and slides else 9 for window in windows)
+    return Rig(pages=least + spare_pages, windows=windows, **settings)
+
+
 rigs = st.builds(
-    Rig,
-    pages=st.integers(9, 30),
+    make_rig,
+    spare_pages=st.integers(0, 21),
+    windows=st.sampled_from([(None,), (None,), (1,), (6,), (None, 5, 5), (10, 3)]),
     max_tokens=st.integers(1, 40),
     max_sequences=st.integers(1, 12),
     max_chunk=st.none() | st.integers(1, 40),
@@ -66,9 +82,10 @@ victims = st.none() | st.none() | st.integers(0, 20)
 
 
 def check_answer(rig, request):
+    windows = rig.executor.windows
     expected = list(request.prompt)
     for _ in range(request.max_tokens):
-        expected.append(successor(expected))
+        expected.append(successor(visible(expected, windows)))
 
     for choice in range(request.params.n):
         events = rig.events[request.id, choice]
@@ -80,7 +97,9 @@ def check_answer(rig, request):
 
     if request.params.prompt_logprobs is not None:
         prompt = request.prompt
-        scores = [(prompt[i], successor(prompt[:i]), []) for i in range(1, len(prompt))]
+        scores = [
+            (prompt[i], successor(visible(prompt[:i], windows)), []) for i in range(1, len(prompt))
+        ]
         assert rig.events[request.id, 0][0].prompt_scores == scores
 
 

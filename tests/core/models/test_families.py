@@ -49,7 +49,7 @@ def test_logprobs_match_and_the_cpu_gives_the_same_bits_in_a_crowd(tmp_path, fam
 def test_latent_attention_caches_one_vector_for_all_heads(tmp_path):
     llm = LLM(write_family(tmp_path, "deepseek_v3"), device="reference", max_cache_size=2**20)
     vector_bytes = (22 + 10) * 4  # the latent part and the rotary part, in fp32
-    page_bytes = 2 * 16 * 2 * vector_bytes  # layers, tokens, and a copy each as key and value
+    page_bytes = 2 * 16 * vector_bytes  # layers and tokens
     assert llm.stats().total_pages + 1 == 2**20 // page_bytes
 
 

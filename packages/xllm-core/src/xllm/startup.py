@@ -133,10 +133,12 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
     config = worker.config
     checkpoint = plan.checkpoint
     policy = _policy(config)
-    scheduler = Scheduler(_page_pool(worker), policy)
-    info = _describe(plan, worker)
-    for executor in executors:
-        _warm_up(Engine(scheduler, executor), info, checkpoint)
+    scheduler = Scheduler(_page_pool(worker), policy, worker.models.main.model.cache.windows)
+    info = _describe(plan, worker, scheduler)
+    for executor, runner in zip(executors, worker.runners, strict=True):
+        groups = len(runner.model.attentions)  # a draft model may have fewer than the model
+        one_page_each = Scheduler(PagePool(groups), policy, [None] * groups)
+        _warm_up(Engine(one_page_each, executor), info, checkpoint)
 
     proposers = {} if checkpoint.pooling else _proposers(worker, executors, policy)
     speculator = None
@@ -175,15 +177,15 @@ def _page_pool(worker: Worker) -> PagePool:
     if not worker.backend.capabilities.on_host:
         return PagePool(models.pages)
 
-    page_bytes = models.main.model.cache.attention.bytes_per_page
+    page_bytes = models.main.model.cache.bytes_per_page
     if models.draft and config.draft_model:
-        page_bytes += models.draft.model.cache.attention.bytes_per_page
+        page_bytes += models.draft.model.cache.bytes_per_page
     ranks_here = config.tp_size // config.nnodes
     growth = host_growth(config, worker.backend.memory_info, page_bytes * ranks_here)
     return PagePool(models.pages, growth)
 
 
-def _describe(plan: Plan, worker: Worker) -> EngineInfo:
+def _describe(plan: Plan, worker: Worker, scheduler: Scheduler) -> EngineInfo:
     config = worker.config
     target = worker.backend.target
     vision = worker.models.main.vision
@@ -197,7 +199,7 @@ def _describe(plan: Plan, worker: Worker) -> EngineInfo:
         model_size=worker.models.main.size,
         vocab_size=vocab_size,
         context=cast(int, config.max_model_len),
-        pool_tokens=worker.models.pages * cast(int, config.block_size),
+        pool_tokens=scheduler.cache.longest_sequence(cast(int, config.max_model_len)),
         eos_tokens=frozenset(token for token in eos_tokens if 0 <= token < vocab_size),
         sampling_defaults=dict(plan.checkpoint.sampling_defaults),
         images=ImageMarkers(vision.placeholder, vision.image_token) if vision else None,

@@ -12,7 +12,9 @@ CAPABILITIES = Capabilities(
     dtypes=("bfloat16", "float16", "float32"),
     tokens_per_batch=8192,
     collective="nccl",
-    features=frozenset({"sliding_window", "soft_cap", "int4", "int8", "fp8", "expert_parallel"}),
+    features=frozenset(
+        {"sliding_window", "soft_cap", "cache_groups", "int4", "int8", "fp8", "expert_parallel"}
+    ),
     asynchronous=True,
 )
 _RUNTIME = Runtime(

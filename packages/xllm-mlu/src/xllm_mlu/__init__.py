@@ -10,7 +10,7 @@ CAPABILITIES = Capabilities(
     page_sizes=(16,),  # the only size that its prefill kernel takes
     tokens_per_batch=8192,
     collective="cncl",
-    features=frozenset({"sliding_window"}),
+    features=frozenset({"sliding_window", "cache_groups"}),
     asynchronous=True,
 )
 _RUNTIME = Runtime(

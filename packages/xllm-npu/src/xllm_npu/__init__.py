@@ -10,7 +10,7 @@ CAPABILITIES = Capabilities(
     page_sizes=(128,),
     tokens_per_batch=8192,
     collective="hccl",
-    features=frozenset({"sliding_window"}),
+    features=frozenset({"sliding_window", "cache_groups"}),
 )
 _RUNTIME = Runtime(
     hardware="Ascend NPU",

@@ -16,7 +16,7 @@ CAPABILITIES = Capabilities(
     page_sizes=(64, 16, 32, 128, 256),
     collective="jax",
     mesh=True,
-    features=frozenset({"sliding_window", "soft_cap", "int4", "int8"}),
+    features=frozenset({"sliding_window", "soft_cap", "cache_groups", "int4", "int8"}),
     images=False,
     static_shapes=True,
 )

@@ -34,19 +34,46 @@ class AttentionSpec(OpSpec["Attention"]):
     """For each layer, how many keys a query sees, its own included. `None` is all."""
     soft_cap: float | None = None
     """Scores become `soft_cap * tanh(score / soft_cap)`."""
+    latent_size: int | None = None
+    """For latent attention (MLA): a value is so many leading channels of its key.
+
+    Only keys are stored, `v` is ignored, and each head of the output has this size.
+    """
+    shares_caches: bool = False
+    """Whether it serves one of several cache groups, whose specs differ only in `windows`.
+
+    The first group's attention allocates, and all use those caches, in different pages. Each has
+    its own plan for a step, and those are in use at the same time.
+    """
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
     @property
+    def widest_window(self) -> int | None:
+        return None if None in self.windows else max(filter(None, self.windows))
+
+    @property
+    def value_size(self) -> int:
+        """The size of a head of the output."""
+        return self.latent_size or self.head_size
+
+    @property
     def page_values(self) -> int:
         """The keys' and values' elements in a page, over all layers, without any padding."""
-        return self.layers * self.page_size * 2 * self.kv_heads * self.head_size
+        vectors = 1 if self.latent_size else 2
+        return self.layers * self.page_size * vectors * self.kv_heads * self.head_size
 
     @property
     def features(self) -> frozenset[str]:
-        used = {"sliding_window": any(self.windows), "soft_cap": self.soft_cap}
+        used = {
+            # Groups that share caches must come from one plugin, and some have windows.
+            "sliding_window": any(self.windows) or self.shares_caches,
+            "soft_cap": self.soft_cap,
+            "latent_attention": self.latent_size,
+            "cache_groups": self.shares_caches,
+        }
         return frozenset(name for name, value in used.items() if value)
 
     def reference(self, target: Target) -> Attention:
@@ -61,6 +88,9 @@ class BatchLayout:
 
     Sequence `i` has rows `query_starts[i]:query_starts[i + 1]`, which are the last of its
     `context_lengths[i]` tokens, and pages `pages[page_starts[i]:page_starts[i + 1]]`.
+
+    Pages that lie wholly behind every layer's window may have been freed. Their entries then repeat
+    a later, full page of the sequence: they may be read, but must be masked.
     """
 
     query_starts: NDArray[np.int32]
@@ -94,14 +124,14 @@ class BatchLayout:
 
 
 class Attention(Protocol):
-    """One model's attention. Caches and plans are opaque to the core."""
+    """One cache group's attention. Caches and plans are opaque to the core."""
 
     @property
     def bytes_per_page(self) -> int:
         """Over all layers, padding included."""
 
     def allocate(self, pages: int) -> list[Any]:
-        """A cache for each layer. Called once."""
+        """A cache for each layer. Called at most once."""
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Any:
         """Turn a step's layout into what `attend` needs, once for all layers.
@@ -112,7 +142,7 @@ class Attention(Protocol):
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Any, plan: Any
     ) -> tuple[Tensor, Any]:
-        """Store `k` and `v`, then attend. Returns the output, shaped like `q`, and the cache.
+        """Store `k` and `v`, then attend. Returns the output, a row for each of `q`, and the cache.
 
         The inputs are `[rows, heads * head_size]`, and their rows may be strided. All rows are
         stored before any is read: a sequence may read a page that another fills in the same step.

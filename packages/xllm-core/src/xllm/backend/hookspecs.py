@@ -132,7 +132,7 @@ def xllm_wrap_op(
 
 @hookspec
 def xllm_attention(target: Target, stream: Stream, spec: AttentionSpec) -> Attention | None:
-    """Return a model's attention: KV allocation, planning and attending go together."""
+    """Return a cache group's attention: KV allocation, planning and attending go together."""
 
 
 @hookspec

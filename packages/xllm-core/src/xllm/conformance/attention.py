@@ -1,19 +1,28 @@
 """The check of attention: steps that mix prompts and decoding, on scattered pages."""
 
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from attrs import evolve
 from torch import Tensor
 
-from xllm.backend import Attention, AttentionSpec, BatchLayout, ceil_div
+from xllm.backend import AttentionSpec, BatchLayout, ceil_div
 from xllm.backend.active import Backend
 from xllm.conformance.context import CheckContext, require
+from xllm.engine.cache.groups import window_pages
 from xllm.engine.cache.tables import batch_layout
 
 _LONG = 300  # past the blocks in which kernels usually take keys
+_WINDOW = 100
+
+
+class _Steps(NamedTuple):
+    """For each step, the new tokens of each sequence."""
+
+    counts: list[tuple[int, ...]]
+    shared: int = 0
+    """The leading tokens that only the first sequence computes, and whose pages all have."""
 
 
 def check_attention(context: CheckContext) -> None:
@@ -36,40 +45,65 @@ def check_attention(context: CheckContext) -> None:
         "heads of 256": evolve(base, heads=1, kv_heads=1, head_size=256, scale=0.1),
         "sliding windows": evolve(base, heads=2, kv_heads=1, windows=(5, 270)),
         "soft cap": evolve(base, heads=2, kv_heads=1, soft_cap=2.0),
+        "latent attention": evolve(base, heads=3, kv_heads=1, head_size=96, latent_size=72),
     }
     for case, spec in cases.items():
-        if made := context.make(case, spec):
-            _compare(context, spec, *made)
+        _check_groups(context, case, [spec], _mixed_steps(spec.page_size))
+
+    sliding = evolve(base, heads=2, kv_heads=1, windows=(_WINDOW,))
+    _check_groups(context, "freed pages", [sliding], _forked_steps())
+    groups = [evolve(sliding, windows=(w,), shares_caches=True) for w in (None, _WINDOW)]
+    _check_groups(context, "cache groups", groups, _forked_steps())
     _race(context, evolve(base, heads=16, kv_heads=4))
 
 
-def _compare(context: CheckContext, spec: AttentionSpec, op: Attention, judge: Attention) -> None:
-    least = spec.page_values * context.target.dtype.itemsize
-    too_small = f"bytes_per_page is {op.bytes_per_page}, but a page holds {least}"
-    require(op.bytes_per_page >= least, too_small)
+def _mixed_steps(page_size: int) -> _Steps:
+    """Four sequences, which stop before, at and after the end of a page."""
+    return _Steps(
+        [(page_size - 1, 1, 0, _LONG), (1, page_size + 1, 3, 1), (1, 0, 1, 18), (1, 1, 1, 1)]
+    )
 
-    # New tokens for each of four sequences: they stop before, at and after the end of a page.
-    page = spec.page_size
-    steps = [(page - 1, 1, 0, _LONG), (1, page + 1, 3, 1), (1, 0, 1, 18), (1, 1, 1, 1)]
-    pages, layouts = _layouts(steps, page)
-    judge_caches = judge.allocate(pages)
+
+def _forked_steps() -> _Steps:
+    """Two sequences with a common prefix, of which the first has freed what the second reads."""
+    return _Steps([(_LONG + 20, 0), (1, 1), (1, 2)], shared=256)
+
+
+def _check_groups(
+    context: CheckContext, case: str, specs: list[AttentionSpec], steps: _Steps
+) -> None:
+    """Run the steps on groups that share the first one's caches. The judge frees no page."""
+    made = [pair for spec in specs if (pair := context.make(case, spec))]
+    if not made:
+        return
+    require(len(made) == len(specs), "it serves some groups of a model, but not all")
+    ops, judges = zip(*made, strict=True)
+    spec = specs[0]
+    least = spec.page_values * context.target.dtype.itemsize
+    too_small = f"bytes_per_page is {ops[0].bytes_per_page}, but a page holds {least}"
+    require(ops[0].bytes_per_page >= least, too_small)
+
+    pages, layouts = _layouts(steps, spec.page_size)
+    judge_caches = [judge.allocate(pages) for judge in judges]
     with context.stream.scope():
-        caches = op.allocate(pages)
+        caches = ops[0].allocate(pages * len(specs))
 
     for layout in layouts:
-        judge_plan = judge.plan(layout, None)
         with context.stream.scope():
-            plan = op.plan(layout, None)
-        for layer in range(spec.layers):
-            q, k, v = _random_inputs(context, spec, layout.tokens)
-            expected, judge_caches[layer] = judge.attend(
-                layer, q, k, v, judge_caches[layer], judge_plan
-            )
-            with context.stream.scope():
-                q, k, v = (context.to_device(each, strided=True) for each in (q, k, v))
-                out, caches[layer] = op.attend(layer, q, k, v, caches[layer], plan)
-                [got] = context.stream.fetch(out)
-            context.compare(got, expected, floor=0.5)
+            plans = [
+                op.plan(_group_layout(layout, specs[group], group * pages), None)
+                for group, op in enumerate(ops)
+            ]
+        for op, plan, judge, judge_cache in zip(ops, plans, judges, judge_caches, strict=True):
+            judge_plan = judge.plan(layout, None)
+            for layer in range(spec.layers):
+                q, k, v = _random_inputs(context, spec, layout.tokens)
+                expected, _ = judge.attend(layer, q, k, v, judge_cache[layer], judge_plan)
+                with context.stream.scope():
+                    q, k, v = (context.to_device(each, strided=True) for each in (q, k, v))
+                    out, caches[layer] = op.attend(layer, q, k, v, caches[layer], plan)
+                    [got] = context.stream.fetch(out)
+                context.compare(got, expected, floor=0.5)
 
 
 def _random_inputs(context: CheckContext, spec: AttentionSpec, rows: int) -> list[Tensor]:
@@ -78,16 +112,19 @@ def _random_inputs(context: CheckContext, spec: AttentionSpec, rows: int) -> lis
     return [context.data.random(rows, heads * spec.head_size) for heads in head_counts]
 
 
-def _layouts(steps: Sequence[tuple[int, ...]], page_size: int) -> tuple[int, list[BatchLayout]]:
+def _layouts(steps: _Steps, page_size: int) -> tuple[int, list[BatchLayout]]:
     """How many pages the steps need, and their layouts."""
-    lengths = np.cumsum(steps, axis=0)
+    lengths = np.cumsum(steps.counts, axis=0)
+    lengths[:, 1:] += steps.shared
     sequences = lengths.shape[1]
     width = ceil_div(int(lengths.max()), page_size)
     shuffled = np.random.default_rng(0).permutation(sequences * width) + 1
     tables = shuffled.astype(np.int32).reshape(sequences, width)
+    shared_pages = steps.shared // page_size
+    tables[1:, :shared_pages] = tables[0, :shared_pages]
 
     layouts = []
-    for counts, ends in zip(steps, lengths.tolist(), strict=True):
+    for counts, ends in zip(steps.counts, lengths.tolist(), strict=True):
         active = [i for i, count in enumerate(counts) if count]
         pages = [tables[i, : ceil_div(ends[i], page_size)] for i in active]
         query_starts = [0, *accumulate(counts[i] for i in active)]
@@ -98,9 +135,20 @@ def _layouts(steps: Sequence[tuple[int, ...]], page_size: int) -> tuple[int, lis
     return tables.size + 1, layouts
 
 
+def _group_layout(layout: BatchLayout, spec: AttentionSpec, first_page: int) -> BatchLayout:
+    """The layout on a group's own pages, with those behind its windows freed as the engine does."""
+    pages = layout.pages + first_page
+    if kept := window_pages(spec.widest_window, spec.page_size):
+        filled = layout.positions[layout.query_starts[:-1]] // spec.page_size
+        for start, freed in zip(layout.page_starts[:-1], (filled - kept).clip(0), strict=True):
+            pages[start : start + freed] = pages[start + freed]
+    return evolve(layout, pages=pages, slots=layout.slots + first_page * spec.page_size)
+
+
 def _race(context: CheckContext, spec: AttentionSpec) -> None:
     """Eight sequences decode at a context of 512."""
-    pages, (prefill, decode) = _layouts([(511,) * 8, (1,) * 8], spec.page_size)
+    steps = _Steps([(511,) * 8, (1,) * 8])
+    pages, (prefill, decode) = _layouts(steps, spec.page_size)
 
     def prefilled(backend: Backend) -> Any:
         op = backend.attention(spec)

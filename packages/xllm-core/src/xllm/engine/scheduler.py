@@ -4,8 +4,9 @@ There is no prefill or decode phase. A step's token budget goes to one priority 
 within a priority it is shared between the jobs: their next tokens, and chunks of their prompts.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from collections.abc import Sequence as Series
 from itertools import chain
 from typing import NamedTuple
 
@@ -62,7 +63,10 @@ class _Step:
 class Scheduler:
     """Continuous batching with priorities, chunked prefill, prefix caching and preemption."""
 
-    def __init__(self, pool: PagePool, policy: Policy) -> None:
+    def __init__(
+        self, pool: PagePool, policy: Policy, windows: Series[int | None] = (None,)
+    ) -> None:
+        """`windows` has the sliding window of each cache group."""
         self.pool = pool
         self.policy = policy
         self.queues = {
@@ -79,10 +83,12 @@ class Scheduler:
         """Sequences that the machine has no memory for even alone. The engine must fail them."""
         self._unfinished = 0
         self._step = _Step(0, 0, 0)
-        self._cache = CacheManager(
+        self.cache = CacheManager(
             pool,
             policy.page_size,
+            windows,
             prefix_cache=policy.prefix_cache,
+            chunked_prefill=policy.max_chunk is not None,
             running=[queue.running for queue in self.queues.values()],
         )
 
@@ -122,13 +128,14 @@ class Scheduler:
                 sequence.finished = True
                 queue.remove(sequence)
                 self.preempted.discard(sequence)
-                self._cache.free(sequence)
+                self.cache.free(sequence)
                 self._unfinished -= 1
         if not choices.sequences and not choices.unstarted:
             del self.requests[request_id]
 
     def schedule(self) -> list[Chunk]:
         """The next step. It must be run, since the prefix cache has its pages from now on."""
+        self.cache.slide_windows()
         queues = [queue for queue in self.queues.values() if queue.jobs]
         step = _Step(self._step.number + 1, self.policy.max_tokens, self._prompt_budget(queues))
         self._step = step
@@ -145,9 +152,7 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Make room for up to so many draft tokens, without preempting. Returns how many fit."""
-        missing = self._cache.missing_pages(sequence, count)
-        self._cache.allocate(sequence, missing - self._cache.shortage(missing))
-        return min(count, len(sequence.pages) * self.policy.page_size - sequence.computed)
+        return self.cache.reserve(sequence, count)
 
     def _prompt_budget(self, queues: list[Queue]) -> int:
         """Small while an online reply is under way, unless a bulk job has the engine to itself."""
@@ -187,31 +192,29 @@ class Scheduler:
         step.chunks += prompts
 
     def _split_running(self, queue: Queue) -> tuple[list[Sequence], list[Sequence]]:
-        """Those with one token to compute, which get a page for it, and those with more."""
-        page_size = self.policy.page_size
+        """Those with one token to compute and those with more. Each gets room for the next."""
+        preemptions = self.preemptions
         decoding = []
         prefilling = []
         for sequence in list(queue.running):
             pending = sequence.pending
             if pending == 1:
                 decoding.append(sequence)
-                if sequence.computed == len(sequence.pages) * page_size:
-                    self._add_page(sequence)
             elif pending:
                 prefilling.append(sequence)
+            if sequence.computed == sequence.capacity and pending:
+                self._add_page(sequence)
 
-        if self.preempted:
-            decoding = [sequence for sequence in decoding if sequence.pages]
-            prefilling = [sequence for sequence in prefilling if sequence.pages]
+        if self.preemptions > preemptions:
+            decoding = [sequence for sequence in decoding if sequence.capacity]
+            prefilling = [sequence for sequence in prefilling if sequence.capacity]
         return decoding, prefilling
 
     def _add_page(self, sequence: Sequence) -> None:
         """If none is free, preempt from the lowest priority up, perhaps this very sequence."""
-        while sequence.pages and self._cache.shortage(1):
+        while sequence.capacity and not self.cache.add_page(sequence):
             lowest = next(queue for queue in reversed(self.queues.values()) if queue.running)
             self._preempt(lowest.next_victim())
-        if sequence.pages:
-            self._cache.allocate(sequence, 1)
 
     def _decode_width(self, queue: Queue, decoding: list[Sequence]) -> int:
         """How many sequences may decode. Bulk jobs must not make a step long beside a stream."""
@@ -227,7 +230,7 @@ class Scheduler:
         step = self._step
         page_size = self.policy.page_size
         for sequence in sequences:
-            if not sequence.pages or sequence.last_step == step.number:
+            if not sequence.capacity or sequence.last_step == step.number:
                 continue  # preempted for a newcomer
             end = sequence.computed + 1
             step.chunks.append(Chunk(sequence, end - 1, end))
@@ -235,7 +238,7 @@ class Scheduler:
             sequence.computed = end
             sequence.last_step = step.number
             if end >= (sequence.published + 1) * page_size:
-                self._cache.publish(sequence)
+                self.cache.commit(sequence)
 
     def _prefill(
         self, queue: Queue, prefilling: list[Sequence], saturated: set[Job]
@@ -250,7 +253,7 @@ class Scheduler:
                 if sequence.last_step == step.number:
                     continue
                 # On every step, so that prompts which start alike share the work.
-                self._cache.match_prefix(sequence)
+                self.cache.match_prefix(sequence)
             elif sequence.job in saturated or not self._may_admit(sequence):
                 continue
             elif self._allocate_prompt(sequence, is_first=not (chunks or step.chunks)):
@@ -259,10 +262,9 @@ class Scheduler:
                     candidates.insert(len(candidates) if sequence.job.is_bulk else 0, successor)
             else:
                 step.admitting = False
-                candidates = deque(each for each in candidates if each.pages)
+                candidates = deque(each for each in candidates if each.capacity)
                 continue
-            if sequence.pending:
-                chunks.append(self._take_chunk(sequence))
+            chunks += self._take_chunk(sequence)
         return chunks
 
     def _may_admit(self, sequence: Sequence) -> bool:
@@ -270,35 +272,40 @@ class Scheduler:
         has_turn = step.admitting and sequence.job.queue.has_turn(sequence)
         return has_turn and step.masks.admits(sequence)
 
-    def _take_chunk(self, sequence: Sequence) -> Chunk:
+    def _take_chunk(self, sequence: Sequence) -> list[Chunk]:
+        """As much of a prompt as the budget and the pages allow, which may be nothing."""
         step = self._step
         count = sequence.pending
         if self.policy.max_chunk is not None:
             count = min(count, self.policy.max_chunk, step.budget, step.prompt_budget)
+        count = self.cache.reserve(sequence, count)
+        if not count:
+            return []
         step.budget -= count
         step.prompt_budget -= count
 
         sequence.computed += count
         sequence.last_step = step.number
         sequence.estimate_backlog()
-        self._cache.publish(sequence)
-        return Chunk(sequence, sequence.computed - count, sequence.computed)
+        self.cache.commit(sequence)
+        return [Chunk(sequence, sequence.computed - count, sequence.computed)]
 
     def _allocate_prompt(self, sequence: Sequence, *, is_first: bool) -> bool:
-        """Give a waiting sequence the pages for all its tokens, if it can start in this step."""
-        self._cache.match_prefix(sequence)
+        """Give a waiting sequence its pages, if it can start in this step."""
+        self.cache.match_prefix(sequence)
         pending = sequence.pending
         is_too_long = self.policy.max_chunk is None and pending > self._step.budget
         if not pending or (is_too_long and not is_first):
-            self._cache.free(sequence)
+            self.cache.free(sequence)
             return False
 
-        missing = self._cache.missing_pages(sequence, pending)
+        missing = self.cache.missing_pages(sequence)
         # Filling the pool to the brim would only have the latest sequences preempted again.
         watermark = len(sequence.job.running) // 2 if sequence.job.is_bulk else 0
-        victims = self._choose_victims(sequence, self._cache.shortage(missing + watermark))
+        watermark *= len(self.cache.groups)
+        victims = self._choose_victims(sequence, self.cache.shortage(missing + watermark))
         if victims is None:
-            self._cache.free(sequence)
+            self.cache.free(sequence)
             sequence.job.queue.found_no_room(sequence)
             if not self.running:
                 self.out_of_memory.append(sequence)
@@ -306,7 +313,7 @@ class Scheduler:
 
         for victim in victims:
             self._preempt(victim)
-        self._cache.allocate(sequence, missing)
+        self.cache.allocate(sequence)
         return True
 
     def _choose_victims(self, newcomer: Sequence, pages: int) -> list[Sequence] | None:
@@ -314,16 +321,7 @@ class Scheduler:
         needs_seat = self.running >= self.policy.max_sequences
         if not pages and not needs_seat:
             return []
-        candidates = list(self._preemptible(newcomer))
-        if sum(len(candidate.pages) for candidate in candidates) < pages:
-            return None
-
-        released: Counter[int] = Counter()
-        for count, candidate in enumerate(candidates, 1):
-            pages -= self.pool.would_free(candidate.pages, released)
-            if pages <= 0:
-                return candidates[:count]
-        return None
+        return self.cache.enough_to_free(list(self._preemptible(newcomer)), pages)
 
     def _preemptible(self, newcomer: Sequence) -> Iterator[Sequence]:
         """All of the lower priorities, and then what other jobs have beyond their share."""
@@ -339,7 +337,7 @@ class Scheduler:
     def _preempt(self, victim: Sequence) -> None:
         """Free a running sequence's pages. It recomputes what the prefix cache has lost by then."""
         victim.was_preempted = True
-        self._cache.free(victim)
+        self.cache.free(victim)
         victim.job.queue.requeue(victim)
         self.preempted.add(victim)
         self.preemptions += 1

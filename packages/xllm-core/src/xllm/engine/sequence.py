@@ -39,13 +39,18 @@ class Sequence:
         self.drafts: list[DraftToken] = []
         """While a step is built, `tokens` ends in these."""
 
-        self.pages = array("i")
+        self.tables: list[array[int]] = []
+        """Its page table in each cache group, while it runs."""
+        self.capacity = 0
+        """The leading tokens that every group has given pages."""
         self.computed = 0
-        """The leading tokens whose KV is in `pages`, once the steps scheduled so far have run."""
+        """The leading tokens whose KV is stored, once the steps scheduled so far have run."""
         self.draft_computed = 0
         """As `computed`, for a draft model with a cache of its own."""
         self.published = 0
         """How many leading pages have been offered to the prefix cache."""
+        self.window_end = 0
+        """How many pages were full when its sliding windows last moved on."""
         self.cached = 0
         """Prompt tokens that the prefix cache supplied, not counting those after a preemption."""
         self._hashes: list[bytes] = []
@@ -121,10 +126,10 @@ class Sequence:
         self.tokens.append(0)
         self.in_flight = next_sample
 
-    def page_hash(self, index: int, page_size: int) -> bytes:
-        """A digest of the salt, tokens and images up to the end of a page, which must be full."""
+    def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
+        """Digests of the salt, tokens and images up to the end of each of so many full pages."""
         hashes = self._hashes
-        for page in range(len(hashes), index + 1):
+        for page in range(len(hashes), pages):
             start = page * page_size
             end = start + page_size
             parent = hashes[-1] if hashes else _root_hash(self.request.params.cache_salt)
@@ -133,7 +138,7 @@ class Sequence:
                 if image.rows[0] < end and start <= image.rows[-1]:
                     content += image.digest
             hashes.append(hashlib.sha256(content).digest())
-        return hashes[index]
+        return hashes
 
     @property
     def rope_shift(self) -> int:

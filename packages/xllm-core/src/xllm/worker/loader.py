@@ -17,7 +17,7 @@ from xllm.errors import CheckpointError, ConfigError, describe
 from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.decoder import Decoder, cache_specs
-from xllm.models.kv_cache import KVCache
+from xllm.models.kv_cache import KVCache, Role
 from xllm.models.layers.experts import Mixture
 from xllm.models.model import Model
 from xllm.models.sharding import Shard
@@ -80,12 +80,13 @@ class Loader:
         memory = self._memory()
 
         draft_checkpoint = self._draft_checkpoint(checkpoint)
-        source = self._open(checkpoint)
-        draft_source = self._open(draft_checkpoint) if draft_checkpoint else None
+        source = self._open(checkpoint, "target" if draft_checkpoint else "alone")
+        draft_source = self._open(draft_checkpoint, "draft") if draft_checkpoint else None
 
         caches = [each.cache for each in (source, draft_source) if each]
-        page_bytes = sum(cache.attention.bytes_per_page for cache in caches)
-        pages_beside = partial(count_pages, config, source.cache.spec, memory, page_bytes)
+        page_bytes = sum(cache.bytes_per_page for cache in caches)
+        groups = len(source.cache.windows)
+        pages_beside = partial(count_pages, config, memory, groups, page_bytes)
         pages_beside(self._expected_bytes(source))  # refuses before reading what cannot fit
 
         main = self._build(source, quantization)
@@ -135,13 +136,14 @@ class Loader:
             )
         return draft
 
-    def _open(self, checkpoint: Checkpoint) -> _Source:
+    def _open(self, checkpoint: Checkpoint, role: Role) -> _Source:
         """The cache comes first, so that a model which cannot run is not downloaded."""
         cache = KVCache(
             self.backend,
             cache_specs(checkpoint.layers, self._shard),
             page_size=cast(int, self.config.block_size),
             max_context=cast(int, self.config.max_model_len),
+            role=role,
         )
 
         dtype = self.backend.target.dtype

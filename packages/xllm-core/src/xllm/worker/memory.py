@@ -1,14 +1,16 @@
 """How many KV pages there are room for."""
 
 from collections.abc import Callable
+from typing import cast
 
-from xllm.backend import AttentionSpec, MemoryInfo, ceil_div
+from xllm.backend import MemoryInfo, ceil_div
 from xllm.config import EngineConfig
 from xllm.console import size
 from xllm.engine.cache.pages import Growth
 from xllm.errors import ConfigError
 
 _CONTEXTS_IF_UNKNOWN = 4
+_MOST_SLOTS = 2**31 - 1  # they are int32
 _GROWTH_BYTES = 64 << 20
 _MOST_HEADROOM = 0.1  # of all memory
 
@@ -20,33 +22,36 @@ def has_room(config: EngineConfig, memory: MemoryInfo, size: int) -> bool:
 
 
 def count_pages(
-    config: EngineConfig, spec: AttentionSpec, memory: MemoryInfo, page: int, weights: int
+    config: EngineConfig, memory: MemoryInfo, groups: int, page_bytes: int, weight_bytes: int
 ) -> int:
-    """The pages for sequences, which the scratch page comes on top of. `weights` and `page` are bytes."""
+    """The pages for the sequences of all cache groups. The scratch page comes on top of them."""
     free = None if memory.free is None else memory.free // memory.devices
-    per_context = ceil_div(spec.max_context, spec.page_size)
     if config.max_cache_size:
-        if config.max_cache_size < 2 * page:
-            raise ConfigError(
-                f"max_cache_size is {config.max_cache_size} bytes, but the least is {2 * page}"
-            )
-        if free is not None and weights + config.max_cache_size > free:
-            raise ConfigError(
-                f"too little memory: the weights take {size(weights)} and max_cache_size "
-                f"{size(config.max_cache_size)}, but {size(free)} are free"
-            )
-        return config.max_cache_size // page - 1
+        _check_fixed_size(config.max_cache_size, (groups + 1) * page_bytes, free, weight_bytes)
+        return config.max_cache_size // page_bytes - 1
+
+    page_size = cast(int, config.block_size)
+    per_context = groups * ceil_div(cast(int, config.max_model_len), page_size)
     if free is None:
         return _CONTEXTS_IF_UNKNOWN * per_context
-    pages = (int(free * config.max_memory_utilization) - weights) // page - 1
-    if pages < 1:
+
+    pages = (int(free * config.max_memory_utilization) - weight_bytes) // page_bytes - 1
+    if pages < groups:
         raise ConfigError(
-            f"too little memory: the weights take {size(weights)}, and max_memory_utilization allows "
-            f"{config.max_memory_utilization:g} of the {size(free)} that are free"
+            f"too little memory: the weights take {size(weight_bytes)}, and max_memory_utilization "
+            f"allows {config.max_memory_utilization:g} of the {size(free)} that are free"
         )
-    return min(
-        pages, config.max_seqs_per_batch * per_context, (2**31 - 1) // spec.page_size - 1
-    )  # slots are int32
+    return min(pages, config.max_seqs_per_batch * per_context, _MOST_SLOTS // page_size - 1)
+
+
+def _check_fixed_size(cache_bytes: int, least: int, free: int | None, weight_bytes: int) -> None:
+    if cache_bytes < least:
+        raise ConfigError(f"max_cache_size is {cache_bytes} bytes, but the least is {least}")
+    if free is not None and weight_bytes + cache_bytes > free:
+        raise ConfigError(
+            f"too little memory: the weights take {size(weight_bytes)} and max_cache_size "
+            f"{size(cache_bytes)}, but {size(free)} are free"
+        )
 
 
 def host_growth(

@@ -65,8 +65,9 @@ def starting_backend(
 
 def return_memory(device: torch.device) -> None:
     """Hand the driver what torch's allocator has kept of the tensors that are gone."""
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
+    module = torch.get_device_module(device)
+    if hasattr(module, "empty_cache"):  # the CPU's and JAX's have no caching allocator
+        module.empty_cache()
 
 
 def load_worker(
@@ -92,10 +93,10 @@ def load_worker(
 
     def runner(model: Model, caches: list[Any] | None) -> ModelRunner:
         with stream.scope():
-            caches = caches or model.cache.attention.allocate(pages + 1)
+            caches = caches or model.cache.allocate(pages + 1)
         forward = GraphRunner(
             model=model,
-            attentions=[model.cache.attention],
+            attentions=model.cache.attentions,
             caches=caches,
             graphs=graphs,
             stream=stream,

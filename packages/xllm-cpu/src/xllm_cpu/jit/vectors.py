@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba import types
@@ -49,7 +49,7 @@ def concatenate(builder: Builder, low: Value, high: Value) -> Value:
     return builder.shuffle_vector(low, high, _indices(range(2 * low.type.count)))
 
 
-def _indices(lanes: range) -> Value:
+def _indices(lanes: Sequence[int]) -> Value:
     return ir.VectorType(I32, len(lanes))(list(lanes))
 
 
@@ -107,6 +107,30 @@ def copy(builder: Builder, target: Address, source: Address) -> None:
     kind = ir.VectorType(ELEMENTS[source.element], WIDTH)
     stored = builder.load(source.of(I64(0), kind), align=2)
     builder.store(stored, target.of(I64(0), kind), align=2)
+
+
+@primitive(types.void)
+def transpose(builder: Builder, target: Address, source: Address) -> None:
+    """Copy a panel of `WIDTH` stored vectors, so that its rows become its columns."""
+    kind = ir.VectorType(ELEMENTS[source.element], WIDTH)
+    half = WIDTH // 2
+    interleaved = [i + offset for i in range(half) for offset in (0, half)]
+    # The column that each lane has. Taking rows in that order keeps the result in `lane` order.
+    columns = interleaved if source.element == "bfloat16" else range(WIDTH)
+    vectors = [builder.load(source.of(I64(row * WIDTH), kind), align=2) for row in columns]
+
+    # Each round zips the first half of the vectors with the second.
+    low_lanes = [i + offset for i in range(half) for offset in (0, WIDTH)]
+    high_lanes = [lane + half for lane in low_lanes]
+    for _ in range(WIDTH.bit_length() - 1):
+        vectors = [
+            builder.shuffle_vector(vectors[i], vectors[half + i], _indices(lanes))
+            for i in range(half)
+            for lanes in (low_lanes, high_lanes)
+        ]
+
+    for row, vector in zip(columns, vectors, strict=True):
+        builder.store(vector, target.of(I64(row * WIDTH), kind), align=2)
 
 
 def _first_lanes(builder: Builder, count: Value) -> Value:

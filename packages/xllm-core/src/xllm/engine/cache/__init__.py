@@ -1,1 +1,1 @@
-"""The bookkeeping of the KV cache: pages and the prefix cache."""
+"""The bookkeeping of the KV cache: pages, cache groups and the prefix cache."""

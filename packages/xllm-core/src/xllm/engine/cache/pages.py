@@ -70,17 +70,28 @@ class PagePool:
         return page
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Put a full page into the prefix cache, unless one with its content is there."""
-        if page_hash not in self._page_by_hash:
-            self._page_by_hash[page_hash] = page
-            self._hash_by_page[page] = page_hash
+        """Put a full page into the prefix cache, unless one with its content is in use.
 
-    def share(self, page_hash: bytes) -> int | None:
-        """Hold the page with this content, if there is one."""
-        page = self._page_by_hash.get(page_hash)
-        if page is not None:
-            self.holders[page] = self.holders.get(page, 0) + 1
-            self._evictable.pop(page, None)
+        It replaces one that nobody holds, which could be evicted long before this one.
+        """
+        twin = self._page_by_hash.get(page_hash)
+        if twin in self.holders:
+            return
+        if twin is not None:
+            del self._evictable[twin]
+            del self._hash_by_page[twin]
+            self._blank.append(twin)
+        self._page_by_hash[page_hash] = page
+        self._hash_by_page[page] = page_hash
+
+    def is_cached(self, page_hash: bytes) -> bool:
+        return page_hash in self._page_by_hash
+
+    def share(self, page_hash: bytes) -> int:
+        """Hold the cached page with this content."""
+        page = self._page_by_hash[page_hash]
+        self.holders[page] = self.holders.get(page, 0) + 1
+        self._evictable.pop(page, None)
         return page
 
     def release(self, pages: Iterable[int]) -> None:

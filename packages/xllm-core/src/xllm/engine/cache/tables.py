@@ -1,5 +1,6 @@
 """Page tables as plain data, from which a step's layouts are made."""
 
+from array import array
 from collections.abc import Sequence as Series
 from itertools import accumulate
 
@@ -29,10 +30,17 @@ class PageTables:
 def page_tables(
     sequences: list[Sequence], page_size: int, *, draft: bool = False
 ) -> list[PageTables]:
-    """For each cache group of the model, or of the draft model."""
-    tables = [sequence.pages for sequence in sequences]
+    """For each cache group. A `draft` model with a cache of its own has only the first."""
+    groups = 1 if draft else len(sequences[0].tables)
+    return [
+        _joined([sequence.tables[group] for sequence in sequences], page_size)
+        for group in range(groups)
+    ]
+
+
+def _joined(tables: "list[array[int]]", page_size: int) -> PageTables:
     starts = np.array(list(accumulate(map(len, tables), initial=0)), np.int32)
-    return [PageTables(page_size, starts, np.frombuffer(bytearray().join(tables), np.int32))]
+    return PageTables(page_size, starts, np.frombuffer(bytearray().join(tables), np.int32))
 
 
 def batch_layout(

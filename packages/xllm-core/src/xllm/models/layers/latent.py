@@ -75,5 +75,6 @@ class LatentAttention(nn.Module):
         kv = torch.cat([latent, k_rope], dim=-1)
 
         mixed = context.attend(q.flatten(1), kv, kv)
+        # A backend without latent attention gives the rotary channels too.
         mixed = mixed.reshape(by_head)[..., : self.latent_size]
         return self.out(self.out_of_latent(mixed).flatten(1))

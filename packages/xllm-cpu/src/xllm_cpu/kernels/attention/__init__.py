@@ -18,7 +18,7 @@ _QUERIES_PER_CASCADE = 12
 
 
 class PagedAttention:
-    """One model's attention, with its KV cache's layout and its graphs' plans."""
+    """One cache group's attention, with its KV cache's layout and its graphs' plans."""
 
     def __init__(self, launch: Launcher, spec: AttentionSpec, dtype: torch.dtype) -> None:
         self._launch = launch
@@ -41,8 +41,12 @@ class PagedAttention:
         )
 
         # An odd number of heads from strip to strip spreads a layer over the CPU's cache sets.
-        heads_per_strip = (spec.layers * spec.kv_heads) | 1
-        self._head_stride = (spec.head_size + padded_head) * WIDTH
+        # A group of a few layers would waste too much on that.
+        heads_per_strip = spec.layers * spec.kv_heads
+        if not spec.shares_caches:
+            heads_per_strip |= 1
+        channels = padded_head if spec.latent_size else spec.head_size + padded_head
+        self._head_stride = channels * WIDTH
         self._strip_stride = heads_per_strip * self._head_stride
         self.bytes_per_page = spec.page_size // WIDTH * self._strip_stride * dtype.itemsize
 
@@ -77,11 +81,18 @@ class PagedAttention:
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan
     ) -> tuple[Tensor, Tensor]:
         spec = self._spec
-        layer_cache = Cache(cache, self._head_stride, spec.head_size, spec.page_size)
+        layer_cache = Cache(
+            strips=cache,
+            head_stride=self._head_stride,
+            head_size=spec.head_size,
+            page_size=spec.page_size,
+            value_size=spec.value_size,
+            is_latent=int(bool(spec.latent_size)),
+        )
         grid = {"rows": len(q), "columns": spec.kv_heads}
         self._launch(write_cache, layer_cache, k, v, plan.rows, rows_per_task=WIDTH, **grid)
 
-        out = torch.empty(q.shape, dtype=torch.float32)
+        out = torch.empty(len(q), spec.heads * spec.value_size, dtype=torch.float32)
         scoring = Scoring(
             queries_per_token=self._queries_per_token,
             scale=float(spec.scale),

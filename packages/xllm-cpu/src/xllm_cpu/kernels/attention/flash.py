@@ -23,6 +23,7 @@ from xllm_cpu.jit.vectors import (
     store,
     store_part,
     sum_of,
+    transpose,
 )
 from xllm_cpu.kernels.attention.cache import Cache, from_head, keys_at, values_after
 from xllm_cpu.kernels.attention.plan import (
@@ -183,11 +184,14 @@ def _add_gathered_values(
 ) -> None:
     """`outputs += scores @ values` in one product, on a copy of the values."""
     count = keys.end - keys.start
-    panels = ceil_div(cache.head_size, WIDTH)
+    panels = ceil_div(cache.value_size, WIDTH)
     for i in range(0, count, WIDTH):
         strip = keys_at(cache, keys.pages, keys.start + i)
         values = strided(values_after(cache, strip), WIDTH * WIDTH)
         for panel in range(panels):
+            if cache.is_latent:
+                transpose(at(gathered, panel) + i * WIDTH, at(values, panel))
+                continue
             for token in range(WIDTH):
                 copy(at(gathered, panel) + (i + token) * WIDTH, at(values, panel) + token * WIDTH)
 
@@ -242,9 +246,9 @@ def _attend_block(
             query = token * scoring.queries_per_token + head
             scores = at(state.scores, query)
             _cap_and_mask(scores, padded_keys, visible, scoring)
-            _update_softmax(scores, padded_keys, at(state.outputs, query), cache.head_size)
+            _update_softmax(scores, padded_keys, at(state.outputs, query), cache.value_size)
 
-    if queries > _GATHER_ABOVE:
+    if queries > _GATHER_ABOVE or cache.is_latent:
         _add_gathered_values(state, queries, cache, keys, gathered)
     else:
         _add_values(state, queries, cache, keys, _next_keys(run, tokens, pages, block, latest + 1))
@@ -264,12 +268,11 @@ def attend(
     if span == 0:
         return
     cache = from_head(layer_cache, task.column)
-    first_channel = task.column * scoring.queries_per_token * cache.head_size
+    first_head = task.column * scoring.queries_per_token
     floats = at(scratch.floats, task.thread)
     gathered = strided(at(scratch.gathered, task.thread), BLOCK * WIDTH)
-    state = _start_queries(
-        floats, at(q, task.start) + first_channel, span, scoring, cache.head_size
-    )
+    own_queries = at(q, task.start) + first_head * cache.head_size
+    state = _start_queries(floats, own_queries, span, scoring, cache.head_size)
 
     earliest, latest = _position_range(tokens, span)
     first_visible = max(earliest + 1 - scoring.window, 0)
@@ -290,4 +293,5 @@ def attend(
             _attend_block(run_state, run, length, block, cache, plan.pages, scoring, gathered)
             first += length
 
-    _finish_queries(at(out, task.start) + first_channel, state, span, scoring, cache.head_size)
+    own_outputs = at(out, task.start) + first_head * cache.value_size
+    _finish_queries(own_outputs, state, span, scoring, cache.value_size)

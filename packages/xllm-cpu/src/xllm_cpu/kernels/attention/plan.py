@@ -49,9 +49,14 @@ def share_block(token: Pointer, other: Pointer, pages: Pointer, page_size: int, 
     if min(token[POSITION], other[POSITION]) < last_position:
         return False
 
-    # Sequences that share a page have all before it in common too.
-    last_page = last_position // page_size
-    return bool(pages[token[FIRST_PAGE] + last_page] == pages[other[FIRST_PAGE] + last_page])
+    # A common last page is not enough: one of the two may have freed those before it.
+    own_pages = pages + token[FIRST_PAGE]
+    other_pages = pages + other[FIRST_PAGE]
+    page = block // page_size
+    end = (block + BLOCK) // page_size
+    while page < end and own_pages[page] == other_pages[page]:
+        page += 1
+    return page == end
 
 
 def fill_plan(
