@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from attrs import evolve
+from PIL import Image
 
 from support.checkpoints import PROSE, VOCAB, write_checkpoint
 from support.rig import Oracle, Rig, StandIn
 from support.servers import in_thread, metrics
+from support.vision import write_vision_checkpoint
 from xllm import LLM, SamplingParams
 from xllm.engine.speculation.estimates import Curve
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup
@@ -167,6 +169,15 @@ def test_an_asynchronous_device_is_waited_for_once_in_a_draft(install, tiny, llm
     assert stats.accepted_tokens == stats.draft_tokens
     for output, expected in zip(outputs, llm.generate(prompts, params), strict=True):
         assert output.outputs == expected.outputs
+
+
+def test_the_quantized_copy_drafts_at_the_positions_that_follow_an_image(tmp_path):
+    model = write_vision_checkpoint(tmp_path, "qwen3_vl")
+    image = Image.new("RGB", (160, 160), "red")
+    chat = [{"role": "user", "content": [{"type": "image", "image": image}]}]
+    with LLM(model, device="reference", speculative_algorithm="quantized", **ALWAYS) as llm:
+        llm.chat(chat, SamplingParams(temperature=0, max_tokens=41, ignore_eos=True))
+        assert llm.stats().device.accepted_tokens["quantized"] >= 32
 
 
 @pytest.mark.parametrize("padding", [-19, 30])

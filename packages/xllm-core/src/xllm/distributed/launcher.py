@@ -1,16 +1,15 @@
 """Starts the other ranks of this machine as processes, and leaves none behind."""
 
 import json
-import os
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
 from attrs import asdict, evolve
 
-from xllm.config import TORCH_ENVIRONMENT, EngineConfig
+from xllm.config import EngineConfig
 from xllm.distributed.placement import Placement
+from xllm.processes import start_module
 
 _KILL_SECONDS = 1  # a process that is stuck in a driver survives even SIGKILL
 
@@ -47,18 +46,7 @@ class Launcher:
 
 
 def _start(config: EngineConfig, placement: Placement) -> subprocess.Popen[bytes]:
-    environment = {
-        **TORCH_ENVIRONMENT,
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "PYTHONSAFEPATH": "1",
-    }
-    process = subprocess.Popen(
-        [sys.executable, "-m", "xllm.distributed.follower"],
-        stdin=subprocess.PIPE,
-        env=environment,
-        start_new_session=True,  # so that Ctrl-C lets rank 0 finish its requests
-    )
+    process = start_module("xllm.distributed.follower", stdin=subprocess.PIPE)
     assert process.stdin is not None
     job = {"config": asdict(config), "placement": asdict(placement)}
     process.stdin.write(json.dumps(job).encode() + b"\n")

@@ -212,10 +212,18 @@ def look_ahead(batch: SampleBatch, rows: list[int], distances: list[int]) -> Sam
 
     Their noise is exact. Their penalties are as they are now, and only the next token has a mask.
     """
-    chosen = np.array(rows)
-    ahead = np.array(distances, np.uint64)
-    keys = batch.key.view(np.uint64)[chosen, 0] + ahead * np.uint64(_POSITION_STEP)
+    batch = _take_rows(batch, rows)
+    offsets = np.array([(each * _POSITION_STEP) & _KEY_MASK for each in distances], np.uint64)
+    keys = batch.key.view(np.uint64) + offsets[:, None]
+    mask_rows = np.where(distances, np.int32(-1), batch.mask_rows)
+    return evolve(batch, key=keys.view(np.int32), mask_rows=mask_rows)
 
+
+def _take_rows(batch: SampleBatch, rows: list[int]) -> SampleBatch:
+    if rows == list(range(len(batch.forced))):
+        return batch
+
+    chosen = np.array(rows)
     old_starts = batch.edit_starts[chosen]
     edit_counts = batch.edit_starts[chosen + 1] - old_starts
     edit_starts = np.zeros(len(rows) + 1, np.int32)
@@ -223,18 +231,12 @@ def look_ahead(batch: SampleBatch, rows: list[int], distances: list[int]) -> Sam
     edits = np.arange(edit_starts[-1]) + (old_starts - edit_starts[:-1]).repeat(edit_counts)
 
     return SampleBatch(
-        forced=batch.forced[chosen],
-        logprobs=np.full(len(rows), -1, np.int32),
-        temperature=batch.temperature[chosen],
-        top_k=batch.top_k[chosen],
-        top_p=batch.top_p[chosen],
-        min_p=batch.min_p[chosen],
-        key=keys.view(np.int32).reshape(-1, 2),
+        **{name: getattr(batch, name)[chosen] for name in ROW_COLUMNS},
+        key=batch.key[chosen],
         edit_starts=edit_starts,
         edit_tokens=batch.edit_tokens[edits],
         edit_scales=batch.edit_scales[edits],
         edit_shifts=batch.edit_shifts[edits],
-        mask_rows=np.where(ahead, np.int32(-1), batch.mask_rows[chosen]),
         masks=batch.masks,
     )
 

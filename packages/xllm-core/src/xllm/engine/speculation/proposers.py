@@ -111,17 +111,8 @@ class DraftModel:
         while pending:
             wanted = {each: offers[each].tokens - len(each.drafts) for each in pending}
             sequences = sorted(pending, key=wanted.__getitem__, reverse=True)
-            self.executor.submit(
-                Draft(
-                    sequences=[self._describe(s, pending, wanted[s]) for s in sequences],
-                    tables=page_tables(
-                        sequences, self.policy.page_size, draft=not self.shares_cache
-                    ),
-                    batch=sample_batch([each.latest_sampling.row() for each in sequences]),
-                    rounds=1 if stepwise else max(wanted.values()),
-                    synchronous=self.synchronous,
-                )
-            )
+            rounds = 1 if stepwise else max(wanted.values())
+            self.executor.submit(self._command(sequences, pending, wanted, rounds))
             drafts = self.executor.collect().drafts  # blocks until the last round has sampled
 
             pending = {}
@@ -156,20 +147,34 @@ class DraftModel:
             start = chunk.end
         return end - start
 
-    def _describe(
-        self, sequence: Sequence, pending: dict[Sequence, int], wanted: int
-    ) -> DraftSequence:
-        tokens = sequence.tokens
-        takes_hints = self.synchronous and len(pending) == 1
-        sent = tokens if takes_hints else tokens[-pending[sequence] :]
-        return DraftSequence(
-            tokens=np.minimum(np.frombuffer(sent, np.int32), self.vocab_size - 1),
-            length=len(tokens),
-            pending=pending[sequence],
-            wanted=wanted,
-            stop_tokens=list(sequence.request.stop_tokens),
-            rope_shift=sequence.rope_shift,
-        )
+    def _command(
+        self,
+        sequences: list[Sequence],
+        pending: dict[Sequence, int],
+        wanted: dict[Sequence, int],
+        rounds: int,
+    ) -> Draft:
+        takes_hints = self.synchronous and len(sequences) == 1
+        described = []
+        samples = []
+        for sequence in sequences:
+            tokens = sequence.tokens if takes_hints else sequence.tokens[-pending[sequence] :]
+            described.append(
+                DraftSequence(
+                    tokens=np.minimum(np.frombuffer(tokens, np.int32), self.vocab_size - 1),
+                    length=len(sequence.tokens),
+                    pending=pending[sequence],
+                    wanted=wanted[sequence],
+                    stop_tokens=list(sequence.request.stop_tokens),
+                    rope_shift=sequence.rope_shift,
+                )
+            )
+            sample = sequence.latest_sampling.row()
+            sample.logprobs = -1  # nobody reads a draft's
+            samples.append(sample)
+
+        tables = page_tables(sequences, self.policy.page_size, draft=not self.shares_cache)
+        return Draft(described, tables, sample_batch(samples), rounds, self.synchronous)
 
 
 def _add_drafts(sequence: Sequence, tokens: list[int]) -> int:
