@@ -19,7 +19,8 @@ with atheris.instrument_imports(include=["xllm.distributed", "xllm.codec"]):
 
 
 def check(data):
-    with suppress(RankError):
+    # A header whose checksum is right may announce more frames, which this link never brings.
+    with suppress(RankError, EOFError):
         read_message(receiving(data.ljust(FIRST_FRAME)))
 
     # With the right checksums, so that the damage reaches the decoder.

@@ -37,8 +37,12 @@ class MaskBudget:
 
 
 def affordable_drafts(sequence: Sequence, sequences: int, most: int) -> int:
-    """How many draft tokens a sequence's share of the time pays for. Each takes a mask."""
+    """How many draft tokens a sequence's share of the time pays for.
+
+    Each takes a mask, and so does the token that the model samples after them.
+    """
     seconds = sequence.sampling.mask_seconds
     if not seconds:
         return most
-    return min(most, int(MASK_SECONDS / sequences / seconds))
+    masks = int(MASK_SECONDS / sequences / seconds)
+    return min(most, max(masks - 1, 0))
