@@ -61,6 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--model", default=MODEL, help="a vision model")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--engine-mode", default="auto")
     parser.add_argument("--short", action="store_true", help="the form that CI runs")
     parser.add_argument("--only", nargs="+", default=["*"], help="names of cases, or patterns")
     parser.add_argument("--scale", type=int, nargs="+", help="sizes (default: 1 10)")
@@ -98,6 +99,7 @@ def tiny_model() -> Iterator[str]:
 def start_server(model: str, arguments: argparse.Namespace) -> Iterator[Client]:
     flags = [
         f"--device={arguments.device}",
+        f"--engine-mode={arguments.engine_mode}",
         f"--api-key={API_KEY}",
         f"--max-cache-size={CACHE_BYTES}",
         "--drain-timeout=0",

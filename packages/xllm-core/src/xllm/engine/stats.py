@@ -1,6 +1,7 @@
 """What the engine counts."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from attrs import Factory, define, frozen
 
@@ -46,7 +47,7 @@ class EngineStats:
     memory: MemoryInfo
     """The device's."""
     device: DeviceStats
-    backend: dict[str, int]
+    backend: Mapping[str, int | float]
     """The backend's own counters."""
 
 

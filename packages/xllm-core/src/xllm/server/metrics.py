@@ -162,7 +162,7 @@ def _counter(name: str, doc: str, value: float) -> Metric:
     return CounterMetricFamily(f"xllm_{name}", doc, value)
 
 
-def _counters(name: str, doc: str, label: str, counts: Mapping[str, int]) -> Metric:
+def _counters(name: str, doc: str, label: str, counts: Mapping[str, float]) -> Metric:
     family = CounterMetricFamily(f"xllm_{name}", doc, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)
