@@ -14,7 +14,6 @@ from xllm.engine.cache.groups import window_pages
 from xllm.engine.cache.tables import batch_layout
 
 _LONG = 300  # past the blocks in which kernels usually take keys
-_WINDOW = 100
 
 
 class _Steps(NamedTuple):
@@ -50,10 +49,10 @@ def check_attention(context: CheckContext) -> None:
     for case, spec in cases.items():
         _check_groups(context, case, [spec], _mixed_steps(spec.page_size))
 
-    sliding = evolve(base, heads=2, kv_heads=1, windows=(_WINDOW,))
+    sliding = evolve(base, heads=2, kv_heads=1, windows=(100,))
     _check_groups(context, "freed pages", [sliding], _forked_steps())
-    groups = [evolve(sliding, windows=(w,), shares_caches=True) for w in (None, _WINDOW)]
-    _check_groups(context, "cache groups", groups, _forked_steps())
+    groups = [evolve(sliding, windows=(w,), shares_caches=True) for w in (None, 5)]
+    _check_groups(context, "cache groups", groups, _Steps([(20, 3), (1, 1)]))
     _race(context, evolve(base, heads=16, kv_heads=4))
 
 
