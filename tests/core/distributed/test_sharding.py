@@ -21,6 +21,7 @@ from xllm.errors import ConfigError
         ("mixtral", 2, 2, "reference"),
         ("qwen3_moe", 2, 1, "cpu"),
         ("deepseek_v3", 2, 2, "cpu"),
+        ("gemma3_text", 2, 1, "cpu"),
     ],
 )
 def test_logprobs_match(tmp_path, family, ranks, ep_size, device):
