@@ -1,4 +1,4 @@
-"""How many KV pages there are room for."""
+"""How many KV pages there is room for."""
 
 from collections.abc import Callable
 from typing import cast
@@ -15,10 +15,10 @@ _GROWTH_BYTES = 64 << 20
 _MOST_HEADROOM = 0.1  # of all memory
 
 
-def has_room(config: EngineConfig, memory: MemoryInfo, size: int) -> bool:
+def has_room(config: EngineConfig, memory: MemoryInfo, extra_bytes: int) -> bool:
     """Whether so many bytes are known to fit beside a KV cache of fixed size."""
     allowed = (memory.free or 0) // memory.devices * config.max_memory_utilization
-    return size + config.max_cache_size <= allowed
+    return extra_bytes + config.max_cache_size <= allowed
 
 
 def count_pages(
@@ -55,11 +55,11 @@ def _check_fixed_size(cache_bytes: int, least: int, free: int | None, weight_byt
 
 
 def host_growth(
-    config: EngineConfig, memory_info: Callable[[], MemoryInfo], page: int
+    config: EngineConfig, memory_info: Callable[[], MemoryInfo], page_bytes: int
 ) -> Growth | None:
     """How a KV cache in host memory may grow, unless the user has fixed its size.
 
-    Its pages of `page` bytes become resident on first use, when other programs may have taken what
+    Its pages become resident on first use, when other programs may have taken what
     was free at start-up. It leaves them the headroom that `max_memory_utilization` left then.
     """
     memory = memory_info()
@@ -69,6 +69,6 @@ def host_growth(
     headroom = min(headroom, (memory.total or memory.free) * _MOST_HEADROOM)
 
     def spare_pages() -> int:
-        return int((memory_info().free or 0) - headroom) // page
+        return int((memory_info().free or 0) - headroom) // page_bytes
 
-    return Growth(spare_pages, increment=ceil_div(_GROWTH_BYTES, page))
+    return Growth(spare_pages, increment=ceil_div(_GROWTH_BYTES, page_bytes))

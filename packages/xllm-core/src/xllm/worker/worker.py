@@ -49,12 +49,12 @@ def starting_backend(
     config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int
 ) -> Iterator[Backend]:
     """A backend, which is shut down again if the block fails."""
-    able = plugin.detection.capabilities
-    if checkpoint.kind == "vlm" and not able.images:
+    capabilities = plugin.detection.capabilities
+    if checkpoint.kind == "vlm" and not capabilities.images:
         raise BackendError(
             f"backend {plugin.name} cannot run images; --backend llm serves this model's text alone"
         )
-    devices = config.tp_size if able.mesh else 1
+    devices = config.tp_size if capabilities.mesh else 1
     backend = Backend(plugin, index, config.dtype, checkpoint.dtype, devices)
     try:
         yield backend
@@ -77,23 +77,26 @@ def load_worker(
     ranks: Ranks | None = None,
     capture_verdict: CaptureVerdict = lambda failure: failure,
 ) -> Worker:
-    text, able, stats = checkpoint.text_config, backend.capabilities, DeviceStats()
+    """Load the models, allocate the KV cache, and make a runner for each model."""
+    text = checkpoint.text_config
     config = config.resolved(
         context=longest_context(text),
         usual_context=usual_context(text),
-        page_sizes=able.page_sizes,
-        tokens_per_batch=able.tokens_per_batch,
+        page_sizes=backend.capabilities.page_sizes,
+        tokens_per_batch=backend.capabilities.tokens_per_batch,
     )
-    models = main, draft, pages = Loader(config, backend, ranks).load(checkpoint)
-    stream, graphs, sampler = (
-        CheckedStream(backend.stream, stats),
-        _graphs(backend, ranks),
-        backend.sampler(text.vocab_size),
-    )
+    models = Loader(config, backend, ranks).load(checkpoint)
 
-    def runner(model: Model, caches: list[Any] | None) -> ModelRunner:
+    stats = DeviceStats()
+    stream = CheckedStream(backend.stream, stats)
+    graphs = _graphs(backend, ranks)
+    sampler = backend.sampler(text.vocab_size)
+
+    def allocate(model: Model) -> list[Any]:
         with stream.scope():
-            caches = caches or model.cache.allocate(pages + 1)
+            return model.cache.allocate(models.pages + 1)  # with the scratch page
+
+    def runner(model: Model, caches: list[Any]) -> ModelRunner:
         forward = GraphRunner(
             model=model,
             attentions=model.cache.attentions,
@@ -106,13 +109,17 @@ def load_worker(
             stats=stats,
             capture_verdict=capture_verdict,
         )
-        same = model.vocab_size == text.vocab_size
-        head = model.logits if same else partial(_resized, model.logits, text.vocab_size)
-        return ModelRunner(forward, head, sampler, stream, able.static_shapes)
+        head: Linear = model.logits
+        if model.vocab_size != text.vocab_size:
+            head = partial(_resized, head, text.vocab_size)
+        return ModelRunner(forward, head, sampler, stream, backend.capabilities.static_shapes)
 
-    runners = [runner(main.model, None)]
-    if draft:
-        runners.append(runner(draft.model, None if config.draft_model else runners[0].model.caches))
+    caches = allocate(models.main.model)
+    runners = [runner(models.main.model, caches)]
+    if models.draft:
+        if config.draft_model:  # a quantized copy shares the model's instead
+            caches = allocate(models.draft.model)
+        runners.append(runner(models.draft.model, caches))
     return Worker(config, backend, stats, models, runners)
 
 
