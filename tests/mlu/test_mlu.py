@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 from support.accelerators import (
@@ -8,7 +9,8 @@ from support.accelerators import (
     for_each_family,
     on_hardware,
 )
-from xllm import LLM, conformance
+from support.servers import as_process, metrics
+from xllm import LLM, SamplingParams, conformance
 from xllm.errors import BackendError
 
 
@@ -25,6 +27,21 @@ def test_speculation(device, tmp_path):
 @for_each_family
 def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32")
+
+
+def test_a_server_runs_the_engine_in_its_own_process(device, tiny, llm, tmp_path):
+    request = {"prompt": "Hello", "temperature": 0, "max_tokens": 8}
+    [expected] = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=8))
+    flags = [f"--device={device}", "--dtype=float32", "--max-cache-size=8000000"]
+
+    with as_process(tmp_path / "log", tiny, *flags) as (server, client):
+        reply = client.post("/v1/completions", json=request).json()
+        commands = [child.cmdline() for child in psutil.Process(server.pid).children()]
+        counts = metrics(client)
+
+    assert reply["choices"][0]["text"] == expected.outputs[0].text
+    assert any("xllm.engine_process" in command for command in commands)
+    assert counts["xllm_graph_replays_total"] > 0
 
 
 @pytest.mark.real

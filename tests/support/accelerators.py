@@ -44,7 +44,6 @@ def device_fixture(name):
             plugins.register(folder, "standin", f"{name}_standin")
             patch.syspath_prepend(folder)
             patch.syspath_prepend(request.config.rootpath / "tests" / name)
-            patch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
             yield "standin"
 
     return device

@@ -96,6 +96,7 @@ class DeviceModule:
 
     def Stream(self, device):
         assert device < self.device_count()
+        torch.Tensor.pin_memory = torch.Tensor.clone  # a CPU build of torch cannot pin
         return object()
 
     def device_count(self):

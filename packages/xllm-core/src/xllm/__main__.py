@@ -1,3 +1,5 @@
+"""`python -m xllm`, which is the `xllm` command."""
+
 from xllm.cli import main
 
 main()
