@@ -61,6 +61,7 @@ class Queue:
         self.running: dict[Sequence, None] = {}
         """In order of admission."""
         self.line: OrderedDict[Sequence, None] = OrderedDict()
+        self._wide_jobs: set[Job] = set()  # unfinished, and submitted with several sequences
         self._tickets = itertools.count()
         self._shortest_first = False
         self._blocked: Sequence | None = None  # had its turn in order of arrival, but no room
@@ -68,6 +69,8 @@ class Queue:
 
     def add(self, job: Job) -> None:
         self.jobs += 1
+        if job.unfinished > 1:
+            self._wide_jobs.add(job)
         self._line_up(job)
 
     def admit(self, sequence: Sequence) -> Sequence | None:
@@ -154,7 +157,7 @@ class Queue:
         Only a job's first `BULK_ABOVE` sequences are owed that, which bounds the work that is lost.
         A job that gives way keeps at least as many as the newcomer gets.
         """
-        if newcomer.admissions >= BULK_ABOVE:
+        if newcomer.admissions >= BULK_ABOVE or not self._wide_jobs:
             return
         kept = len(newcomer.running) + 1
         jobs = dict.fromkeys(each.job for each in self.running if len(each.job.running) > kept)
@@ -195,6 +198,7 @@ class Queue:
         job.unfinished -= count
         if not job.unfinished:
             self.jobs -= 1
+            self._wide_jobs.discard(job)
 
 
 def round_robin(sequences: list[Sequence]) -> list[Sequence]:

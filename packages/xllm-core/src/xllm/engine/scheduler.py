@@ -227,18 +227,22 @@ class Scheduler:
         return len(decoding) - max(bulk - allowance, 0)
 
     def _decode(self, sequences: list[Sequence]) -> None:
-        step = self._step
+        number = self._step.number
         page_size = self.policy.page_size
+        chunks = []
         for sequence in sequences:
-            if not sequence.capacity or sequence.last_step == step.number:
+            if not sequence.capacity or sequence.last_step == number:
                 continue  # preempted for a newcomer
-            end = sequence.computed + 1
-            step.chunks.append(Chunk(sequence, end - 1, end))
-            step.budget -= 1
+            start = sequence.computed
+            end = start + 1
+            chunks.append(Chunk(sequence, start, end))
             sequence.computed = end
-            sequence.last_step = step.number
-            if end >= (sequence.published + 1) * page_size:
+            sequence.last_step = number
+            if end // page_size > sequence.published:
                 self.cache.commit(sequence)
+
+        self._step.chunks += chunks
+        self._step.budget -= len(chunks)
 
     def _prefill(
         self, queue: Queue, prefilling: list[Sequence], saturated: set[Job]
