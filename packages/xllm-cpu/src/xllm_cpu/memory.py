@@ -17,11 +17,23 @@ from xllm.backend import ceil_div
 
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
+_THREAD_GAP_BYTES = 64 << 10
 
 
 def reserve(size: int, huge_pages: bool = True) -> Tensor:
     """A tensor of `size` bytes."""
     return torch.frombuffer(_map(size, huge_pages), dtype=torch.uint8)
+
+
+def per_thread(threads: int, count: int, dtype: torch.dtype) -> Tensor:
+    """Scratch memory with a row for each thread.
+
+    The rows lie well apart: a core that prefetches past the end of its own would otherwise keep
+    taking cache lines from its neighbour.
+    """
+    gaps = ceil_div(count * dtype.itemsize, _THREAD_GAP_BYTES) + 1
+    memory = reserve(threads * gaps * _THREAD_GAP_BYTES)
+    return memory.view(dtype).view(threads, -1)[:, :count]
 
 
 def _map(size: int, huge_pages: bool) -> mmap.mmap:

@@ -10,7 +10,7 @@ from xllm_cpu.kernels.attention.flash import SCORE_ROW, Scoring, Scratch, attend
 from xllm_cpu.kernels.attention.plan import BLOCK, COLUMNS, Layout, Plan, fill_plan
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.machine import WIDTH
-from xllm_cpu.memory import reserve
+from xllm_cpu.memory import per_thread, reserve
 
 # Queries are tokens times the query heads of a KV head.
 _QUERIES_PER_TASK = 48
@@ -34,10 +34,8 @@ class PagedAttention:
         most_queries = self._longest_span * self._queries_per_token
         floats_per_query = SCORE_ROW + 2 * padded_head
         self._scratch = Scratch(
-            floats=torch.empty(
-                launch.threads, most_queries * floats_per_query, dtype=torch.float32
-            ),
-            gathered=torch.empty(launch.threads, padded_head * BLOCK, dtype=dtype),
+            floats=per_thread(launch.threads, most_queries * floats_per_query, torch.float32),
+            gathered=per_thread(launch.threads, padded_head * BLOCK, dtype),
         )
 
         # An odd number of heads from strip to strip spreads a layer over the CPU's cache sets.
