@@ -151,7 +151,7 @@ def test_grammars_in_use_share_a_memory_limit(grammars, monkeypatch):
 
 def test_a_lexer_that_grows_past_the_shared_limit_is_stopped():
     ledger = lexer.Ledger()
-    growth = lexer.MaskCost(seconds=0.1, bytes=200 * 2**20)
+    growth = lexer.MaskCost(seconds=0.1, bytes=150 * 2**20)
     first, second, third, ordinary = (lexer.Lexer(ledger, 0) for _ in range(4))
 
     assert first.charge(growth)

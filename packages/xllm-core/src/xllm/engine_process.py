@@ -55,10 +55,8 @@ class _Process:
         service.report_to(self._send)
         self._send(service.info, number)
 
-        trimmer = heap.HeapTrimmer()
         while not self._closing.wait(_TRIM_SECONDS):
-            if trimmer.has_grown():
-                trimmer.trim()
+            heap.trim()
         service.close()
         self._send(service.stats())
         sys.stdout.flush()

@@ -69,6 +69,8 @@ class ImageEncoder:
         self._pixel_thread = ThreadPoolExecutor(1, "xllm-images")
 
         self._lock = threading.RLock()
+        self._holds = 0
+        """Calls of `hold` that are on the pixel thread, or wait for it."""
         self._cache: LRUCache[_Key, _Encoded] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda encoded: encoded.features.nbytes
         )
@@ -90,11 +92,20 @@ class ImageEncoder:
         return self._pixel_thread.submit(lambda: _facts(self._prepare(file))).result()
 
     def hold(self, file: ImageFile, cache_salt: str | None) -> HeldImage:
-        """The image is encoded now if there is room. Otherwise it is left to `encode`."""
+        """The image is encoded now if there is room and no other waits.
+
+        Otherwise it is left to `encode`, which a request that is aborted meanwhile never calls.
+        """
         key = _Key(cache_salt, hashlib.sha256(file.to_bytes()).digest())
         if encoded := self._known(key):
             return self._held(key, encoded, file)
-        return self._pixel_thread.submit(self._hold_new, key, file).result()
+        with self._lock:
+            self._holds += 1
+        try:
+            return self._pixel_thread.submit(self._hold_new, key, file).result()
+        finally:
+            with self._lock:
+                self._holds -= 1
 
     def encode(self, image: HeldImage) -> None:
         """Give the image its features, whether or not there is room."""
@@ -103,7 +114,7 @@ class ImageEncoder:
             image.content = self._lease(image.key, encoded)
 
     def _hold_new(self, key: _Key, file: ImageFile) -> HeldImage:
-        if self.has_room:
+        if self.has_room and self._holds == 1:
             return self._held(key, self._encode(key, file), file)
         return HeldImage(key, _facts(self._prepare(file)), self._shared(key, file))
 

@@ -1,7 +1,9 @@
 """From a prompt or a conversation to a validated request that is ready to run."""
 
 import operator
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from attrs import evolve
@@ -29,6 +31,10 @@ MAX_REQUEST_TOKENS = 2**22
 _COUNTED_TOKENS = 2**17  # a prompt that is too long is told its exact length up to at least here
 
 _Item = TypeVar("_Item")
+
+_ITEMS_PER_TURN = 64
+_long_lists = threading.Lock()
+"""Long lists take turns: several threads at them would keep the GIL from the engine."""
 
 
 class InputProcessor:
@@ -172,12 +178,15 @@ def process_list(
     """A request for each item. An error in one of several is named like `prompt[3]`."""
     states = []
     total_tokens = 0
-    for i, item in enumerate(items):
-        with list_item("prompt", field if len(items) == 1 else f"{field}[{i}]"):
-            state = process(item)
-        states.append(state)
+    for start in range(0, len(items), _ITEMS_PER_TURN):
+        with _long_lists if start else nullcontext():
+            for i in range(start, min(start + _ITEMS_PER_TURN, len(items))):
+                with list_item("prompt", field if len(items) == 1 else f"{field}[{i}]"):
+                    state = process(items[i])
+                states.append(state)
 
-        total_tokens += len(state.request.prompt)
-        if token_limit is not None and total_tokens > token_limit:
-            raise RequestError(field, f"has more than the limit of {token_limit} tokens in all")
+                total_tokens += len(state.request.prompt)
+                if token_limit is not None and total_tokens > token_limit:
+                    limit = f"the limit of {token_limit} tokens"
+                    raise RequestError(field, f"has more than {limit} in all")
     return states

@@ -249,7 +249,10 @@ class GenerationHandler(RequestHandler[Body]):
         """Such a delta is mostly one event, but one that echoes a prompt can be thousands."""
         events = reply.events(prompt_index, delta)
         if delta.finish_reason and delta.logprobs:  # which the events may all repeat
-            frames = await self._run_in(self._service.threads, reply.frames, events)
+            # Echoes take turns: several threads at this would keep the GIL from the engine.
+            is_echo = reply.states[prompt_index].output.prompt_logprobs is not None
+            executor = self._service.reply_builder if is_echo else self._service.threads
+            frames = await self._run_in(executor, reply.frames, events)
             await self._writer.send_events(frames)
             return
 

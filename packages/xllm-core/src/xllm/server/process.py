@@ -4,6 +4,7 @@ import asyncio
 import math
 import signal
 import socket
+import sys
 import time
 from functools import partial
 from typing import Any
@@ -18,13 +19,15 @@ from xllm.server.connections import IDLE_SECONDS, ConnectionLimit, LimitedProtoc
 from xllm.server.errors import ApiError
 from xllm.server.service import Service
 from xllm.server.settings import ServerConfig
-from xllm.worker.heap import HeapTrimmer
+from xllm.worker import heap
 
 LINGER_SECONDS = 5
 """How long a server whose engine has failed goes on answering 503, so that clients hear why."""
 _FAREWELL_SECONDS = 2
 """How long the requests that outlast the drain get to send their errors."""
 _TICKS_PER_SECOND = 10  # uvicorn's
+_SWITCH_SECONDS = 0.001
+"""How long a busy thread may keep the GIL from the engine, which takes it many times in a step."""
 _ACCEPTS_PER_TURN = 32
 """uvloop accepts one connection for each listening descriptor in a turn of the loop. With only one,
 a burst of connections would wait seconds for a busy loop."""
@@ -35,6 +38,7 @@ def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None
     if llm.kind != "embedding":
         llm.engine.ask(WarmUpGrammars())
 
+    sys.setswitchinterval(_SWITCH_SECONDS)
     server = Server(Service(llm, config))
     # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGINT, server.handle_exit)
@@ -65,7 +69,6 @@ class Server(uvicorn.Server):
         self.failure: str | None = None
         self._service = service
         self._exit_at = math.inf
-        self._heap = HeapTrimmer()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -76,8 +79,8 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Returns whether to shut down."""
-        if counter % _TICKS_PER_SECOND == 0 and self._heap.has_grown():
-            await asyncio.to_thread(self._heap.trim)
+        if counter % _TICKS_PER_SECOND == 0:
+            await asyncio.to_thread(heap.trim)
         if self.failure is None:
             self.failure = self._service.llm.failure(self._service.config.step_timeout)
             if self.failure:

@@ -2,13 +2,8 @@
 
 import ctypes
 import gc
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import psutil
-
-_TRIM_AFTER_BYTES = 64 * 2**20
 
 
 @contextmanager
@@ -22,28 +17,11 @@ def loading() -> Iterator[None]:
         gc.enable()
 
 
-class HeapTrimmer:
-    """Gives freed memory back to the system.
+def trim() -> None:
+    """Give freed memory back to the system, without the GIL.
 
     glibc keeps what a thread frees in that thread's arena, so large requests that ran on different
     threads would add up although each has ended.
     """
-
-    def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._trimmed_bytes = self._resident_bytes()
-        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-    def has_grown(self) -> bool:
-        """Whether the process has grown by a good deal since the last trim."""
-        resident_bytes = self._resident_bytes()
-        self._trimmed_bytes = min(self._trimmed_bytes, resident_bytes)
-        return resident_bytes > self._trimmed_bytes + _TRIM_AFTER_BYTES
-
-    def trim(self) -> None:
-        if self._libc:
-            self._libc.malloc_trim(0)
-        self._trimmed_bytes = self._resident_bytes()
-
-    def _resident_bytes(self) -> int:
-        return self._process.memory_info().rss
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

@@ -23,7 +23,8 @@ if TYPE_CHECKING:  # the sandbox imports this package, and must start without Tr
 MAX_COMPILE_SECONDS = 4.0
 
 _QUICK_SECONDS = 0.2
-_CACHED_MATCHERS = 32
+_CACHE_BYTES = 64 * 2**20
+_LEAST_CACHED_BYTES = 2 * 2**20  # which also bounds how many are cached
 _CACHED_VERDICTS = 64
 
 
@@ -37,14 +38,14 @@ class GrammarCompiler:
         self._setup = partial(_setup, tokenizer, vocab_size, self._eos_tokens)
 
         # Two queues, so that an ordinary grammar never waits for a costly one.
-        self._quick = Sandbox(self._setup, _QUICK_SECONDS)
-        self._patient = Sandbox(self._setup, MAX_COMPILE_SECONDS)
+        self._quick = Sandbox(self._setup, _QUICK_SECONDS, stays=True)
+        self._patient = Sandbox(self._setup, MAX_COMPILE_SECONDS, stays=False)
         for sandbox in (self._quick, self._patient):
             weakref.finalize(self, sandbox.close)
 
         self._guard = threading.Condition()
         self._verdicts: LRUCache[Grammar, Verdict] = LRUCache(_CACHED_VERDICTS)
-        self._matchers: LRUCache[Grammar, Matcher] = LRUCache(_CACHED_MATCHERS)
+        self._matchers: LRUCache[Grammar, Matcher] = LRUCache(_CACHE_BYTES, _cached_bytes)
         self._ledger = Ledger()
 
     def compile(self, grammar: Grammar) -> Matcher:
@@ -53,13 +54,12 @@ class GrammarCompiler:
             problem = "needs an end-of-sequence token, and this model has none"
             raise RequestError(grammar.field, problem)
         check_length(grammar.field, len(grammar.lark))
-
-        with self._guard:
-            cached = self._matchers.get(grammar)
-            if cached and not cached.lexer.reusable:
-                del self._matchers[grammar]
-            del cached  # or its memory would still count
         return self._matcher(grammar)
+
+    def forget(self, grammar: Grammar) -> None:
+        """Drop a grammar from the cache. Its memory goes with the last request that uses it."""
+        with self._guard:
+            self._matchers.pop(grammar, None)
 
     def warm_up(self) -> None:
         """Build llguidance's tokenizer now, since that holds the GIL for up to a second."""
@@ -92,6 +92,7 @@ class GrammarCompiler:
             raise RequestError(grammar.field, f"does not compile: {problem}")
 
         lexer = self._reserve(grammar.field, verdict.bytes)
+        lexer.on_retired = partial(_forget, weakref.ref(self), grammar)
         lark = verdict.lark or grammar.lark
         parser = self._set_guard.wrap(new_parser(self._tokenizer, lark), lark)
         return Matcher(parser, grammar.field, lexer)
@@ -110,6 +111,16 @@ class GrammarCompiler:
                     raise RequestError(field, f"the grammars in use fill {limit}; try again")
                 self._matchers.popitem()
             return Lexer(self._ledger, size)
+
+
+def _cached_bytes(matcher: Matcher) -> int:
+    """One that is larger than the cache takes all of it, since many prompts may share it."""
+    return min(max(matcher.lexer.bytes, _LEAST_CACHED_BYTES), _CACHE_BYTES)
+
+
+def _forget(reference: "weakref.ref[GrammarCompiler]", grammar: Grammar) -> None:
+    if compiler := reference():
+        compiler.forget(grammar)
 
 
 def _setup(tokenizer: "Tokenizer", vocab_size: int, eos_tokens: list[int]) -> dict[str, Any]:

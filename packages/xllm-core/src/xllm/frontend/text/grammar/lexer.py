@@ -3,15 +3,17 @@
 import resource
 import threading
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
-MAX_TOTAL_BYTES = 512 * 2**20
+MAX_TOTAL_BYTES = 320 * 2**20
 """For the lexers of all grammars, cached or in use."""
 
 _LARGEST = 256 * 2**20  # about what llguidance's limit on states allows one lexer
 _SMALL = 16 * 2**20  # one that has grown by less is not blamed for the total
 _BUILDING_SECONDS = 0.001  # a quicker mask has built next to nothing
 _WORN_SECONDS = 0.25
+_WORN_BYTES = 2 * 2**20
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -48,7 +50,7 @@ class Lexer:
     """The account of one compiled grammar."""
 
     def __init__(self, ledger: Ledger, compiled_bytes: int) -> None:
-        self.failed = False
+        self.on_retired: Callable[[], None] | None = None
         self._ledger = ledger
         self._compiled_bytes = compiled_bytes
         self._grown_bytes = 0
@@ -59,14 +61,18 @@ class Lexer:
     def bytes(self) -> int:
         return self._compiled_bytes + self._grown_bytes
 
-    @property
-    def reusable(self) -> bool:
-        """Whether a new request may share it. A worn one could reach a limit by others' doing."""
-        return not self.failed and self._mask_seconds < _WORN_SECONDS
+    def retire(self) -> None:
+        """No new request may share it: it has failed, or could reach a limit by others' doing."""
+        on_retired = self.on_retired
+        self.on_retired = None
+        if on_retired:
+            on_retired()
 
     def charge(self, cost: MaskCost) -> bool:
         """Count a mask. Returns whether the lexer may go on growing."""
         self._mask_seconds += cost.seconds
+        if self._mask_seconds > _WORN_SECONDS or self._grown_bytes > _WORN_BYTES:
+            self.retire()
         if cost.seconds < _BUILDING_SECONDS or not cost.bytes:
             return True
         self._grown_bytes = min(self._grown_bytes + cost.bytes, _LARGEST)

@@ -49,7 +49,7 @@ class Matcher:
         cost = MaskCost(time.thread_time() - started, touched_bytes() - touched)
 
         if problem := self._problem(cost):
-            self.lexer.failed = True
+            self.lexer.retire()
             raise GenerationError(f"the grammar cannot go on: {problem}", self._field)
 
     def _problem(self, cost: MaskCost) -> str | None:

@@ -18,7 +18,9 @@ MAX_QUEUE_SECONDS = 30
 class Sandbox:
     """Gives each grammar so many seconds of CPU time. Thread-safe; its process starts on demand."""
 
-    def __init__(self, setup: Callable[[], dict[str, Any]], seconds: float) -> None:
+    def __init__(self, setup: Callable[[], dict[str, Any]], seconds: float, *, stays: bool) -> None:
+        self._stays = stays
+        """Whether the process waits for the next grammar, or gives its memory back."""
         self._setup = setup
         self._seconds = seconds
         self._turn = threading.Lock()
@@ -33,6 +35,8 @@ class Sandbox:
             # Twice, since something may have killed the process while it was idle.
             answer = self._ask(job_with_limit) or self._ask(job_with_limit)
         finally:
+            if not self._stays:
+                self.close()
             self._turn.release()
 
         if not answer:
