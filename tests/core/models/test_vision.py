@@ -193,7 +193,7 @@ def test_a_request_that_waits_for_image_memory_can_be_aborted_or_fail_alone(load
     monkeypatch.setattr(Idefics3Vision, "encode", lambda *_: 1 / 0)
     events = []
     llm.engine.submit([aborted.request, failing.request], events.append)
-    llm.engine.abort(aborted.request.id)
+    llm.engine.abort([aborted.request.id])
     running.close()
 
     [event] = until(lambda: events)

@@ -63,11 +63,11 @@ class EngineService:
                 with self._closing:
                     if not self.loop.failure:
                         self._submit(requests)
-            case protocol.Abort(request_id, choice):
+            case protocol.Abort(request_ids, choice):
                 queue = self._image_queue
                 if queue and choice is None:
-                    queue.forget([request_id])
-                self.loop.abort(request_id, choice)
+                    queue.forget(request_ids)
+                self.loop.abort(request_ids, choice)
             case protocol.Release(handle):
                 self._held_constraints.pop(handle, None)
                 self._held_images.pop(handle, None)

@@ -72,10 +72,11 @@ class EngineClient(ABC):
             self._sinks.update((request.id, sink) for request in requests)
         self._send(Submit(requests))
 
-    def abort(self, request_id: str, choice: int | None = None) -> None:
+    def abort(self, request_ids: list[str], choice: int | None = None) -> None:
         if choice is None:
-            self._sinks.pop(request_id, None)
-        self._send_if_running(Abort(request_id, choice))
+            for request_id in request_ids:
+                self._sinks.pop(request_id, None)
+        self._send_if_running(Abort(request_ids, choice))
 
     def ask(self, question: Question[Answer]) -> Answer:
         """Waits for the answer. A fault in what was asked raises `RequestError`."""
@@ -150,7 +151,7 @@ class EngineClient(ABC):
                 if sink:
                     sink(event)
             except RuntimeError:
-                self.abort(event.request_id)
+                self.abort([event.request_id])
         for request_id in report.finished:
             self._sinks.pop(request_id, None)
 

@@ -45,8 +45,8 @@ class EngineLoop:
     def add(self, requests: list[Request]) -> None:
         self._inbox.put(partial(self._add, requests))
 
-    def abort(self, request_id: str, choice: int | None) -> None:
-        self._inbox.put(partial(self._abort, request_id, choice))
+    def abort(self, request_ids: list[str], choice: int | None) -> None:
+        self._inbox.put(partial(self._abort, request_ids, choice))
 
     def fail(self, failure: str) -> None:
         if self._end(failure):
@@ -109,10 +109,11 @@ class EngineLoop:
     def _add(self, requests: list[Request]) -> None:
         self.engine.add(*requests)
 
-    def _abort(self, request_id: str, choice: int | None) -> None:
-        self.engine.scheduler.finish(request_id, choice)
-        if request_id not in self.engine.requests:
-            self.on_report(StepEvents([], [request_id]))
+    def _abort(self, request_ids: list[str], choice: int | None) -> None:
+        for request_id in request_ids:
+            self.engine.scheduler.finish(request_id, choice)
+        if ended := [each for each in request_ids if each not in self.engine.requests]:
+            self.on_report(StepEvents([], ended))
 
     def _finished(self, events: list[TokenEvent]) -> list[str]:
         unfinished = self.engine.requests

@@ -63,9 +63,9 @@ class Submit(NamedTuple):
 
 
 class Abort(NamedTuple):
-    """End a request, or one of its choices."""
+    """End some requests, or one choice of each."""
 
-    request_id: str
+    request_ids: list[str]
     choice: int | None
 
 

@@ -201,13 +201,13 @@ class RequestBatch:
     def _finish(self, state: RequestState, choice: int, event: TokenEvent) -> None:
         ended_by_engine = event.finish_reason and event.choice == choice
         if not ended_by_engine:  # but by its text, as at a stop string
-            self._engine.abort(state.request.id, choice)
+            self._engine.abort([state.request.id], choice)
         if state.output.finished:
             del self._unfinished[state.request.id]
 
     def _abort(self) -> None:
-        for request_id in self._unfinished:
-            self._engine.abort(request_id)
+        if self._unfinished:
+            self._engine.abort(list(self._unfinished))
 
     def _raise_failure(self) -> None:
         if self._failure:
