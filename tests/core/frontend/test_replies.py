@@ -53,7 +53,7 @@ class Playback:
         handle.facts = ConstraintFacts(may_reason=True)
         return handle
 
-    def abort(self, request_id, choice=None):
+    def abort(self, request_ids, choice=None):
         self.aborted.append(choice)
 
 

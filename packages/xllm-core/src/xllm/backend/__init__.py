@@ -5,7 +5,7 @@ A plugin may also import `xllm.backend.accelerator`, and the files of `xllm.back
 
 from typing import TYPE_CHECKING, Any
 
-from xllm.backend.arithmetic import ceil_div
+from xllm.backend.arithmetic import ceil_div, power_above
 from xllm.backend.attention import Attention, AttentionSpec, BatchLayout
 from xllm.backend.collectives import Collectives
 from xllm.backend.device import API_VERSION, Capabilities, Detection, Extension, MemoryInfo, Target
@@ -81,6 +81,7 @@ __all__ = [
     "hookimpl",
     "host_memory",
     "host_threads",
+    "power_above",
     "system_files",
 ]
 

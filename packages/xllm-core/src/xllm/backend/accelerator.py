@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm.backend.arithmetic import ceil_div
+from xllm.backend.arithmetic import ceil_div, power_above
 from xllm.backend.attention import BatchLayout
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.graphs import Bucket, StepFunction, StepInputs, StepOutputs
@@ -194,13 +194,6 @@ class DeviceHooks(DenseHooks):
     @hookimpl
     def xllm_memory_info(self, target: Target) -> MemoryInfo:
         return MemoryInfo(*self.api.mem_get_info(target.index))
-
-
-def power_above(count: int, base: int = 2, least: int = 1) -> int:
-    """The first of `least`, `least * base` and so on that is at least `count`."""
-    while least < count:
-        least *= base
-    return least
 
 
 def padded_tokens(count: int) -> int:

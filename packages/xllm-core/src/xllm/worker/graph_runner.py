@@ -8,8 +8,15 @@ import torch
 from attrs import define, evolve, field
 from torch import Tensor
 
-from xllm.backend import Attention, BatchLayout, Bucket, Graphs, StepFunction, StepInputs
-from xllm.backend.accelerator import power_above
+from xllm.backend import (
+    Attention,
+    BatchLayout,
+    Bucket,
+    Graphs,
+    StepFunction,
+    StepInputs,
+    power_above,
+)
 from xllm.backend.graphs import GroupPlans
 from xllm.config import EngineConfig
 from xllm.console import log

@@ -9,8 +9,7 @@ from attrs import define, field
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm.backend import Linear, SampleBatch, Sampled, Sampler
-from xllm.backend.accelerator import power_above
+from xllm.backend import Linear, SampleBatch, Sampled, Sampler, power_above
 from xllm.engine.commands import Results, Sampling, Step
 from xllm.engine.messages import Score
 from xllm.engine.sampling import padded
