@@ -9,6 +9,7 @@ from xllm.cli.flags import Parser, add_model, add_settings, given, load_model
 from xllm.console import log
 from xllm.errors import ConfigError
 from xllm.server.settings import ServerConfig
+from xllm.worker import heap
 
 _EXIT_SECONDS = 3
 """How long the engine and the request threads get to stop once the server has."""
@@ -20,6 +21,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    heap.limit_arenas()
     config = server_config(arguments)
     arguments.engine_mode = arguments.engine_mode or "auto"
     with _bind(config.host, config.port) as listener:

@@ -206,6 +206,7 @@ class RequestBatch:
             del self._unfinished[state.request.id]
 
     def _abort(self) -> None:
+        self._interrupted = None  # it refers to this batch, and the cycle would keep every output
         if self._unfinished:
             self._engine.abort(list(self._unfinished))
 

@@ -320,6 +320,7 @@ class GenerationHandler(RequestHandler[Body]):
             facts["prompt_tokens"] = usage.num_prompt_tokens
             facts["cached_tokens"] = usage.num_cached_tokens
             facts["generated_tokens"] = usage.num_generated_tokens
+            self._reply = None  # a handler may outlive its request until the collector runs
         if self._first_token_seconds is not None:
             facts["first_token_seconds"] = round(self._first_token_seconds, 3)
         return facts

@@ -5,6 +5,9 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_M_ARENA_MAX = -8  # from malloc.h
+_ARENAS = 2
+
 
 @contextmanager
 def loading() -> Iterator[None]:
@@ -15,6 +18,15 @@ def loading() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def limit_arenas() -> None:
+    """Have threads share their freed memory. Call it before they start.
+
+    glibc would make up to eight arenas for each core, and `trim` cannot shorten their ends.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, _ARENAS)
 
 
 def trim() -> None:
