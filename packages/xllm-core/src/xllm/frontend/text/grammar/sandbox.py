@@ -27,13 +27,12 @@ class Sandbox:
         self._process: subprocess.Popen[bytes] | None = None
 
     def try_grammar(self, grammar: Grammar) -> Verdict:
+        job = {"text": grammar.lark, "may_be_gbnf": grammar.may_be_gbnf, "seconds": self._seconds}
         if not self._turn.acquire(timeout=MAX_QUEUE_SECONDS):
             raise RequestError(grammar.field, "too many grammars are being compiled; try again")
         try:
-            job = {"text": grammar.lark, "may_be_gbnf": grammar.may_be_gbnf}
-            job_with_limit = {**job, "seconds": self._seconds}
             # Twice, since something may have killed the process while it was idle.
-            answer = self._ask(job_with_limit) or self._ask(job_with_limit)
+            answer = self._ask(job) or self._ask(job)
         finally:
             if not self._stays:
                 self.close()
