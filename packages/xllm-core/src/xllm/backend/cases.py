@@ -1,5 +1,6 @@
 """Conformance cases: how an op says what to try on a backend."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -64,6 +65,10 @@ class CaseData:
             codes = (self.random(*shape) ** 3).to(torch.float8_e4m3fn)
             zeros = torch.zeros(groups, dtype=torch.uint8)
             scales = self.random(*groups) / 4
+        elif kind == "mxfp4":
+            codes = self.integers(16, *shape).to(torch.uint8)
+            zeros = torch.zeros(groups, dtype=torch.uint8)
+            scales = 0.5 ** (self.integers(4, *groups) + 2)
         else:
             levels = 16 if kind == "int4" else 256
             codes = self.integers(levels, *shape).to(torch.uint8)
@@ -74,3 +79,20 @@ class CaseData:
         return Quantized(
             kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order
         )
+
+    def rows_for(self, weight: Tensor | Quantized, rows: int, scale: float = 1.0) -> Tensor:
+        """Activations for a product. Beside quantized weights, rounding them to bytes is exact.
+
+        They are then 8-bit integers times a power of two for each row, and each block of 32 spans
+        the whole range, so the check is as strict on a backend that rounds them as on any other.
+        """
+        inputs = weight.shape[-1]
+        if isinstance(weight, Tensor):
+            return self.random(rows, inputs, scale=scale)
+
+        integers = (self.random(rows, inputs) * 40).round().clamp(-127, 127)
+        integers[:, 0::32] = 127
+        integers[:, 1::32] = -127
+        exponents = round(math.log2(scale / 40)) - self.integers(2, rows, 1)
+        values = integers * 2.0**exponents
+        return values if weight.order is None else values[:, weight.order.argsort()]

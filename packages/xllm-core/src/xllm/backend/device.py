@@ -53,7 +53,8 @@ class Capabilities:
     static_shapes: bool = False
     """Whether each new shape costs a compilation. Sampled rows are then padded."""
     narrow_products: bool = False
-    """Whether float32 activations are rounded to 16 bits as they meet narrower weights."""
+    """Whether float32 activations are rounded: to 16 bits beside narrower weights, or to 8 beside
+    quantized ones."""
     batch_invariant: bool = False
     """Whether a row's result has the same bits whatever else is in the step."""
 

@@ -9,15 +9,20 @@ from attrs import frozen
 if TYPE_CHECKING:
     from torch import Tensor
 
-Code = Literal["int4", "int8", "fp8"]
+Code = Literal["int4", "int8", "fp8", "mxfp4"]
 """Each is also the feature that a plugin lists to be offered such weights."""
+
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_VALUES = (*_E2M1_MAGNITUDES, *(-magnitude for magnitude in _E2M1_MAGNITUDES))
+"""The 4-bit float that each code of `mxfp4` stands for."""
 
 
 @frozen(kw_only=True, eq=False)
 class Quantized:
     """A quantized matrix, in which a weight is `(code - zero) * scale`.
 
-    A group of neighbouring inputs shares its zero and its scale.
+    A group of neighbouring inputs shares its zero and its scale. Codes of `mxfp4` stand for
+    `E2M1_VALUES`; its zeros are 0, and its scales are powers of two.
     """
 
     kind: Code
@@ -37,7 +42,7 @@ class Quantized:
 
     @property
     def bits(self) -> int:
-        return 4 if self.kind == "int4" else 8
+        return 4 if self.kind in ("int4", "mxfp4") else 8
 
     @property
     def nbytes(self) -> int:
@@ -49,5 +54,11 @@ class Quantized:
         inputs = self.shape[-1]
         zeros = self.zeros.repeat_interleave(self.group, -1)[..., :inputs]
         scales = self.scales.repeat_interleave(self.group, -1)[..., :inputs]
-        weight = (self.codes.float() - zeros) * scales
+        weight = (self.decoded(self.codes) - zeros) * scales
         return weight if self.order is None else weight[..., self.order.argsort()]
+
+    def decoded(self, codes: Tensor) -> Tensor:
+        """The numbers that some of its codes stand for, in float32."""
+        if self.kind == "mxfp4":
+            return self.scales.new_tensor(E2M1_VALUES)[codes.int()]
+        return codes.float()

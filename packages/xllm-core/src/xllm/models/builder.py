@@ -171,10 +171,10 @@ class Builder:
         return VocabParallel(rows, vocab_size, self.shard, self.collectives)
 
     def _stored(self, weight: Matrix, kind: Code | None) -> Matrix:
-        """The form that the backend gets. FP8 is widened for a device that cannot hold it."""
+        """The form that the backend gets. Small floats are widened if it cannot hold them."""
         dtype = self.backend.target.dtype
-        holds_fp8 = "fp8" in self.backend.capabilities.features
-        if isinstance(weight, Quantized) and weight.kind == "fp8" and not holds_fp8:
+        not_held = {"fp8", "mxfp4"} - self.backend.capabilities.features
+        if isinstance(weight, Quantized) and weight.kind in not_held:
             weight = weight.widened().to(dtype)
         if kind and isinstance(weight, Tensor):
             weight = quantize(weight, kind)

@@ -91,8 +91,9 @@ class GroupedSpec(OpSpec[GroupedMatmul]):
             yield _case(f"exactly {activation}", identity, activation, [call])
 
         for kind in get_args(Code):
-            call = Call((data.random(9, 75, scale=0.1), _counts(2, 0, 7)))
-            yield _case(f"experts in {kind}", data.quantized(kind, 32, 3, 42, 75), "silu", [call])
+            codes = data.quantized(kind, 32, 3, 42, 75)
+            call = Call((data.rows_for(codes, 9, scale=0.1), _counts(2, 0, 7)))
+            yield _case(f"experts in {kind}", codes, "silu", [call])
 
         calls = [
             Call((data.random(rows, 37), _counts(2, 0, 7)), through=_counted_rows(9))

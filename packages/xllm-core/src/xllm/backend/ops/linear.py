@@ -90,7 +90,7 @@ def _linear_case(
     row_counts: tuple[int, ...],
 ) -> Case:
     outputs, inputs = weight.shape
-    calls = [Call((data.random(rows, inputs),), strided=rows == 3) for rows in row_counts]
+    calls = [Call((data.rows_for(weight, rows),), strided=rows == 3) for rows in row_counts]
     spec = LinearSpec(inputs=inputs, outputs=outputs)
     return Case(name, spec, {"weight": weight, "bias": bias}, calls, multiplies=True)
 
@@ -115,7 +115,8 @@ class EmbeddingSpec(LinearSpec):
             vocab_size, width = table.shape
             first_and_last = torch.tensor([0, vocab_size - 1], dtype=torch.int32)
             tokens = torch.cat([first_and_last, data.integers(vocab_size, 31)])
-            calls = [Call((tokens,), through=attrgetter("lookup")), Call((data.random(5, width),))]
+            lookup = Call((tokens,), through=attrgetter("lookup"))
+            calls = [lookup, Call((data.rows_for(table, 5),))]
             spec = cls(inputs=width, outputs=vocab_size)
             yield Case(name, spec, {"weight": table}, calls, multiplies=True)
 

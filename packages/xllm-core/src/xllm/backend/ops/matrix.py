@@ -23,6 +23,7 @@ class Codes(nn.Module):
     def __init__(self, target: Target, weight: Quantized) -> None:
         super().__init__()
         self.kind = weight.kind
+        self.bits = weight.bits
         self.group = weight.group
         self.shape = weight.shape
         self.dtype = target.activation_dtype
@@ -43,7 +44,7 @@ class Codes(nn.Module):
     def __getitem__(self, index: Tensor | int | slice) -> Tensor:
         """Part of the weight, by its first axis, widened."""
         codes = self.codes[index]
-        if self.kind == "int4":
+        if self.bits == 4:
             unpacked = torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)
             codes = unpacked[..., : self.shape[-1]]
         elif self.kind == "fp8":
