@@ -1,14 +1,44 @@
-"""Triton kernels, one op in each file. Arithmetic between loads and stores is in float32."""
+"""Triton kernels, one op in each file, and the means to compile them all before serving.
 
-from collections.abc import Callable
-from typing import Any
+Triton compiles a kernel anew for each set of constants, for integers that are 1 or a multiple of
+16, and for pointers that are aligned. Here all of those depend on the model alone: what changes
+from step to step is `Varying`, and tilings that a step chooses among are `Variants`.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Annotated, Any, TypeAlias
 
 import triton
 
+Varying: TypeAlias = Annotated[Any, "varying"]
+"""Marks an integer or a pointer for whose value or alignment no kernel is specialised."""
+
+MIN_DOT_SIZE = 16
+"""Of each side of a `tl.dot`."""
+
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """`triton.jit`, with a type."""
-    return triton.jit(function)
+    """`triton.jit`, which knows `Varying`."""
+    annotations = function.__annotations__
+    varying = [name for name, annotation in annotations.items() if annotation is Varying]
+    annotations.update(dict.fromkeys(varying, triton.language.tensor))
+    return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
+
+
+class Variants:
+    """A kernel with several sets of constants. The first launch compiles and loads all of them."""
+
+    def __init__(self, function: Any, constants: Mapping[Any, Mapping[str, Any]]) -> None:
+        self._function = function
+        self._constants = constants
+        self._loaded = False
+
+    def launch(self, variant: Hashable, grid: tuple[int, ...], **arguments: Any) -> None:
+        if not self._loaded:
+            for constants in self._constants.values():
+                self._function[0,](**arguments, **constants)  # an empty grid runs nothing
+            self._loaded = True
+        self._function[grid](**arguments, **self._constants[variant])
 
 
 def warps_for(block: int) -> int:
