@@ -106,6 +106,15 @@ class DeviceModule:
         assert device < self.device_count()
         return 1 << 30, 2 << 30  # free and total
 
+    def current_device(self):
+        return 0
+
+    def get_device_name(self, device):
+        return "stand-in"
+
+    def empty_cache(self):
+        assert not capturing()
+
     def graph_pool_handle(self):
         return 1, 0
 

@@ -106,6 +106,20 @@ class EngineConfig:
         "where the engine runs: thread, process, or auto, which is a process on accelerators "
         "(default: auto in xllm serve, otherwise thread)",
     )
+    batch_invariant: bool = setting(
+        False,
+        FLAG,
+        "same request, same answer: a seeded request gets the same bits in any batch, or start-up "
+        "is refused (the cpu backend does this unasked)",
+    )
+    enable_self_check: bool = setting(
+        True, FLAG, "check the backend's ops and graphs against the reference on their first use"
+    )
+    enable_warm_up: bool | None = setting(
+        None,
+        FLAG,
+        "capture the usual graphs and compile kernels before serving (default: on accelerators)",
+    )
     tp_size: int = setting(
         1, integer(1, 1024), "tensor parallelism: devices that share the model, from --device on"
     )

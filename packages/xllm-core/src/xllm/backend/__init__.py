@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from xllm.backend.arithmetic import ceil_div, power_above
 from xllm.backend.attention import Attention, AttentionSpec, BatchLayout
+from xllm.backend.candidates import Candidates
 from xllm.backend.collectives import Collectives
 from xllm.backend.device import API_VERSION, Capabilities, Detection, Extension, MemoryInfo, Target
 from xllm.backend.graphs import (
@@ -15,7 +16,9 @@ from xllm.backend.graphs import (
     Graphs,
     StepFunction,
     StepInputs,
+    StepLimits,
     StepOutputs,
+    StepShape,
 )
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory, host_threads
@@ -43,6 +46,7 @@ __all__ = [
     "BackendError",
     "BatchLayout",
     "Bucket",
+    "Candidates",
     "Capabilities",
     "CaptureError",
     "Code",
@@ -73,7 +77,9 @@ __all__ = [
     "Sampler",
     "StepFunction",
     "StepInputs",
+    "StepLimits",
     "StepOutputs",
+    "StepShape",
     "Stream",
     "SyncStatus",
     "Target",

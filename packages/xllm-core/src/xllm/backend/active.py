@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from xllm.backend import reference
 from xllm.backend.attention import Attention, AttentionSpec
+from xllm.backend.candidates import Candidates
 from xllm.backend.collectives import Collectives, CollectivesSpec
 from xllm.backend.device import MemoryInfo, Target
 from xllm.backend.discovery import Plugin
@@ -33,6 +34,16 @@ from xllm.errors import ConfigError
 _LIFE_CYCLE_HOOKS = {"detect", "activate", "shutdown"}
 
 
+class Offer(NamedTuple):
+    """A plugin's answer to the request for an op."""
+
+    provider: Provider
+    spec: OpSpec[Any]
+    weights: dict[str, Any]
+    candidates: Candidates
+    """A plain op is one candidate, under the plugin's name."""
+
+
 class Backend:
     """Makes ops by asking each plugin in turn, and keeps track of who served them."""
 
@@ -43,7 +54,10 @@ class Backend:
         dtype: str = "auto",
         checkpoint_dtype: str = "",
         devices: int = 1,
+        *,
+        batch_invariant: bool = False,
     ) -> None:
+        """`batch_invariant` demands "same request, same answer", and refuses what lacks it."""
         self.name = plugin.name
         self.extensions = [extension.name for extension in plugin.extensions]
         self.capabilities = plugin.detection.capabilities
@@ -53,14 +67,20 @@ class Backend:
         """Those of them for which the reference is only a stopgap."""
         self.uncapturable: set[str] = set()
         """The ops that no graph can hold."""
-        self.batch_invariant = self.capabilities.batch_invariant
+        self.batch_invariant = self.capabilities.batch_invariant or batch_invariant
         """Whether that holds for every op made so far."""
+        self.choose: Callable[[Offer], Any] = lambda offer: offer.candidates.first()
+        """From an offer to the op to use, or to `None` if the next plugin is to be asked."""
+        self._demands_invariance = batch_invariant
+        can_be_invariant = self.capabilities.batch_invariant or self.capabilities.invariant_mode
+        if batch_invariant and not can_be_invariant:
+            raise ConfigError(f"batch_invariant is set, but backend {self.name} has no such mode")
         dtype = self._storage_dtype(dtype, checkpoint_dtype)
 
         with ExitStack() as started:
             self._providers: list[Provider] = []
             for each in (plugin, *reversed(plugin.extensions)):
-                provider = Provider(each, index)
+                provider = Provider(each, index, invariant_mode=batch_invariant and each is plugin)
                 started.callback(provider.ask, "shutdown")
                 self._providers.insert(0, provider)
             self._started = started.pop_all()
@@ -73,6 +93,7 @@ class Backend:
             dtype=getattr(torch, dtype),
             activation_dtype=getattr(torch, self.capabilities.activation_dtype or dtype),
             devices=devices,
+            batch_invariant=self.batch_invariant,
         )
 
     def close(self) -> None:
@@ -92,6 +113,9 @@ class Backend:
     def memory_info(self) -> MemoryInfo:
         return cast(MemoryInfo, self._first_answer("memory_info"))
 
+    def free_at_peak(self, work: Callable[[], None]) -> int | None:
+        return cast(int | None, self._first_answer("free_at_peak", work=work))
+
     def counters(self) -> dict[str, int]:
         counters: dict[str, int] = {}
         for provider in reversed(self._providers):
@@ -108,12 +132,22 @@ class Backend:
         """Any op: from the first plugin that does not decline, inside the extensions' wrappers."""
         with self.stream.scope():
             provider, op = self._serve(spec, weights)
-            if provider is not self._fallback:
-                self.batch_invariant &= provider.batch_invariant
-            else:
+            if provider is self._fallback:
                 self._note_decline(spec)
+            self._note_invariance(spec, provider)
             self._note_capture(spec, op, provider)
             return cast(Op, self._wrapped(spec, op))
+
+    def offer(self, provider: Provider, spec: OpSpec[Any], weights: dict[str, Any]) -> Offer | None:
+        """What one plugin has for an op, or `None` if it declines."""
+        if not _features(spec, weights) <= provider.features:
+            return None
+        answer = provider.make(spec, weights, target=self.target, stream=self.stream)
+        if answer is None:
+            return None
+        if isinstance(answer, Candidates):
+            return Offer(provider, spec, weights, answer)
+        return Offer(provider, spec, weights, Candidates({provider.name: lambda: answer}))
 
     def supports(self, spec: OpSpec[Any], **weights: Any) -> bool:
         """Whether a plugin lists the features that this op needs. It may still decline."""
@@ -176,13 +210,12 @@ class Backend:
         return None
 
     def _serve(self, spec: OpSpec[Any], weights: dict[str, Any]) -> tuple[Provider, Any]:
-        needed = _features(spec, weights)
-        context = {"target": self.target, "stream": self.stream}
         for provider in self._providers:
-            op = provider.make(spec, weights, **context) if needed <= provider.features else None
+            offer = self.offer(provider, spec, weights)
+            op = self.choose(offer) if offer else None
             if op is not None:
                 return provider, op
-        return self._fallback, self._fallback.make(spec, weights, **context)
+        return self._fallback, spec.reference(self.target, **weights)
 
     def _wrapped(self, spec: OpSpec[Any], op: Any) -> Any:
         """The extension with the highest priority gets the outermost wrapper."""
@@ -206,7 +239,20 @@ class Backend:
         self.declined.add(spec.name)
         if not spec.optional:
             self.fallbacks.add(spec.name)
-            self.batch_invariant = False
+
+    def _note_invariance(self, spec: OpSpec[Any], provider: Provider) -> None:
+        if provider.batch_invariant:
+            return
+        # A vendor's all-reduce adds in an order that depends on the size.
+        is_vendors_sum = isinstance(spec, CollectivesSpec) and not self.capabilities.batch_invariant
+        if provider is self._fallback and spec.optional and not is_vendors_sum:
+            return
+        if self._demands_invariance:
+            raise ConfigError(
+                f"batch_invariant is set, but the op {spec.name} would run on {provider.name}, "
+                "which does not promise it"
+            )
+        self.batch_invariant = False
 
     def _note_capture(self, spec: OpSpec[Any], op: object, provider: Provider) -> None:
         if spec.in_graphs and not getattr(op, "capturable", not provider.is_extension):
@@ -215,7 +261,10 @@ class Backend:
     def _storage_dtype(self, asked: str, checkpoint_dtype: str) -> str:
         dtypes = self.capabilities.dtypes
         if asked == "auto":
-            usual = checkpoint_dtype if checkpoint_dtype in dtypes else dtypes[0]
+            is_wasteful = checkpoint_dtype == "float32" and not self.capabilities.on_host
+            usual = (
+                checkpoint_dtype if checkpoint_dtype in dtypes and not is_wasteful else dtypes[0]
+            )
             return self.capabilities.auto_dtype or usual
         if asked not in dtypes:
             raise ConfigError(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
 from xllm.backend.arithmetic import ceil_div
@@ -27,6 +27,8 @@ class Call:
     """Picks what to call, if that is not the op itself."""
     elementwise: bool = False
     """Whether an error counts relative to its own value, however small, not to a typical one."""
+    judge: Callable[..., Any] | None = None
+    """Gives the right results on the host, where the whole reference would cost too much."""
 
 
 class Case(NamedTuple):
@@ -45,6 +47,8 @@ class CaseData:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.host = evolve(target, device=torch.device("cpu"), activation_dtype=torch.float32)
+        """Where the reference judges: with the same storage type, but float32 arithmetic."""
         self._generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:

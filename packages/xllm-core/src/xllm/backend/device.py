@@ -31,7 +31,10 @@ class Capabilities:
     dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     """Types that weights and the KV cache may be stored in. The first stands in for any other."""
     auto_dtype: str | None = None
-    """What `dtype="auto"` means here. `None` follows the checkpoint."""
+    """What `dtype="auto"` means here. `None` follows the checkpoint.
+
+    Off the host, a float32 checkpoint gets the first of `dtypes` instead.
+    """
     activation_dtype: str | None = None
     """The type of the tensors between ops. `None` is the storage type."""
     page_sizes: tuple[int, ...] = (16, 32, 64, 128, 256)
@@ -57,6 +60,8 @@ class Capabilities:
     quantized ones."""
     batch_invariant: bool = False
     """Whether a row's result has the same bits whatever else is in the step."""
+    invariant_mode: bool = False
+    """Whether it is so on request: each op that it serves then obeys `Target.batch_invariant`."""
 
 
 @frozen(kw_only=True)
@@ -123,6 +128,11 @@ class Target:
     activation_dtype: torch.dtype
     devices: int = 1
     """For a backend with `mesh`: how many to use, from `index` on."""
+    batch_invariant: bool = False
+    """Whether "same request, same answer" is promised, by the backend's nature or by the setting.
+
+    Serve only ops whose result for a row has the same bits whatever else is in the step.
+    """
 
 
 @frozen

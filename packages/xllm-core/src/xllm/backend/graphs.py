@@ -36,6 +36,30 @@ class Bucket:
     """Whatever else tells the backend's graphs apart, such as a bound on the context."""
 
 
+class StepLimits(NamedTuple):
+    """The largest steps that an engine's settings allow."""
+
+    tokens: int
+    sequences: int
+    context: int
+    page_size: int
+
+
+class StepShape(NamedTuple):
+    """A made-up step, which an engine runs before it serves."""
+
+    decodes: int
+    """How many sequences have one new token."""
+    prefills: tuple[int, ...] = ()
+    """The new tokens of each other sequence."""
+    context: int = 0
+    """The length of the first sequence, if that is more than its new tokens."""
+
+    @property
+    def tokens(self) -> int:
+        return self.decodes + sum(self.prefills)
+
+
 class GroupPlans(NamedTuple):
     """The plans of a model that has several cache groups."""
 
@@ -79,7 +103,14 @@ StepFunction = Callable[[StepInputs], StepOutputs]
 class Graphs(Protocol):
     """A backend's way to capture steps.
 
-    Steps with named inputs run eagerly unless it has the attribute `takes_named_inputs = True`.
+    It may also have these:
+
+    - `takes_named_inputs = True`. Without it, steps with named inputs run eagerly.
+    - `max_graphs`: how many the device can hold. Further buckets run eagerly.
+    - `held_bytes`: the device memory of its graphs so far, which `max_graph_memory` bounds.
+    - `warm_up_shapes(limits: StepLimits) -> Iterable[StepShape]`: steps to run in this order before
+      serving. Together they should reach every usual bucket, and every kernel that an eager step
+      can launch. Other buckets are captured on first use.
     """
 
     def bucket(self, layout: BatchLayout) -> Bucket | None:

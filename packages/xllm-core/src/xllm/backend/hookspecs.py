@@ -7,6 +7,7 @@ backend or an extension of one.
 An engine asks its extensions, then its backend, and then the reference. **To decline, return
 `None`**: the next one is asked. An exception is a fault, and stops start-up. Hooks run while the
 engine loads, never per token. An implementation lists only the arguments that it uses.
+In place of an op, a hook may return `Candidates`: several kernels, to be checked and timed.
 
 Weights arrive on the host in `target.dtype`, in memory that is used again: copy what you keep. A
 plugin is asked only for ops whose features it lists, and the kind of a `Quantized` weight is one.
@@ -91,6 +92,24 @@ def xllm_memory_info(target: Target) -> MemoryInfo | None:
 
     Called before the weights load, to size the KV cache. The reference knows the host's memory
     and no other.
+    """
+
+
+@hookspec
+def xllm_free_at_peak(target: Target, work: Callable[[], None]) -> int | None:
+    """Call `work`, and return the bytes of device memory that were free when it used the most.
+
+    With this hook, the KV cache is sized from a profiling step. That step has a small cache of its
+    own, so `Attention.allocate` is called twice.
+    """
+
+
+@hookspec
+def xllm_runtime(target: Target) -> Mapping[str, str] | None:
+    """Return what decides how kernels behave here: the device's model, the driver's version.
+
+    The start-up check is repeated when any of it changes. The plugin's code, its options and the
+    versions of the packages that it requires count already.
     """
 
 

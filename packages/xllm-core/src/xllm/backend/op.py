@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from xllm.backend.cases import Case, CaseData
+    from xllm.backend.cases import Call, Case, CaseData
     from xllm.backend.device import Target
 
 Op = TypeVar("Op")
@@ -20,6 +20,9 @@ class OpSpec(ABC, Generic[Op]):
     An op may say whether a graph can hold it, in an attribute `capturable`. Steps that use one
     which cannot be captured run eagerly. Without the attribute, a backend's ops count as
     capturable, and an extension's do not, since the backend's graphs may not see their work.
+
+    An op that rounds more by design, such as a product with FP8 activations, states the relative
+    error that checks must allow it in an attribute `tolerance`.
     """
 
     name: ClassVar[str]
@@ -39,6 +42,13 @@ class OpSpec(ABC, Generic[Op]):
     @abstractmethod
     def reference(self, target: Target, /, *args: Any, **weights: Any) -> Op:
         """The op in plain torch. It defines the right result, and serves where plugins decline."""
+
+    def probe(self, data: CaseData, rows: int, /, *args: Any, **weights: Any) -> Iterable[Call]:
+        """What the start-up check tries on the op that a model has asked for, with so many rows.
+
+        The first call is also timed. An op without any is checked on `cases` instead.
+        """
+        return ()
 
     @classmethod
     def cases(cls, data: CaseData) -> Iterable[Case]:

@@ -13,11 +13,12 @@ from xllm.errors import BackendError, describe
 class Provider:
     """A backend or an extension, with the object that its `xllm_activate` returned."""
 
-    def __init__(self, plugin: Plugin, index: int) -> None:
+    def __init__(self, plugin: Plugin, index: int, *, invariant_mode: bool = False) -> None:
+        self.plugin = plugin
         self.name = plugin.name
         self.is_extension = isinstance(plugin.declared, Extension)
         self.features = plugin.declared.features
-        self.batch_invariant = plugin.declared.batch_invariant
+        self.batch_invariant = plugin.declared.batch_invariant or invariant_mode
         options = plugin.parsed_options()
         try:
             self._manager = plugin_manager(plugin.module)
@@ -37,6 +38,11 @@ class Provider:
             for plugin in self._manager.get_plugins()
             for hook in self._manager.get_hookcallers(plugin) or ()
         }
+
+    @property
+    def implementations(self) -> set[object]:
+        """Its module, and the object that it activated."""
+        return set(self._manager.get_plugins())
 
     def ask(self, hook: str, /, **arguments: Any) -> Any:
         """Call `xllm_HOOK`. `None` is a decline, also where there is no such hook."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -49,6 +50,13 @@ class Stream(ABC):
     @abstractmethod
     def wait(self, event: object) -> None:
         """Block until the event has happened, or raise what the device reports."""
+
+    def seconds(self, work: Callable[[], Tensor]) -> float:
+        """How long the device takes for what `work` queues. It decides between `Candidates`."""
+        self.wait(self.record())
+        started = time.perf_counter()
+        self.wait(self.record(work()))
+        return time.perf_counter() - started
 
     def synchronize(self, event: object) -> SyncStatus:
         started = time.perf_counter()

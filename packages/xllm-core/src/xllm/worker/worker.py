@@ -55,7 +55,14 @@ def starting_backend(
             f"backend {plugin.name} cannot run images; --backend llm serves this model's text alone"
         )
     devices = config.tp_size if capabilities.mesh else 1
-    backend = Backend(plugin, index, config.dtype, checkpoint.dtype, devices)
+    backend = Backend(
+        plugin,
+        index,
+        config.dtype,
+        checkpoint.dtype,
+        devices,
+        batch_invariant=config.batch_invariant,
+    )
     try:
         yield backend
     except BaseException:
