@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 from attrs import frozen
@@ -32,6 +32,18 @@ class AttentionSpec(OpSpec["Attention"]):
     max_context: int
     windows: tuple[int | None, ...]
     """For each layer, how many keys a query sees, its own included. `None` is all."""
+    chunked: bool = False
+    """Whether windows are chunks, as in Llama 4: they start at multiples of their size.
+
+    A query at `position` then sees the keys from `position // window * window` to its own.
+    """
+    sinks: bool = False
+    """Whether each head has a learned logit that joins its softmax. See `SinkAttention`."""
+    cache_dtype: Literal["int8"] | None = None
+    """What keys and values are stored as. `None` is the target's storage type.
+
+    Integers come with scales of the backend's choice: at least one for each head of each token.
+    """
     soft_cap: float | None = None
     """Scores become `soft_cap * tanh(score / soft_cap)`."""
     latent_size: int | None = None
@@ -70,6 +82,9 @@ class AttentionSpec(OpSpec["Attention"]):
         used = {
             # Groups that share caches must come from one plugin, and some have windows.
             "sliding_window": any(self.windows) or self.shares_caches,
+            "chunked_attention": self.chunked,
+            "attention_sinks": self.sinks,
+            "int8_cache": self.cache_dtype == "int8",
             "soft_cap": self.soft_cap,
             "latent_attention": self.latent_size,
             "cache_groups": self.shares_caches,
@@ -146,4 +161,24 @@ class Attention(Protocol):
 
         The inputs are `[rows, heads * head_size]`, and their rows may be strided. All rows are
         stored before any is read: a sequence may read a page that another fills in the same step.
+        """
+
+
+class SinkAttention(Attention, Protocol):
+    """The attention for a spec with `sinks`, whose `attend` gets one more argument."""
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Any,
+        plan: Any,
+        sinks: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        """`sinks` is `[heads]` in float32, and for one layer always the same tensor.
+
+        Each is the score of a key that every query of the head sees, and whose value is zero. It is
+        neither scaled nor capped.
         """

@@ -4,6 +4,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from attrs import evolve
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from xllm.engine.cache.groups import window_pages
 from xllm.engine.cache.tables import batch_layout
 
 _LONG = 300  # past the blocks in which kernels usually take keys
+_INT8_TOLERANCE = 0.08  # a backend need not round as the reference does
 
 
 class _Steps(NamedTuple):
@@ -45,6 +47,9 @@ def check_attention(context: CheckContext) -> None:
         "sliding windows": evolve(base, heads=2, kv_heads=1, windows=(5, 270)),
         "soft cap": evolve(base, heads=2, kv_heads=1, soft_cap=2.0),
         "latent attention": evolve(base, heads=3, kv_heads=1, head_size=96, latent_size=72),
+        "chunks": evolve(base, heads=2, kv_heads=1, windows=(7, 290), chunked=True),
+        "sinks": evolve(base, heads=4, windows=(None, 5), sinks=True),
+        "int8 cache": evolve(base, heads=4, cache_dtype="int8"),
     }
     for case, spec in cases.items():
         _check_groups(context, case, [spec], _mixed_steps(spec.page_size))
@@ -78,7 +83,7 @@ def _check_groups(
     require(len(made) == len(specs), "it serves some groups of a model, but not all")
     ops, judges = zip(*made, strict=True)
     spec = specs[0]
-    least = spec.page_values * context.target.dtype.itemsize
+    least = spec.page_values * (1 if spec.cache_dtype else context.target.dtype.itemsize)
     too_small = f"bytes_per_page is {ops[0].bytes_per_page}, but a page holds {least}"
     require(ops[0].bytes_per_page >= least, too_small)
 
@@ -86,6 +91,8 @@ def _check_groups(
     judge_caches = [judge.allocate(pages) for judge in judges]
     with context.stream.scope():
         caches = ops[0].allocate(pages * len(specs))
+        sinks, judge_sinks = _random_sinks(context, spec)
+    tolerance = _INT8_TOLERANCE if spec.cache_dtype else None
 
     for layout in layouts:
         with context.stream.scope():
@@ -97,18 +104,27 @@ def _check_groups(
             judge_plan = judge.plan(layout, None)
             for layer in range(spec.layers):
                 q, k, v = _random_inputs(context, spec, layout.tokens)
-                expected, _ = judge.attend(layer, q, k, v, judge_cache[layer], judge_plan)
+                judged = judge_cache[layer], judge_plan, *judge_sinks
+                expected, _ = judge.attend(layer, q, k, v, *judged)
                 with context.stream.scope():
                     q, k, v = (context.to_device(each, strided=True) for each in (q, k, v))
-                    out, caches[layer] = op.attend(layer, q, k, v, caches[layer], plan)
+                    out, caches[layer] = op.attend(layer, q, k, v, caches[layer], plan, *sinks)
                     [got] = context.stream.fetch(out)
-                context.compare(got, expected, floor=0.5)
+                context.compare(got, expected, tolerance=tolerance, floor=0.5)
 
 
 def _random_inputs(context: CheckContext, spec: AttentionSpec, rows: int) -> list[Tensor]:
     """Queries, keys and values."""
     head_counts = spec.heads, spec.kv_heads, spec.kv_heads
     return [context.data.random(rows, heads * spec.head_size) for heads in head_counts]
+
+
+def _random_sinks(context: CheckContext, spec: AttentionSpec) -> tuple[list[Tensor], list[Tensor]]:
+    """The last argument of `attend`, if there is one: for the backend, and for the judge."""
+    if not spec.sinks:
+        return [], []
+    sinks = torch.linspace(-2, 6, spec.heads)
+    return [context.stream.to_device(sinks, context.target.device)], [sinks]
 
 
 def _layouts(steps: _Steps, page_size: int) -> tuple[int, list[BatchLayout]]:

@@ -10,6 +10,8 @@ from xllm.backend.device import Target
 from xllm.backend.graphs import Bucket
 
 _QUERIES_AT_ONCE = 256  # bounds the score matrix
+_LARGEST_INT8 = 127
+_SCALE_BYTES = torch.float32.itemsize
 
 
 class Span(NamedTuple):
@@ -31,6 +33,7 @@ class PagedAttention:
     """The reference's attention.
 
     A layer's cache is `[slots, 2, kv_heads, head_size]`, and for latent attention has a 1 there.
+    In int8, each vector is followed by the bytes of its scale.
     """
 
     capturable = False  # it plans on the host, which no graph would follow
@@ -38,14 +41,16 @@ class PagedAttention:
     def __init__(self, target: Target, spec: AttentionSpec) -> None:
         self.target = target
         self.spec = spec
-        self.bytes_per_page = spec.page_values * target.dtype.itemsize
+        self.dtype = torch.int8 if spec.cache_dtype else target.dtype
+        self.width = spec.head_size + (_SCALE_BYTES if spec.cache_dtype else 0)
+        self.bytes_per_page = spec.page_values // spec.head_size * self.width * self.dtype.itemsize
 
     def allocate(self, pages: int) -> list[Tensor]:
         spec = self.spec
         vectors = 1 if spec.latent_size else 2
-        shape = (pages * spec.page_size, vectors, spec.kv_heads, spec.head_size)
+        shape = (pages * spec.page_size, vectors, spec.kv_heads, self.width)
         return [
-            torch.empty(shape, dtype=self.target.dtype, device=self.target.device)
+            torch.empty(shape, dtype=self.dtype, device=self.target.device)
             for _ in range(spec.layers)
         ]
 
@@ -65,21 +70,33 @@ class PagedAttention:
         return Plan(torch.tensor(layout.slots, device=device), spans)
 
     def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, cache: Tensor, plan: Plan
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Tensor,
+        plan: Plan,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         spec = self.spec
         new = torch.stack([k] if spec.latent_size else [k, v], dim=1)
-        cache[plan.slots] = new.view(-1, *cache.shape[1:]).to(cache.dtype)
+        new = new.unflatten(-1, (spec.kv_heads, spec.head_size))
+        cache[plan.slots] = _quantize(new) if spec.cache_dtype else new.to(cache.dtype)
 
         out = q.new_zeros(len(q), spec.heads * spec.value_size)
         for span in plan.spans:
-            context = cache[span.context_slots].float()
+            stored = cache[span.context_slots]
+            context = _dequantize(stored) if spec.cache_dtype else stored.float()
             keys = context[:, 0]
             values = context[:, -1, :, : spec.value_size]
-            out[span.rows] = self._causal(q[span.rows].float(), keys, values, spec.windows[layer])
+            queries = q[span.rows].float()
+            out[span.rows] = self._causal(queries, keys, values, spec.windows[layer], sinks)
         return out, cache
 
-    def _causal(self, q: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    def _causal(
+        self, q: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         spec = self.spec
         q = q.reshape(len(q), spec.kv_heads, -1, spec.head_size)
         scores = torch.einsum("qhgd,khd->hgqk", q, keys) * spec.scale
@@ -87,7 +104,25 @@ class PagedAttention:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
 
         positions = torch.arange(len(keys), device=q.device)
-        distance = positions[-len(q) :, None] - positions
-        hidden = (distance < 0) | (distance >= (window or len(keys)))
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        own = positions[-len(q) :, None]
+        window = window or len(keys)
+        first = own // window * window if spec.chunked else own + 1 - window
+        scores = scores.masked_fill((positions < first) | (positions > own), -torch.inf)
+
+        if sinks is not None:
+            sink_scores = sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
+            scores = torch.cat([scores, sink_scores], dim=-1)
+        weights = scores.softmax(-1)[..., : len(keys)]
         return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+
+def _quantize(vectors: Tensor) -> Tensor:
+    """Each vector as int8, followed by the bytes of its scale."""
+    peaks = vectors.float().abs().amax(-1, keepdim=True)
+    scales = (peaks / _LARGEST_INT8).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.cat([(vectors / scales).round().to(torch.int8), scales.view(torch.int8)], dim=-1)
+
+
+def _dequantize(stored: Tensor) -> Tensor:
+    scales = stored[..., -_SCALE_BYTES:].flatten().clone().view(torch.float32)
+    return stored[..., :-_SCALE_BYTES] * scales.view(*stored.shape[:-1], 1)
