@@ -1,5 +1,8 @@
 """What a request returns."""
 
+import sys
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 from attrs import Factory, define, frozen
@@ -17,8 +20,37 @@ class Logprob:
     decoded_token: str
 
 
-Logprobs = dict[int, Logprob]
-"""By token id, for one position: the token that stands there first, then the likeliest others."""
+class Logprobs(Mapping[int, Logprob]):
+    """By token id, for one position: the token that stands there first, then the likeliest others.
+
+    A reply can have a million of them, so they are kept as three columns. Row 0 is the token that
+    stands there, and each later row has the token of that rank, which may be the same.
+    """
+
+    __slots__ = ("logprobs", "texts", "tokens")
+
+    def __init__(
+        self, tokens: Iterable[int], logprobs: Iterable[float], texts: Iterable[str]
+    ) -> None:
+        self.tokens = array("i", tokens)
+        self.logprobs = array("d", logprobs)
+        self.texts = tuple(map(sys.intern, texts))
+
+    def __getitem__(self, token: int) -> Logprob:
+        if token not in self.tokens:
+            raise KeyError(token)
+        is_ranked = token in self.tokens[1:]
+        row = self.tokens.index(token, 1) if is_ranked else 0
+        return Logprob(self.logprobs[row], row or None, self.texts[row])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(dict.fromkeys(self.tokens))
+
+    def __len__(self) -> int:
+        return len(set(self.tokens))
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 @define

@@ -18,7 +18,7 @@ from xllm.errors import GenerationError
 from xllm.frontend.inbox import Inbox
 from xllm.frontend.text.reply import Markup, ReplyText
 from xllm.frontend.text.tokenizer import Tokenizer
-from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestOutput
+from xllm.outputs import CompletionOutput, Delta, Logprobs, RequestOutput
 
 TIME_SLICE = 0.002
 """The seconds for which a batch may keep the event loop before it lets other tasks run."""
@@ -109,11 +109,8 @@ class RequestState:
         return delta
 
     def _logprobs(self, score: Score) -> Logprobs:
-        token_text = self._tokenizer.token_text
-        entry = {score.token: Logprob(score.logprob, None, token_text(score.token))}
-        for rank, (token, logprob) in enumerate(score.top, 1):
-            entry[token] = Logprob(logprob, rank, token_text(token))
-        return entry
+        tokens, logprobs = zip((score.token, score.logprob), *score.top, strict=True)
+        return Logprobs(tokens, logprobs, map(self._tokenizer.token_text, tokens))
 
 
 class RequestBatch:

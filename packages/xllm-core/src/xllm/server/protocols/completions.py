@@ -83,8 +83,8 @@ class _Scorer:
         self.offset += len(self.text.push(token))
         if entry is None:
             return _Row(self.name(token), None, None, start)
-        top = {self.name(other): logprob.logprob for other, logprob in entry.items()}
-        return _Row(self.name(token), entry[token].logprob, top, start)
+        top = dict(zip(map(self.name, entry.tokens), entry.logprobs, strict=True))
+        return _Row(self.name(token), entry.logprobs[0], top, start)
 
 
 class CompletionReply(ChoicesReply):

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from xllm.errors import RequestError
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.text.tokenizer import Tokenizer
-from xllm.outputs import CompletionOutput, Delta, Logprob, Logprobs, Usage
+from xllm.outputs import CompletionOutput, Delta, Logprobs, Usage
 from xllm.params import MAX_CHOICE_STRINGS, MAX_LOGIT_BIASES, MAX_STOP_STRINGS, SamplingParams
 from xllm.server.errors import Json, to_json
 from xllm.server.protocols.base import Reply, SamplingBody
@@ -265,17 +265,11 @@ class LogprobsFormatter:
         return [self._position(entry) for entry in entries]
 
     def _position(self, entry: Logprobs) -> Json:
-        chosen = next(iter(entry))
-        ranked = sorted((logprob.rank, token) for token, logprob in entry.items() if logprob.rank)
-        likeliest = [self._token(token, entry[token]) for _, token in ranked]
-        return {**self._token(chosen, entry[chosen]), "top_logprobs": likeliest}
+        chosen, *likeliest = map(self._token, entry.tokens, entry.logprobs, entry.texts)
+        return {**chosen, "top_logprobs": likeliest}
 
-    def _token(self, token: int, logprob: Logprob) -> Json:
-        return {
-            "token": logprob.decoded_token,
-            "logprob": logprob.logprob,
-            "bytes": self._bytes(token),
-        }
+    def _token(self, token: int, logprob: float, text: str) -> Json:
+        return {"token": text, "logprob": logprob, "bytes": self._bytes(token)}
 
 
 def effort_variables(effort: str | None) -> Json:
