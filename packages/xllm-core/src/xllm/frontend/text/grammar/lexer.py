@@ -10,7 +10,6 @@ MAX_TOTAL_BYTES = 320 * 2**20
 """For the lexers of all grammars, cached or in use."""
 
 _LARGEST = 256 * 2**20  # about what llguidance's limit on states allows one lexer
-_SMALL = 16 * 2**20  # one that has grown by less is not blamed for the total
 _BUILDING_SECONDS = 0.001  # a quicker mask has built next to nothing
 _WORN_SECONDS = 0.25
 _WORN_BYTES = 2 * 2**20
@@ -45,6 +44,11 @@ class Ledger:
         with self._lock:
             return MAX_TOTAL_BYTES - sum(lexer.bytes for lexer in self._lexers)
 
+    @property
+    def fair_share_bytes(self) -> int:
+        """A lexer that has grown by less is not blamed when the total is used up."""
+        return MAX_TOTAL_BYTES // len(self._lexers)
+
 
 class Lexer:
     """The account of one compiled grammar."""
@@ -76,4 +80,4 @@ class Lexer:
         if cost.seconds < _BUILDING_SECONDS or not cost.bytes:
             return True
         self._grown_bytes = min(self._grown_bytes + cost.bytes, _LARGEST)
-        return self._grown_bytes < _SMALL or self._ledger.free_bytes >= 0
+        return self._grown_bytes < self._ledger.fair_share_bytes or self._ledger.free_bytes >= 0
