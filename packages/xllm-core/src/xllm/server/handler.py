@@ -31,8 +31,6 @@ KEEP_ALIVE_SECONDS = 10.0
 
 _SMALL_REPLY_VALUES = 2_000
 """A reply up to this size is built on the event loop, which is quicker than a thread."""
-_HUGE_REPLY_VALUES = 200_000
-"""Replies above this size are built one at a time."""
 _VALUES_PER_CHOICE = 10
 
 Result = TypeVar("Result")
@@ -202,9 +200,10 @@ class TokenizerHandler(RequestHandler[Model]):
         self._method = method
 
     async def _answer(self, body: Model) -> None:
-        chunks = await self._run_in(
-            self._service.threads, lambda: json_chunks(self._method(body, self._served))
-        )
+        service = self._service
+        reply = await self._run_in(service.threads, self._method, body, self._served)
+        size = sum(len(value) for value in reply.values() if isinstance(value, list))
+        chunks = await self._run_in(service.executor_for_reply(size), json_chunks, reply)
         await self._writer.send_json(chunks, self._id_headers())
 
 
@@ -279,7 +278,6 @@ class GenerationHandler(RequestHandler[Body]):
         size = _estimate_values(reply)
         is_small = size <= _SMALL_REPLY_VALUES
         service = self._service
-        executor = service.reply_builder if size > _HUGE_REPLY_VALUES else service.threads
 
         if self._writer.streaming:
             if is_small:
@@ -291,6 +289,7 @@ class GenerationHandler(RequestHandler[Body]):
             if is_small:
                 chunks = [to_json(reply.whole()).encode()]
             else:
+                executor = service.executor_for_reply(size)
                 chunks = await self._run_in(executor, lambda: json_chunks(reply.whole()))
             await self._writer.send_json(chunks, self._id_headers())
 

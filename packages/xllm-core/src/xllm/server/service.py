@@ -14,6 +14,7 @@ from xllm.server.settings import ServerConfig
 
 Result = TypeVar("Result")
 
+_HUGE_REPLY_VALUES = 200_000
 _LONG_JOB_SECONDS = 0.02
 _MAX_REST_SECONDS = 0.5
 
@@ -43,6 +44,10 @@ class Service:
         limit = self.config.max_concurrent_requests
         if limit and self.active_requests >= limit:
             raise ApiError(429, f"the server is at its limit of {limit} concurrent requests")
+
+    def executor_for_reply(self, values: int) -> Executor:
+        """Huge replies are built one at a time."""
+        return self.reply_builder if values > _HUGE_REPLY_VALUES else self.threads
 
     def fail_requests(self, error: ApiError) -> None:
         for interrupt in self.interrupts:
