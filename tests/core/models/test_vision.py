@@ -18,6 +18,7 @@ from support.checkpoints import chosen, make_tokenizer
 from support.servers import in_thread, until
 from support.vision import VISION_FAMILIES, write_vision_checkpoint
 from xllm import LLM, RequestError, SamplingParams
+from xllm.client.image_encoder import AbandonedError
 from xllm.errors import BackendError, CheckpointError
 from xllm.frontend import images as image_files
 from xllm.frontend.images import ImageFile, ImageSource
@@ -201,6 +202,46 @@ def test_a_request_that_waits_for_image_memory_can_be_aborted_or_fail_alone(load
     assert "ZeroDivisionError" in event.error
     assert llm.generate("a", PARAMS)[0].finished
     assert llm.stats().waiting == 0
+
+
+def test_an_abort_stops_the_vision_tower(load, monkeypatch):
+    started = threading.Event()
+    stopped = threading.Event()
+    encode = Idefics3Vision.encode
+
+    def endless_at_first(*arguments):
+        if not started.is_set():
+            started.set()
+            with pytest.raises(AbandonedError) as stop:
+                until(lambda: torch.zeros(1).item())
+            stopped.set()
+            raise stop.value
+        return encode(*arguments)
+
+    llm = load()
+    monkeypatch.setattr(Idefics3Vision, "encode", endless_at_first)
+    aborted = llm.input_processor.chat(ask(picture(1)), PARAMS, ChatOptions())
+    llm.engine.submit([aborted.request], lambda _: None)
+    assert started.wait(30)
+    llm.engine.abort([aborted.request.id])
+
+    assert stopped.wait(30)
+    assert llm.chat(ask(picture(1)), PARAMS)[0].finished
+
+
+def test_images_that_arrive_together_are_decoded_once(load, monkeypatch):
+    decoded = []
+    prepare = Idefics3Vision.prepare
+
+    def counted(*arguments):
+        decoded.append(arguments)
+        return prepare(*arguments)
+
+    llm = load()
+    monkeypatch.setattr(Idefics3Vision, "prepare", counted)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(answers, llm), [ask(picture(seed)) for seed in range(4)]))
+    assert len(decoded) == 4
 
 
 def test_each_cache_salt_has_its_own_features(load, tower_runs):

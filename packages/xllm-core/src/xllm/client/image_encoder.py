@@ -2,10 +2,10 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from attrs import define, frozen
 from cachetools import LRUCache
 from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
 
 from xllm.engine.protocol import ImageFacts
 from xllm.errors import RequestError, describe
@@ -20,6 +21,12 @@ from xllm.frontend.images import ImageFile
 from xllm.models.vision import Prepared, Vision
 
 _CACHE_BYTES = 512 * 2**20
+_PREPARED_BYTES = 64 * 2**20
+"""Once waiting images hold this much as the tower's inputs, further ones are decoded again."""
+
+
+class AbandonedError(Exception):
+    """Nobody waits any more for the image that was being encoded."""
 
 
 class _Key(NamedTuple):
@@ -40,12 +47,20 @@ class _Lease:
 
 
 @define(eq=False)
+class _Pending:
+    """An image that waits for the vision tower. Requests with the same file share it."""
+
+    file: ImageFile
+    prepared: Prepared | None = None
+
+
+@define(eq=False)
 class HeldImage:
-    """One image of one request: its features, or its file until there is room for them."""
+    """One image of one request: its features, or what they will be made from."""
 
     key: _Key
     facts: ImageFacts
-    content: _Lease | ImageFile
+    content: _Lease | _Pending
 
     @property
     def is_encoded(self) -> bool:
@@ -60,7 +75,7 @@ class HeldImage:
 class ImageEncoder:
     """Decodes images, runs the vision tower, and caches its features. Thread-safe.
 
-    All callers' images take turns on one thread, so that only one is ever held as pixels.
+    All callers' images take turns on one thread, so that only one is decoded at a time.
     """
 
     def __init__(self, vision: Vision, max_held_bytes: int) -> None:
@@ -69,13 +84,11 @@ class ImageEncoder:
         self._pixel_thread = ThreadPoolExecutor(1, "xllm-images")
 
         self._lock = threading.RLock()
-        self._holds = 0
-        """Calls of `hold` that are on the pixel thread, or wait for it."""
         self._cache: LRUCache[_Key, _Encoded] = LRUCache(
             _CACHE_BYTES, getsizeof=lambda encoded: encoded.features.nbytes
         )
         self._leases: WeakValueDictionary[_Key, _Lease] = WeakValueDictionary()
-        self._files: WeakValueDictionary[_Key, ImageFile] = WeakValueDictionary()
+        self._pending: WeakValueDictionary[_Key, _Pending] = WeakValueDictionary()
 
     @property
     def has_room(self) -> bool:
@@ -92,44 +105,40 @@ class ImageEncoder:
         return self._pixel_thread.submit(lambda: _facts(self._prepare(file))).result()
 
     def hold(self, file: ImageFile, cache_salt: str | None) -> HeldImage:
-        """The image is encoded now if there is room and no other waits.
-
-        Otherwise it is left to `encode`, which a request that is aborted meanwhile never calls.
-        """
+        """A new image is checked and measured now, and the vision tower is left to `encode`."""
         key = _Key(cache_salt, hashlib.sha256(file.to_bytes()).digest())
-        if encoded := self._known(key):
-            return self._held(key, encoded, file)
-        with self._lock:
-            self._holds += 1
-        try:
+        known = self._known(key)
+        if known is None:
             return self._pixel_thread.submit(self._hold_new, key, file).result()
-        finally:
-            with self._lock:
-                self._holds -= 1
 
-    def encode(self, image: HeldImage) -> None:
-        """Give the image its features, whether or not there is room."""
-        if isinstance(image.content, ImageFile):
-            encoded = self._pixel_thread.submit(self._encode, image.key, image.content).result()
-            image.content = self._lease(image.key, encoded)
+        content = self._lease(key, known) if self.has_room else self._shared(key, file)
+        return HeldImage(key, known.facts, content)
+
+    def encode(self, image: HeldImage, is_wanted: Callable[[], bool]) -> None:
+        """Give the image its features, whether or not there is room.
+
+        Raises `AbandonedError` as soon as it is no longer wanted.
+        """
+        if isinstance(image.content, _Pending):
+            work = self._pixel_thread.submit(self._encode, image.key, image.content, is_wanted)
+            image.content = self._lease(image.key, work.result())
 
     def _hold_new(self, key: _Key, file: ImageFile) -> HeldImage:
-        if self.has_room and self._holds == 1:
-            return self._held(key, self._encode(key, file), file)
-        return HeldImage(key, _facts(self._prepare(file)), self._shared(key, file))
-
-    def _held(self, key: _Key, encoded: _Encoded, file: ImageFile) -> HeldImage:
-        content = self._lease(key, encoded) if self.has_room else self._shared(key, file)
-        return HeldImage(key, encoded.facts, content)
+        pending = self._shared(key, file)
+        prepared = pending.prepared or self._prepare(file)
+        with self._lock:
+            kept = [each.prepared for each in self._pending.values() if each.prepared]
+        if sum(each.nbytes for each in kept) < _PREPARED_BYTES:
+            pending.prepared = prepared
+        return HeldImage(key, _facts(prepared), pending)
 
     def _lease(self, key: _Key, encoded: _Encoded) -> _Lease:
         with self._lock:
             return self._leases.setdefault(key, _Lease(encoded))
 
-    def _shared(self, key: _Key, file: ImageFile) -> ImageFile:
-        """Requests that wait with the same file hold it once."""
+    def _shared(self, key: _Key, file: ImageFile) -> _Pending:
         with self._lock:
-            return self._files.setdefault(key, file)
+            return self._pending.setdefault(key, _Pending(file))
 
     def _known(self, key: _Key) -> _Encoded | None:
         with self._lock:
@@ -141,11 +150,12 @@ class ImageEncoder:
         with _blaming(file.field):
             return self._vision.prepare(pixels)
 
-    def _encode(self, key: _Key, file: ImageFile) -> _Encoded:
+    def _encode(self, key: _Key, pending: _Pending, is_wanted: Callable[[], bool]) -> _Encoded:
         if known := self._known(key):  # another request brought it while this one waited
             return known
-        prepared = self._prepare(file)
-        with torch.no_grad():
+        prepared = pending.prepared or self._prepare(pending.file)
+        pending.prepared = None
+        with torch.no_grad(), _WhileWanted(is_wanted):
             features = self._vision.encode(prepared.inputs).float().cpu().numpy()
 
         encoded = _Encoded(_facts(prepared), features)
@@ -153,6 +163,21 @@ class ImageEncoder:
             with self._lock:
                 self._cache[key] = encoded
         return encoded
+
+
+class _WhileWanted(TorchFunctionMode):
+    """Stops this thread's torch code, between two ops, once its result is not wanted."""
+
+    def __init__(self, is_wanted: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_wanted = is_wanted
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not self._is_wanted():
+            raise AbandonedError
+        return func(*args, **(kwargs or {}))
 
 
 def _facts(prepared: Prepared) -> ImageFacts:

@@ -1,4 +1,4 @@
-"""Where requests wait until there is room for the features of their images."""
+"""Where requests wait for the vision tower, and for room for their images' features."""
 
 import heapq
 import itertools
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from attrs import evolve
 
-from xllm.client.image_encoder import HeldImage, ImageEncoder
+from xllm.client.image_encoder import AbandonedError, HeldImage, ImageEncoder
 from xllm.console import log
 from xllm.engine.loop import EngineLoop
 from xllm.engine.messages import EncodedImage, Request, TokenEvent
@@ -34,7 +34,7 @@ class _Turn(NamedTuple):
 
 
 class ImageQueue:
-    """Keeps account of the requests with images, and encodes those that had to wait.
+    """Keeps account of the requests with images, and has their images encoded.
 
     One goes on when the encoder has room, or when no other is in the engine to make room.
     """
@@ -113,7 +113,9 @@ class ImageQueue:
         request, images = waiting
         try:
             for image in images:
-                self.encoder.encode(image)
+                self.encoder.encode(image, lambda: request.id in self._waiting)
+        except AbandonedError:
+            return True
         except Exception as error:
             log.exception("an image could not be encoded")
             event = TokenEvent(request.id, 0, error=f"the vision tower failed: {describe(error)}")

@@ -1,7 +1,7 @@
 """What a family must say about images. The processors and towers are Transformers' own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,15 @@ class Prepared(NamedTuple):
 
     text: str
     """Takes the place of the image's placeholder in the prompt."""
-    inputs: Any
+    inputs: Tensor | Mapping[str, Tensor]
     """For `encode`."""
     grid: tuple[int, int] | None = None
     """The rows and columns of its tokens, if the model has M-RoPE."""
+
+    @property
+    def nbytes(self) -> int:
+        tensors = self.inputs.values() if isinstance(self.inputs, Mapping) else [self.inputs]
+        return sum(tensor.nbytes for tensor in tensors)
 
 
 class Vision(ABC):
