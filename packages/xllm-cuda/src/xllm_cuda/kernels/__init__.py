@@ -6,22 +6,22 @@ from step to step is `Varying`, and tilings that a step chooses among are `Varia
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
 import triton
 
-Varying: TypeAlias = Annotated[Any, "varying"]
-"""Marks an integer or a pointer for whose value or alignment no kernel is specialised."""
-
 MIN_DOT_SIZE = 16
 """Of each side of a `tl.dot`."""
+
+
+class Varying(triton.language.tensor):  # type: ignore[misc]
+    """Marks an integer or a pointer for whose value or alignment no kernel is specialised."""
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """`triton.jit`, which knows `Varying`."""
     annotations = function.__annotations__
     varying = [name for name, annotation in annotations.items() if annotation is Varying]
-    annotations.update(dict.fromkeys(varying, triton.language.tensor))
     return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
 
 
