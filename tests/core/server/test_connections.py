@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, suppress
 
 import pytest
+from structlog.testing import capture_logs
 
 from support.servers import connect, in_thread, metrics, post_head, send_post, until
 from xllm import LLM
@@ -126,6 +127,32 @@ def test_idle_connections_make_room_and_requests_in_flight_stay(order, tiny, mon
         order("")
         status, _ = read_reply(in_flight)
         assert status == 200
+
+
+def test_in_a_flood_only_the_first_evictions_are_explained(llm, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_SPARE_CONNECTIONS", 0)
+    monkeypatch.setattr(connections, "MAX_EXPLAINED_EVICTIONS", 0)
+    with (
+        in_thread(llm, max_concurrent_requests=1) as client,
+        capture_logs() as logs,
+        connect(client, HEALTH) as evicted,
+    ):
+        time.sleep(0.5)  # for the server to read it
+        assert client.get("/health").status_code == 200
+
+        assert read_until_closed(evicted) == b""
+        [summary] = until(lambda: [line for line in logs if line["event"] == "connections dropped"])
+    assert summary["limit"] == 1
+
+
+def test_a_small_body_in_pieces_is_answered_and_so_is_the_next_request(client):
+    with connect(client) as connection:
+        for _ in range(2):
+            for piece in (post_head(PATH, 15), b'{"prompt"', b': "a"}'):
+                connection.sendall(piece)
+                time.sleep(0.05)
+            status, _ = read_reply(connection)
+            assert status == 200
 
 
 def test_slow_bodies_do_not_count_as_concurrent_requests(llm):

@@ -11,6 +11,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from xllm.console import log
+from xllm.server.bodies import SMALL_BODY_BYTES
 from xllm.server.errors import ApiError, to_json
 from xllm.server.refusals import log_refusal
 
@@ -31,6 +33,9 @@ MIN_BODY_BYTES_PER_SECOND = 8 * 2**10
 STALL_SECONDS = 60.0
 """A client that takes none of its reply for this long counts as gone."""
 
+MAX_EXPLAINED_EVICTIONS = 100
+"""In a second. Further connections that make room get no reply and no log line of their own."""
+
 _SLICE_BYTES = 4096
 """The parser is fed this much at a time, with the limits checked in between."""
 
@@ -45,6 +50,21 @@ class ConnectionLimit:
             self.maximum = min(self.maximum, max_concurrent_requests + MAX_SPARE_CONNECTIONS)
         self.waiting: OrderedDict[LimitedProtocol, None] = OrderedDict()
         """The connections that wait for their client, the longest wait first."""
+        self._evictions = 0
+        """Of begun requests, in this second."""
+
+    def count_eviction(self) -> bool:
+        """Returns whether there is time to explain it. In a flood, new connections would wait."""
+        if not self._evictions:
+            asyncio.get_running_loop().call_later(1, self._end_second)
+        self._evictions += 1
+        return self._evictions <= MAX_EXPLAINED_EVICTIONS
+
+    def _end_second(self) -> None:
+        unexplained = self._evictions - MAX_EXPLAINED_EVICTIONS
+        self._evictions = 0
+        if unexplained > 0:
+            log.warning("connections dropped", count=unexplained, limit=self.maximum)
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -54,6 +74,8 @@ class LimitedProtocol(HttpToolsProtocol):
         super().__init__(**options)
         self._limit = limit
         self._unanswered: deque[RequestResponseCycle] = deque()
+        self._held_body: bytearray | None = None
+        """Of a request that is not started until its small body is whole."""
         self._head_bytes = 0
         self._discarded_bytes = 0
         self._deadline = 0.0
@@ -92,22 +114,30 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._check_header_count()
-        if not self.transport.is_closing():
-            super().on_headers_complete()
-            self._unanswered.append(self.cycle)
-            self._head_bytes = 0
-            self._discarded_bytes = 0
-            if len(self._unanswered) == 1:
-                self._start_waiting(BODY_SECONDS, "body")
+        if self.transport.is_closing():
+            return
+        self._head_bytes = 0
+        self._discarded_bytes = 0
+        if not self._unanswered:
+            self._start_waiting(BODY_SECONDS, "body")
+
+        if self._is_small_post():
+            self._held_body = bytearray()
+        else:
+            self._start_request()
 
     def on_body(self, body: bytes) -> None:
         if self.transport.is_closing():
             return
-        super().on_body(body)
         self._head_bytes = 0  # what follows may be trailers, which are limited as a head is
-        if self.cycle.response_complete:
+        if self._held_body is not None:
+            self._held_body += body
+        elif self.cycle.response_complete:
             self._discarded_bytes += _SLICE_BYTES  # a tiny chunk takes as long as a whole slice
-        elif self._awaited_part == "body":
+        else:
+            super().on_body(body)
+
+        if self._awaited_part == "body":
             earned = len(body) / MIN_BODY_BYTES_PER_SECOND
             self._deadline = min(self._deadline + earned, self.loop.time() + BODY_SECONDS)
             self._limit.waiting.move_to_end(self)
@@ -115,10 +145,15 @@ class LimitedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if self.transport.is_closing():
             return
+        self._start_held_request()
         super().on_message_complete()
         self._head_bytes = 0
         if self._unanswered:
             self._stop_waiting()
+
+    def shutdown(self) -> None:
+        self._start_held_request()  # so that the drain waits for it
+        super().shutdown()
 
     def on_response_complete(self) -> None:
         self._unanswered.popleft()
@@ -135,6 +170,24 @@ class LimitedProtocol(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._cancel_stall_timer()
+
+    def _is_small_post(self) -> bool:
+        """Such a request costs much less to hold here, and to drop, than in the application."""
+        if self._unanswered or self.expect_100_continue or self.parser.get_method() != b"POST":
+            return False
+        length = int(dict(self.headers).get(b"content-length", 0))
+        return 0 < length <= SMALL_BODY_BYTES
+
+    def _start_request(self) -> None:
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+
+    def _start_held_request(self) -> None:
+        body = self._held_body
+        self._held_body = None
+        if body is not None:
+            self._start_request()
+            super().on_body(bytes(body))
 
     def _check_sizes(self) -> None:
         if self._head_bytes > MAX_HEAD_BYTES:
@@ -179,7 +232,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def _evict(self, *, is_new: bool) -> None:
         """An idle connection is closed without a word, as it would be at its deadline."""
-        if is_new or self._awaited_part:
+        if (is_new or self._awaited_part) and self._limit.count_eviction():
             self._refuse(429, f"the server is at its limit of {self._limit.maximum} connections")
         self._stop_waiting()
         self.transport.abort()

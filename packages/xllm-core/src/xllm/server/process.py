@@ -59,6 +59,7 @@ class Server(uvicorn.Server):
             http=protocol,
             lifespan="off",
             ws="none",
+            proxy_headers=False,
             log_config=None,
             access_log=False,
             server_header=False,
