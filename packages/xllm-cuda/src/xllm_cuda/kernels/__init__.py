@@ -6,16 +6,15 @@ from step to step is `Varying`, and tilings that a step chooses among are `Varia
 """
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 
 MIN_DOT_SIZE = 16
 """Of each side of a `tl.dot`."""
 
-
-class Varying(triton.language.tensor):  # type: ignore[misc]
-    """Marks an integer or a pointer for whose value or alignment no kernel is specialised."""
+Varying: TypeAlias = triton.language.core.base_value  # a signature may name only Triton's types
+"""Marks an integer or a pointer for whose value or alignment no kernel is specialised."""
 
 
 def kernel(function: Callable[..., Any]) -> Any:
