@@ -17,7 +17,6 @@ from attrs import frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm_cpu.jit.atomics import invoke
 from xllm_cpu.jit.compiler import native
 from xllm_cpu.jit.language import PointerType
 from xllm_cpu.pool import LAUNCH_WORDS, Pool
@@ -79,7 +78,7 @@ class Launcher:
     ) -> None:
         words: list[int] = []
         kinds = tuple([_encode(argument, words) for argument in arguments])
-        launch = [rows, rows_per_task, columns, *_compile(kernel, kinds), *words]
+        launch = [rows, rows_per_task, columns, _compile(kernel, kinds), *words]
         launch += [0] * (LAUNCH_WORDS - len(launch))
 
         if self._recording is None:
@@ -142,18 +141,8 @@ def _numba_type(kind: Hashable) -> Any:
     return PointerType(str(kind).removeprefix("torch."))
 
 
-def _trampoline(call: Any, start: int, stop: int, column: int, thread: int) -> None:
-    """What the pool runs for a task. `call` points at a launch's kernel and its arguments."""
-    kernel, arguments = call[0]
-    invoke(kernel, Task(start, stop, column, thread), arguments)
-
-
 @cache
-def _compile(kernel: Kernel, kinds: tuple[Hashable, ...]) -> tuple[int, int]:
-    """The addresses of the trampoline and of the kernel, for arguments of these kinds."""
-    argument_types = [_numba_type(kind) for kind in kinds]
+def _compile(kernel: Kernel, kinds: tuple[Hashable, ...]) -> int:
+    """The address of the kernel for arguments of these kinds, which it reads from its launch."""
     task_type = numba.typeof(Task(0, 0, 0, 0))
-    call_type = numba.types.Tuple([numba.int64, numba.types.Tuple(argument_types)])
-
-    trampoline = native(_trampoline, numba.types.CPointer(call_type), *task_type)
-    return trampoline, native(kernel, task_type, *argument_types)
+    return native(kernel, task_type, in_memory=tuple(map(_numba_type, kinds)))

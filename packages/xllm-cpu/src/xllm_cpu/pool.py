@@ -20,7 +20,7 @@ from xllm_cpu.jit.atomics import fetch_add, invoke, pause, read, write, yield_co
 from xllm_cpu.jit.compiler import ceil_div, function, native
 
 # The words of a launch. Negative `ROWS` are that many for each live row of the run.
-ROWS, ROWS_PER_TASK, COLUMNS, TRAMPOLINE, KERNEL, ARGUMENTS = range(6)
+ROWS, ROWS_PER_TASK, COLUMNS, KERNEL, ARGUMENTS = range(5)
 LAUNCH_WORDS = 64
 _WORD_BYTES = 8
 
@@ -55,8 +55,8 @@ def _run_task(launch: int, rows: int, task: int, thread: int) -> None:
     start = row_block * rows_per_task
     stop = min(start + rows_per_task, rows)
 
-    call = launch + KERNEL * _WORD_BYTES
-    invoke(read(launch, TRAMPOLINE), call, (start, stop, column, thread))
+    arguments = launch + ARGUMENTS * _WORD_BYTES
+    invoke(read(launch, KERNEL), (start, stop, column, thread), arguments)
 
 
 @function

@@ -4,7 +4,6 @@ import platform
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from xllm_cpu.jit.language import I32, I64, Builder, Value, call, primitive
 
@@ -43,8 +42,7 @@ def yield_core(builder: Builder) -> None:
 
 
 @primitive(types.void)
-def invoke(builder: Builder, address: Value, first: Value, others: Value) -> None:
-    """Call the C function at `address`, which returns nothing, as `function(first, *others)`."""
-    arguments = [first, *cgutils.unpack_tuple(builder, others)]
+def invoke(builder: Builder, address: Value, *arguments: Value) -> None:
+    """Call the C function at `address`, which returns nothing."""
     prototype = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.call(builder.inttoptr(address, prototype.as_pointer()), arguments)
