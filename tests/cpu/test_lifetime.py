@@ -66,7 +66,8 @@ def test_a_child_forked_while_a_worker_is_busy_does_not_wait_for_it():
     launch = Launcher(threads=2)
     x = torch.ones(64, 8)
     scale_add(launch, x, x, 2.0)
-    launch.pool._control[pool._BUSY_WORKERS] = 2
+    first_stretch = memory.LINE_WORDS
+    launch.pool._control[first_stretch + pool._NEXT_TICKET] += 1000  # tasks that nobody will finish
 
     def child():
         scale_add(launch, x, x, 3.0)

@@ -10,10 +10,15 @@ import mmap
 import weakref
 from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import ceil_div
+
+LINE_WORDS = 16
+"""The int64 words in a cache line of Apple's cores, or in the pair of lines that x86 fetches."""
 
 _CHUNK_BYTES = 1 << 30
 _ALIGNMENT = 64
@@ -34,6 +39,13 @@ def per_thread(threads: int, count: int, dtype: torch.dtype) -> Tensor:
     gaps = ceil_div(count * dtype.itemsize, _THREAD_GAP_BYTES) + 1
     memory = reserve(threads * gaps * _THREAD_GAP_BYTES)
     return memory.view(dtype).view(threads, -1)[:, :count]
+
+
+def cache_lines(count: int) -> NDArray[np.int64]:
+    """Zeroed words for threads to share, starting at the edge of a line."""
+    words = np.zeros((count + 1) * LINE_WORDS, np.int64)
+    first = -(words.ctypes.data // words.itemsize) % LINE_WORDS
+    return words[first : first + count * LINE_WORDS]
 
 
 def _map(size: int, huge_pages: bool) -> mmap.mmap:

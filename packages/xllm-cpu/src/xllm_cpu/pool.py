@@ -4,6 +4,12 @@ A tape is an int64 array with a row for each launch: a header, then the kernel's
 is a grid of tasks. Each thread starts on its own stretch of the grid, which keeps its reads
 sequential, and then steals what others have left. Threads wait for tasks to be done, never for each
 other, so one that the system has descheduled delays no more than the task that it holds.
+
+Finished stretches are counted up a combining tree, so few threads write to any one cache line.
+Whoever finishes a launch announces the next, or just runs it if it has a single task.
+
+Tasks are claimed by tickets, which count on from launch to launch. So nothing is reset between
+tapes, and a thread that comes late finds every ticket gone and never touches the tape.
 """
 
 import ctypes
@@ -16,43 +22,55 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from xllm_cpu.jit.atomics import fetch_add, invoke, pause, read, write, yield_core
+from xllm_cpu.jit.atomics import (
+    SPINS_BEFORE_YIELDING,
+    compare_and_swap,
+    fetch_add,
+    invoke,
+    read,
+    spin,
+    write,
+)
 from xllm_cpu.jit.compiler import ceil_div, function, native
+from xllm_cpu.memory import LINE_WORDS, cache_lines
 
 # The words of a launch. Negative `ROWS` are that many for each live row of the run.
 ROWS, ROWS_PER_TASK, COLUMNS, KERNEL, ARGUMENTS = range(5)
 LAUNCH_WORDS = 64
 _WORD_BYTES = 8
+_LAUNCH_BYTES = LAUNCH_WORDS * _WORD_BYTES
 
-# The words of the control block, which the threads share.
-_JOB = 0  # the number of the run in progress, or 0
-_BUSY_WORKERS = 1  # how many may be reading the tape
-_THREADS = 2
-_TAPE = 3
-_LAUNCHES = 4
-_LIVE_ROWS = 5
-_COUNTERS = 6  # for each launch: the tasks claimed in each thread's stretch, and the tasks done
-_CONTROL_WORDS = 7
+# The threads share a control block. Its first cache line announces the launch in progress.
+_LAUNCH = 0  # its address, or 0 between tapes
+_FIRST_TICKET = 1
+_END_TICKET = 2  # written last
+_TAPE_END = 3
+_LIVE_ROWS = 4
+_THREADS = 5
+# Then comes a line for each stretch, and one for each node of the tree.
+_NEXT_TICKET = 0
+_TASKS_DONE = 1
 
-_SPINS_BEFORE_YIELDING = 64
+FAN_IN = 6
+"""The children of a node in the tree."""
+SPINS_BEFORE_STEALING = 32
+"""How long a thread that has no stretch leaves a launch to those that have one."""
 _SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds without a tape
 
 
 @function
-def _spin(spins: int) -> int:
-    """One turn of a waiting loop."""
-    if spins < _SPINS_BEFORE_YIELDING:
-        pause()
-    else:
-        yield_core()
-    return spins + 1
+def _rows(control: int, launch: int) -> int:
+    rows = read(launch, ROWS)
+    return rows if rows >= 0 else -rows * read(control, _LIVE_ROWS)
 
 
 @function
-def _run_task(launch: int, rows: int, task: int, thread: int) -> None:
+def _run_task(control: int, launch: int, task: int, thread: int) -> None:
+    rows = _rows(control, launch)
     rows_per_task = read(launch, ROWS_PER_TASK)
-    column, row_block = divmod(task, ceil_div(rows, rows_per_task))
-    start = row_block * rows_per_task
+    row_blocks = ceil_div(rows, rows_per_task)
+    column = task // row_blocks
+    start = task % row_blocks * rows_per_task
     stop = min(start + rows_per_task, rows)
 
     arguments = launch + ARGUMENTS * _WORD_BYTES
@@ -60,81 +78,118 @@ def _run_task(launch: int, rows: int, task: int, thread: int) -> None:
 
 
 @function
-def _run_launch(control: int, index: int, thread: int) -> None:
-    """Run tasks of one launch while any are left, and wait until all are done."""
-    threads = read(control, _THREADS)
-    launches = read(control, _LAUNCHES)
-    counters = read(control, _COUNTERS)
-    launch = read(control, _TAPE) + index * LAUNCH_WORDS * _WORD_BYTES
+def _advance(control: int, launch: int, thread: int) -> None:
+    """Go along the tape from `launch`, until one is to be shared out or the tape ends."""
+    while launch < read(control, _TAPE_END):
+        row_blocks = ceil_div(_rows(control, launch), read(launch, ROWS_PER_TASK))
+        tasks = row_blocks * read(launch, COLUMNS)
+        if tasks > 1 and read(control, _THREADS) > 1:
+            first_ticket = read(control, _END_TICKET)
+            write(control, _LAUNCH, launch)
+            write(control, _FIRST_TICKET, first_ticket)
+            write(control, _END_TICKET, first_ticket + tasks)
+            return
 
-    rows = read(launch, ROWS)
-    if rows < 0:
-        rows = -rows * read(control, _LIVE_ROWS)
-    tasks = ceil_div(rows, read(launch, ROWS_PER_TASK)) * read(launch, COLUMNS)
-    done_counter = threads * launches + index
-
-    for turn in range(threads):
-        if read(counters, done_counter) == tasks:
-            break
-        owner = (thread + turn) % threads
-        first = tasks * owner // threads
-        end = tasks * (owner + 1) // threads
-        claimed_counter = owner * launches + index
-
-        finished = 0
-        while first + read(counters, claimed_counter) < end:
-            task = first + fetch_add(counters, claimed_counter, 1)
-            if task >= end:
-                break
-            _run_task(launch, rows, task, thread)
-            finished += 1
-        if finished:
-            fetch_add(counters, done_counter, finished)
-
-    spins = 0
-    while read(counters, done_counter) < tasks:
-        spins = _spin(spins)
+        for task in range(tasks):
+            _run_task(control, launch, task, thread)
+        launch += _LAUNCH_BYTES
+    write(control, _LAUNCH, 0)
 
 
 @function
-def _run_tape(control: int, thread: int) -> None:
-    for index in range(read(control, _LAUNCHES)):
-        _run_launch(control, index, thread)
+def _completes(control: int, counter: int, amount: int, total: int) -> bool:
+    """Count, and say whether that makes the total. The counter is then 0 again."""
+    if amount == total:
+        return True
+    if fetch_add(control, counter, amount) + amount < total:
+        return False
+    write(control, counter, 0)
+    return True
 
 
-def _lead(control: int, job: int) -> None:
-    """The caller's part: post the job, work on it, and wait until no worker reads the tape."""
-    write(control, _JOB, job)
-    _run_tape(control, 0)
-    write(control, _JOB, 0)
+@function
+def _completes_launch(control: int, stretch: int, stretches: int) -> bool:
+    """Count a finished stretch up the tree, and say whether it was the last."""
+    first_line = 1 + read(control, _THREADS)
+    node = stretch
+    nodes = stretches
+    while nodes > 1:
+        node //= FAN_IN
+        children = min(FAN_IN, nodes - node * FAN_IN)
+        if not _completes(control, (first_line + node) * LINE_WORDS, 1, children):
+            return False
+        nodes = ceil_div(nodes, FAN_IN)
+        first_line += nodes
+    return True
 
-    spins = 0
-    while read(control, _BUSY_WORKERS):
-        spins = _spin(spins)
+
+@function
+def _run_stretch(control: int, stretch: int, first: int, end: int, thread: int) -> bool:
+    """Run the tasks that are left of tickets `first:end`, and say whether all are done by that."""
+    line = (1 + stretch) * LINE_WORDS
+    finished = 0
+    while True:
+        counter = read(control, line + _NEXT_TICKET)
+        ticket = max(counter, first)
+        if ticket >= end:
+            return finished > 0 and _completes(control, line + _TASKS_DONE, finished, end - first)
+
+        if compare_and_swap(control, line + _NEXT_TICKET, counter, ticket + 1):
+            task = ticket - read(control, _FIRST_TICKET)
+            _run_task(control, read(control, _LAUNCH), task, thread)
+            finished += 1
 
 
-def _follow(control: int, thread: int) -> None:
-    """A worker's part: join each job that is posted, until none has come for a while."""
-    last_job = 0
+@function
+def _run_launch(control: int, end_ticket: int, thread: int) -> None:
+    """Run tasks of the launch with this last ticket, while any are left."""
+    first_ticket = read(control, _FIRST_TICKET)
+    tasks = end_ticket - first_ticket  # none, if the next launch has been announced since
+    stretches = min(read(control, _THREADS), tasks)
+
+    spins = 0 if thread >= stretches else SPINS_BEFORE_STEALING
+    while spins < SPINS_BEFORE_STEALING and read(control, _END_TICKET) == end_ticket:
+        spins = spin(spins)
+
+    for turn in range(stretches):
+        if read(control, _END_TICKET) != end_ticket:
+            return
+        stretch = (thread + turn) % stretches
+        first = first_ticket + tasks * stretch // stretches
+        end = first_ticket + tasks * (stretch + 1) // stretches
+
+        is_done = _run_stretch(control, stretch, first, end, thread)
+        if is_done and _completes_launch(control, stretch, stretches):
+            _advance(control, read(control, _LAUNCH) + _LAUNCH_BYTES, thread)
+            return
+
+
+def _serve(control: int, thread: int) -> None:
+    """Thread 0 starts a tape and returns at its end. The others stay while tapes keep coming."""
+    seen = 0
+    if thread == 0:
+        seen = read(control, _END_TICKET)
+        _advance(control, read(control, _LAUNCH), thread)
+
     spins = 0
     while spins < _SPINS_BEFORE_SLEEPING:
-        job = read(control, _JOB)
-        if job == 0 or job == last_job:
-            spins = _spin(spins)
-            continue
+        end_ticket = read(control, _END_TICKET)
+        if end_ticket != seen:
+            _run_launch(control, end_ticket, thread)
+            seen = end_ticket
+            spins = 0
+        elif read(control, _LAUNCH):
+            spins = min(spin(spins), SPINS_BEFORE_YIELDING)
+        elif thread == 0:
+            return
+        else:
+            spins = spin(spins)
 
-        fetch_add(control, _BUSY_WORKERS, 1)
-        if read(control, _JOB) == job:  # else the leader has left, and the tape may be gone
-            _run_tape(control, thread)
-        fetch_add(control, _BUSY_WORKERS, -1)
-        last_job = job
-        spins = 0
 
-
-def _without_gil(body: Callable[[int, int], None]) -> Callable[[int, int], None]:
-    """`body` compiled, and called through ctypes, which releases the GIL meanwhile."""
+def _native_serve() -> Callable[[int, int], None]:
+    """`_serve` compiled, and called through ctypes, which releases the GIL meanwhile."""
     prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-    return prototype(native(body, numba.int64, numba.int64))
+    return prototype(native(_serve, numba.int64, numba.int64))
 
 
 class _Worker(threading.Thread):
@@ -144,7 +199,7 @@ class _Worker(threading.Thread):
         super().__init__(name=f"xllm-cpu-{number}", daemon=True)
         self._control = control
         self._number = number
-        self._follow = _without_gil(_follow)
+        self._serve = _native_serve()
         self._awake = threading.Event()
         self._stopping = False
         self.start()
@@ -154,7 +209,7 @@ class _Worker(threading.Thread):
             self._awake.clear()
             if self._stopping:
                 return
-            self._follow(self._control.ctypes.data, self._number)
+            self._serve(self._control.ctypes.data, self._number)
 
     def wake(self) -> None:
         if not self._awake.is_set():
@@ -174,16 +229,15 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._jobs = 0
-        self._lead = _without_gil(_lead)
+        self._serve = _native_serve()
         self._start_workers()
 
     def _start_workers(self) -> None:
         self._process = os.getpid()
-        self._control = np.zeros(_CONTROL_WORDS, np.int64)
+        lines = 1 + 2 * self._threads  # the tree has fewer nodes than there are stretches
+        self._control = cache_lines(lines)
         self._control_address = self._control.ctypes.data
         self._control[_THREADS] = self._threads
-        self._counters = np.zeros(0, np.int64)
 
         self._workers = [_Worker(self._control, number) for number in range(1, self._threads)]
         for worker in self._workers:
@@ -196,19 +250,13 @@ class Pool:
 
     def run(self, tape: NDArray[np.int64], live_rows: int = 0) -> None:
         if self._process != os.getpid():
-            self._start_workers()  # a forked child has none, though they may still count as busy
+            self._start_workers()  # a forked child has none, and they may have held tasks
 
-        counters = (self._threads + 1) * len(tape)
-        if counters > len(self._counters):
-            self._counters = np.empty(counters, np.int64)
-            self._control[_COUNTERS] = self._counters.ctypes.data
-        self._counters[:counters] = 0
-
-        self._control[_TAPE] = tape.ctypes.data
-        self._control[_LAUNCHES] = len(tape)
+        address = tape.ctypes.data
+        self._control[_TAPE_END] = address + tape.nbytes
         self._control[_LIVE_ROWS] = live_rows
+        self._control[_LAUNCH] = address
 
         for worker in self._workers:
             worker.wake()
-        self._jobs += 1
-        self._lead(self._control_address, self._jobs)
+        self._serve(self._control_address, 0)
