@@ -25,6 +25,8 @@ from xllm.backend.ops.norm import RmsNorm
 from xllm.backend.ops.rope import Rotary
 from xllm.backend.quantized import Quantized
 from xllm.backend.reference.collectives import GroupCollectives
+from xllm.backend.reference.sampler import sample
+from xllm.backend.signed_codes import SignedProjection, signed
 from xllm.backend.streams import Stream
 
 __all__ = [
@@ -40,11 +42,14 @@ __all__ = [
     "RmsNorm",
     "Rotary",
     "Sender",
+    "SignedProjection",
     "decode_bucket",
     "keep_matrix",
     "padded_sizes",
     "padded_tokens",
     "power_above",
+    "sample",
+    "signed",
 ]
 
 PLAN_WORDS = 1 << 22

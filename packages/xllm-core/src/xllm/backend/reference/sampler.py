@@ -1,21 +1,67 @@
 """Sampling in plain torch, as `SampleBatch` defines it."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend.sampling import SampleBatch, Sampled
 
+Nucleus = Callable[[Tensor, Tensor], Tensor]
+"""The top-p filter: float32 logits and each row's p in, logits with the rest at minus infinity out.
 
-def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
+It may drop tokens that tie with the least one that it keeps, and may overwrite its input.
+"""
+
+
+class _Arrays(NamedTuple):
+    """Those of a `SampleBatch`, on the device, with a row for each edit."""
+
+    edit_rows: Tensor
+    edit_tokens: Tensor
+    edit_scales: Tensor
+    edit_shifts: Tensor
+    mask_rows: Tensor
+    masks: Tensor
+    forced: Tensor
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    key: Tensor
+
+
+def _sorted_nucleus(logits: Tensor, top_p: Tensor) -> Tensor:
+    ordered = logits.sort(descending=True).values
+    mass = ordered.exp().cumsum(-1)
+    short_of_p = (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
+    return logits.masked_fill(logits < ordered.gather(1, short_of_p), -torch.inf)
+
+
+def sample(
+    logits: Tensor,
+    batch: SampleBatch,
+    *,
+    nucleus: Nucleus = _sorted_nucleus,
+    send: Callable[..., list[Tensor]] | None = None,
+) -> Sampled:
+    """The reference's sampler. A backend may give it a top-p kernel and a `Sender`."""
+    on_host = _host_arrays(batch)
+    if send:
+        arrays = _Arrays(*send(*on_host))
+    else:
+        arrays = _Arrays(*(torch.tensor(array, device=logits.device) for array in on_host))
+
     logits = logits.float()
-    edited = _mask(_edit(logits, batch), batch)
+    edited = _mask(_edit(logits, arrays), arrays)
     best, tokens = edited.max(dim=-1)
     if batch.temperature.any():
-        is_random = torch.tensor(batch.temperature > 0, device=logits.device)
-        tokens = torch.where(is_random, _draw(edited, batch), tokens)
-    forced = torch.tensor(batch.forced, device=logits.device)
-    tokens = torch.where(forced >= 0, forced, tokens)
+        drawn = _draw(edited, best, batch, arrays, nucleus)
+        tokens = torch.where(arrays.temperature > 0, drawn, tokens)
+    tokens = torch.where(arrays.forced >= 0, arrays.forced, tokens)
 
     logprobs = logits.log_softmax(-1) if batch.most_logprobs >= 0 else logits
     top = logprobs.topk(max(batch.most_logprobs, 0))
@@ -23,60 +69,57 @@ def sample(logits: Tensor, batch: SampleBatch) -> Sampled:
     return Sampled(torch.where(best.isfinite(), tokens, -1), chosen, top.indices, top.values)
 
 
-def _edit(logits: Tensor, batch: SampleBatch) -> Tensor:
+def _host_arrays(batch: SampleBatch) -> list[NDArray[Any]]:
+    rows = np.arange(len(batch.forced), dtype=np.int32)
+    edit_rows = np.repeat(rows, np.diff(batch.edit_starts))
+    return [edit_rows, *(getattr(batch, name) for name in _Arrays._fields[1:])]
+
+
+def _edit(logits: Tensor, arrays: _Arrays) -> Tensor:
     """Apply penalties and biases."""
-    device = logits.device
-    rows = np.repeat(np.arange(len(logits)), np.diff(batch.edit_starts))
-    indices = torch.tensor(rows, device=device), torch.tensor(batch.edit_tokens, device=device)
-    scales = torch.tensor(batch.edit_scales, device=device)
-    shifts = torch.tensor(batch.edit_shifts, device=device)
-
-    values = logits[indices]
-    scaled = torch.where(values > 0, values / scales, values * scales)
-    return logits.index_put(indices, scaled + shifts)
-
-
-def _mask(logits: Tensor, batch: SampleBatch) -> Tensor:
-    """Rule out the tokens that a grammar does not allow."""
-    if not len(batch.masks):
+    if not len(arrays.edit_rows):
         return logits
-    mask_rows = torch.tensor(batch.mask_rows, device=logits.device)
-    masks = torch.tensor(batch.masks, device=logits.device)
-    tokens = torch.arange(logits.shape[1], device=logits.device)
+    indices = arrays.edit_rows, arrays.edit_tokens
+    values = logits[indices]
+    scaled = torch.where(values > 0, values / arrays.edit_scales, values * arrays.edit_scales)
+    return logits.index_put(indices, scaled + arrays.edit_shifts)
 
-    bits = (masks[:, tokens // 32] >> (tokens % 32)) & 1
-    banned = (bits[mask_rows] == 0) & (mask_rows >= 0)[:, None]
+
+def _mask(logits: Tensor, arrays: _Arrays) -> Tensor:
+    """Rule out the tokens that a grammar does not allow."""
+    if not len(arrays.masks):
+        return logits
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    bits = (arrays.masks[:, tokens // 32] >> (tokens % 32)) & 1
+    banned = (bits[arrays.mask_rows] == 0) & (arrays.mask_rows >= 0)[:, None]
     return logits.masked_fill(banned, -torch.inf)
 
 
-def _draw(logits: Tensor, batch: SampleBatch) -> Tensor:
+def _draw(
+    logits: Tensor, best: Tensor, batch: SampleBatch, arrays: _Arrays, nucleus: Nucleus
+) -> Tensor:
     """Sample each row with the Gumbel trick."""
-    temperature, top_k, top_p, min_p = (
-        torch.tensor(column, device=logits.device)[:, None]
-        for column in (batch.temperature, batch.top_k, batch.top_p, batch.min_p)
-    )
-    shifted = logits - logits.amax(-1, keepdim=True)
-    weights = (shifted / torch.where(temperature > 0, temperature, 1)).exp()
-    if batch.top_k.any() or (batch.top_p < 1).any():
-        weights = weights * (logits >= _threshold(logits, weights, top_k, top_p))
-    weights = weights * (weights >= min_p)
+    vocab_size = logits.shape[1]
+    if batch.top_k.any():
+        logits = _keep_top_k(logits, arrays.top_k, min(int(batch.top_k.max()), vocab_size))
 
-    key = torch.tensor(batch.key, device=logits.device)
-    exponential = -torch.log1p(-_uniform(key, logits.shape[1]))
+    temperature = torch.where(arrays.temperature > 0, arrays.temperature, 1)
+    scaled = (logits - best[:, None]) / temperature[:, None]
+    weights = scaled.exp()
+    if (batch.top_p < 1).any():
+        is_dropped = nucleus(scaled, arrays.top_p).exp() == 0
+        least = logits.masked_fill(is_dropped, torch.inf).amin(-1, keepdim=True)  # so ties stay
+        weights = weights * ((logits >= least) | (arrays.top_p >= 1)[:, None])
+    weights = weights * (weights >= arrays.min_p[:, None])
+
+    exponential = -torch.log1p(-_uniform(arrays.key, vocab_size))
     return (weights / exponential).argmax(-1)
 
 
-def _threshold(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The least logit of each row that top-k and then top-p keep."""
-    vocab_size = logits.shape[1]
-    ordered, order = logits.sort(descending=True)
-    k = torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size).long()
-    kth = ordered.gather(1, k - 1)
-
-    mass = (weights.gather(1, order) * (ordered >= kth)).cumsum(-1)
-    short_of_p = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
-    last = torch.where(top_p < 1, short_of_p, vocab_size - 1)
-    return torch.maximum(kth, ordered.gather(1, last))
+def _keep_top_k(logits: Tensor, top_k: Tensor, largest_k: int) -> Tensor:
+    k = top_k[:, None].clamp(1, largest_k).long()
+    kth = logits.topk(largest_k).values.gather(1, k - 1)
+    return logits.masked_fill((logits < kth) & (top_k > 0)[:, None], -torch.inf)
 
 
 def _uniform(key: Tensor, vocab_size: int) -> Tensor:
