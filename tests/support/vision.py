@@ -1,8 +1,17 @@
-"""Small random vision-language checkpoints."""
+"""Small random vision-language checkpoints, pictures to show them, and their judge."""
 
 import copy
 
-from transformers import AutoConfig, AutoModelForImageTextToText, Idefics3Processor
+import numpy as np
+import torch
+from PIL import Image
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Idefics3Processor,
+)
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -70,3 +79,40 @@ def _write_qwen_processor(folder, tokenizer, family):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [5, 3, 2]}
     text = {**_TEXT, "num_attention_heads": 3, "num_key_value_heads": 1, "rope_parameters": rope}
     return {"vision_config": dict(_QWEN_TOWERS[family]), "text_config": text}
+
+
+def picture(seed, size=(90, 60)):
+    width, height = size
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+def image_part(image):
+    if isinstance(image, str):
+        return {"type": "image_url", "image_url": {"url": image}}
+    return {"type": "image", "image": image}
+
+
+def ask(*images, text="What is the value of this expression?"):
+    content = [
+        {"type": "text", "text": "Look at the following: " * 3},
+        *map(image_part, images),
+        {"type": "text", "text": text},
+    ]
+    return [{"role": "user", "content": content}]
+
+
+def judged(folder, family, tokens, images):
+    """Transformers' logprob of each token after the first."""
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.tensor([tokens])
+    if family == "idefics3":
+        processor = AutoProcessor.from_pretrained(folder).image_processor
+        inputs = processor([images], return_tensors="pt")
+    else:
+        inputs = AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+        inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+
+    with torch.no_grad():
+        logprobs = model(ids, **inputs).logits[0, :-1].log_softmax(-1)
+    return logprobs.gather(1, ids[0, 1:, None])[:, 0].tolist()

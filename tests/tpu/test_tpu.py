@@ -1,11 +1,16 @@
+import importlib
 import json
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 import torch
+from attrs import evolve
+from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import megablox, ragged_paged_attention
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from support.accelerators import (
     assert_conforms,
@@ -15,13 +20,43 @@ from support.accelerators import (
     for_each_family,
     on_hardware,
 )
-from support.checkpoints import write_checkpoint
+from support.checkpoints import chosen, write_checkpoint
+from support.families import write_family
+from support.vision import VISION_FAMILIES, ask, judged, picture, write_vision_checkpoint
 from xllm import LLM, SamplingParams, cli, conformance
-from xllm.backend import MemoryInfo
-from xllm_tpu import attention, bridge, experts, graphs, mesh
+from xllm.backend import AttentionSpec, BackendError, Bucket, MemoryInfo, ceil_div
+from xllm.backend.accelerator import Projection
+from xllm.backend.active import Backend
+from xllm.backend.cases import CaseData
+from xllm.backend.discovery import discover, select
+from xllm.backend.ops.grouped_matmul import Experts as ReferenceExperts
+from xllm.engine.cache.tables import batch_layout
+from xllm_tpu import attention, bridge, experts, graphs, mesh, page_table
+from xllm_tpu.cache_write import plan_runs, write_rows
 from xllm_tpu.hooks import TpuHooks
+from xllm_tpu.tiles import choose_tiles
 
 without_hardware = pytest.mark.skipif(on_hardware("tpu"), reason="the hardware runs the real thing")
+
+
+V6E = AbstractDevice("TPU v6 lite", 1, "tpu")
+ONE_CHIP = AbstractMesh((), (), abstract_device=V6E)
+SPEC = AttentionSpec(
+    heads=2, kv_heads=2, head_size=128, scale=0.1, page_size=16, max_context=64, windows=(None,)
+)
+
+
+@pytest.fixture
+def standin(device):
+    return importlib.import_module("tpu_standin")
+
+
+@pytest.fixture
+def real_kernels(standin, monkeypatch):
+    real_attention = ragged_paged_attention.ragged_paged_attention
+    monkeypatch.setattr(attention, "ragged_paged_attention", real_attention)
+    monkeypatch.setattr(attention, "write_rows", write_rows)
+    monkeypatch.setattr(experts, "gmm", megablox.gmm)
 
 
 @pytest.fixture
@@ -55,20 +90,69 @@ def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32")
 
 
-@pytest.mark.skipif(jax.device_count() < 3, reason="needs three devices")
-def test_a_mesh_shares_out_weights_and_cache_and_matches_transformers(
+needs_a_mesh = pytest.mark.skipif(jax.device_count() < 6, reason="needs six devices")
+
+
+@needs_a_mesh
+def test_a_mesh_shares_out_weights_experts_and_cache_and_matches_transformers(
     device, tmp_path, traced_steps
 ):
-    """Neither the two KV heads nor the vocabulary divide by three."""
-    assert_matches_transformers(device, tmp_path, "qwen3_moe", "float32", tp_size=3)
+    """Neither the two KV heads, the experts nor the vocabulary divide evenly."""
+    assert_matches_transformers(device, tmp_path, "qwen3_moe", "float32", tp_size=6, ep_size=3)
     model, inputs = traced_steps[0]
-    matrices = [
-        buffer.jax()
-        for name, buffer in model.named_buffers()
-        if name.endswith("weight") and buffer.ndim > 1
-    ]
-    for array in [*matrices, *inputs.caches]:
-        assert 3 * np.prod(array.sharding.shard_shape(array.shape)) == array.size
+    weights = [buffer.jax() for buffer in model.buffers()]
+    stacks = [array for array in weights if array.ndim == 3]
+    projections = [each.weight.jax() for each in model.modules() if isinstance(each, Projection)]
+
+    assert len(stacks) == 2
+    for array in stacks:
+        experts, inputs_size, outputs = array.shape
+        assert array.sharding.shard_shape(array.shape) == (experts // 3, inputs_size, outputs // 2)
+    for array in [*projections, *inputs.caches]:
+        assert 6 * np.prod(array.sharding.shard_shape(array.shape)) == array.size
+
+
+@needs_a_mesh
+def test_quantized_experts_are_shared_out_too(device):
+    backend = Backend(select(discover(), device)[0], dtype="float32", devices=4, expert_groups=2)
+    data = CaseData(backend.target)
+    weight = data.quantized("int4", 32, 3, 42, 75)
+    x = data.random(9, 75)
+    counts = torch.tensor([2, 0, 7], dtype=torch.int32)
+    expected = ReferenceExperts(evolve(backend.target, device="cpu"), weight, "silu")(x, counts)
+
+    op = backend.grouped_matmul(weight, "silu")
+    with backend.stream.scope():
+        got = backend.stream.read(op(x.to("jax"), counts.to("jax")))
+
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+    assert op.weight.codes.jax().sharding.shard_shape((4, 44, 38)) == (2, 22, 38)
+
+
+@needs_a_mesh
+def test_more_groups_than_experts_are_refused(device, tmp_path):
+    model = write_family(tmp_path, "mixtral")
+    with pytest.raises(BackendError, match="ep_size is 6, but the model has only 5 experts"):
+        LLM(model, device=device, tp_size=6, ep_size=6, max_cache_size=2**24)
+
+
+def test_images_are_compiled_into_the_step_and_match_transformers(device, tmp_path):
+    """Qwen3-VL has both M-RoPE and DeepStack."""
+    model = write_vision_checkpoint(tmp_path, "qwen3_vl")
+    images = [picture(1), picture(2, (50, 130))]
+    settings = {"dtype": "float32", "max_tokens_per_batch": 16, "max_cache_size": 2**24}
+    with LLM(model, device=device, **settings) as llm:
+        image_token = llm.tokenizer.token_id(VISION_FAMILIES["qwen3_vl"])
+        params = SamplingParams(
+            seed=0, max_tokens=3, logprobs=0, prompt_logprobs=0, logit_bias={image_token: -100}
+        )
+        [output] = llm.chat(ask(*images), params)
+        eager_steps = llm.stats().device.eager_steps.total()
+
+    tokens = output.prompt_token_ids + output.outputs[0].token_ids
+    got = chosen(tokens[1:], output.prompt_logprobs[1:] + output.outputs[0].logprobs)
+    assert got == pytest.approx(judged(model, "qwen3_vl", tokens, images), abs=1e-3)
+    assert eager_steps == 0
 
 
 @pytest.mark.real
@@ -111,9 +195,7 @@ def test_a_replay_takes_over_the_cache_instead_of_copying_it(device, tiny, monke
 
 
 @without_hardware
-def test_the_stand_in_agrees_with_the_kernels_own_reference(device):
-    import tpu_standin
-
+def test_the_stand_in_agrees_with_the_kernels_own_reference(standin):
     rng = np.random.default_rng(0)
     q = rng.standard_normal((8, 4, 128), np.float32)
     cache = rng.standard_normal((7, 16, 4, 128), np.float32)
@@ -125,17 +207,15 @@ def test_the_stand_in_agrees_with_the_kernels_own_reference(device):
     options = {"sm_scale": 0.1, "sliding_window": 7, "soft_cap": 2.0}
 
     expected = ragged_paged_attention.ref_ragged_paged_attention(*inputs, **options)
-    actual = tpu_standin.ragged_paged_attention(*inputs, **options)[: query_starts[-1]]
+    actual = standin.ragged_paged_attention(*inputs, **options)[: query_starts[-1]]
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-def lowered_for_tpu(function, *arguments):
+def lowered_for_tpu(function, *arguments, chips=ONE_CHIP):
     """The function's MLIR for a TPU v6e, which needs no TPU."""
-    chip = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
-    abstract_mesh = jax.sharding.AbstractMesh((), (), abstract_device=chip)
     jax.clear_caches()
     try:
-        with jax.sharding.use_abstract_mesh(abstract_mesh):
+        with jax.sharding.use_abstract_mesh(chips):
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
             return jax.export.export(function, platforms=["tpu"])(*shapes).mlir_module()
     finally:
@@ -145,32 +225,122 @@ def lowered_for_tpu(function, *arguments):
 @without_hardware
 @pytest.mark.parametrize(("dtype", "kv_heads"), [("bfloat16", 3), ("float32", 6)])
 def test_the_real_step_with_the_real_kernel_lowers_for_a_tpu(
-    device, tmp_path, monkeypatch, traced_steps, dtype, kv_heads
+    device, tmp_path, request, traced_steps, dtype, kv_heads
 ):
     model = write_checkpoint(tmp_path, num_key_value_heads=kv_heads)
     LLM(model, device=device, dtype=dtype, max_cache_size=2**24).close()
     step, inputs = traced_steps[0]
 
-    real_kernel = ragged_paged_attention.ragged_paged_attention
-    monkeypatch.setattr(attention, "ragged_paged_attention", real_kernel)
+    request.getfixturevalue("real_kernels")
     with bridge.ENV:
         function, weights = graphs.trace(step, inputs)
-        assert "tpu_custom_call" in lowered_for_tpu(function, weights, *graphs.arguments(inputs))
+        module = lowered_for_tpu(function, weights, *graphs.arguments(inputs))
+
+    assert "ragged_paged_attention_kernel" in module
+    assert "write_kv_cache" in module
 
 
 @without_hardware
-def test_the_real_grouped_matmul_lowers_for_a_tpu(device, monkeypatch):
-    monkeypatch.setattr(experts, "gmm", megablox.gmm)
-    one_chip = mesh.mesh_of(jax.devices()[:1])
+def test_the_real_kernels_lower_with_expert_groups_and_a_table_in_parts(real_kernels):
+    """At the sizes of Qwen3-30B-A3B, with 256 sequences of up to 65,536 tokens."""
+    chips = AbstractMesh((2, 2), (mesh.GROUPS, mesh.MEMBERS), abstract_device=V6E)
+    spec = evolve(SPEC, heads=32, kv_heads=4, page_size=64)
 
-    def multiply(weight, x, counts):
-        op = experts.Experts(bridge.to_torch(weight), "gelu", one_chip)
-        return bridge.to_jax(op(bridge.to_torch(x), bridge.to_torch(counts)))
+    def step(x, weight, counts, q, k, cache, plan):
+        out = attention._store_and_attend(spec, None, chips, q, k, k, cache, plan)
+        return out, experts._multiply(chips, "silu", x, weight, counts)
 
-    with bridge.ENV:
-        shapes = [((4, 200, 300), torch.bfloat16), ((9, 200), torch.bfloat16), ((4,), torch.int32)]
-        arrays = [jax.ShapeDtypeStruct(shape, bridge.jax_dtype(dtype)) for shape, dtype in shapes]
-        assert "tpu_custom_call" in lowered_for_tpu(jax.jit(multiply), *arrays)
+    def array(*shape):
+        return jax.ShapeDtypeStruct(shape, "bfloat16")
+
+    layout = scattered_layout([1] * 256, [1] * 256, 64)
+    plan = attention.Plan(plan_runs(layout, 64), page_table.split_table(layout, 256, 1024))
+    of_experts = array(2048, 2048), array(128, 2048, 1536), np.zeros(128, np.int32)
+    of_attention = array(256, 4096), array(256, 512), array(999, 64, 8, 128), plan
+    module = lowered_for_tpu(jax.jit(step), *of_experts, *of_attention, chips=chips)
+
+    assert len(plan.parts.sequences) == 2
+    assert module.count("@tpu_custom_call") == 3
+    assert str(128 << 20) in module  # the attention kernel's limit of vector memory
+
+
+def scattered_layout(new_tokens, contexts, page_size):
+    page_starts = np.cumsum([0, *(ceil_div(length, page_size) for length in contexts)])
+    pages = np.random.default_rng(0).permutation(page_starts[-1]).astype(np.int32) + 1
+    query_starts = np.cumsum([0, *new_tokens])
+    return batch_layout(query_starts.tolist(), contexts, page_starts.tolist(), pages, page_size)
+
+
+@without_hardware
+@pytest.mark.parametrize("sequences", [1, 16, 17, 65, 256, 257, 4096])
+@pytest.mark.parametrize("longest", [1, 16385, 65537, 2**20])
+def test_every_page_table_fits_scalar_memory(standin, sequences, longest):
+    layout = scattered_layout([1] * sequences, [longest] + [1] * (sequences - 1), 64)
+    parts = page_table.split_table(layout, *graphs.JitGraphs().bucket(layout).variant)
+
+    assert standin.smem_bytes(*(array[0] for array in parts)) < 0.6 * 2**20
+    assert parts.sequences.sum() == sequences
+
+
+def test_a_context_whose_table_cannot_fit_is_refused():
+    page_table.check_context(evolve(SPEC, max_context=2**18))
+    with pytest.raises(BackendError, match="262144 tokens a sequence with block_size 16"):
+        page_table.check_context(evolve(SPEC, max_context=2**18 + 1))
+
+
+def test_a_table_in_parts_gives_the_same_attention(standin, monkeypatch):
+    layout = scattered_layout([3, 1, 20, 1, 1], [3, 40, 37, 1, 17], SPEC.page_size)
+    op = attention.PagedAttention(SPEC, torch.float32, mesh.mesh_of(jax.devices()[:1]))
+    rng = np.random.default_rng(0)
+    q, k, v = rng.standard_normal((3, layout.tokens, 256), np.float32)
+    cache = rng.standard_normal(op.allocate(10)[0].shape, np.float32)
+
+    def attend(plan):
+        inputs = (bridge.to_torch(jax.device_put(x)) for x in (q, k, v))
+        return op.attend(0, *inputs, jax.device_put(cache.copy()), plan)[0].jax()
+
+    bucket = Bucket(layout.tokens, (8, 4))
+    expected = attend(op.plan(layout, bucket))
+    monkeypatch.setattr(page_table, "_TABLE_WORDS", 2 * 128)
+    plan = op.plan(layout, bucket)
+
+    assert plan.parts.sequences[:, 0].tolist() == [2, 2, 1, 0]
+    np.testing.assert_allclose(attend(plan), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("new_tokens", "contexts", "rows"),
+    [([1, 1, 2], [17, 5, 33], 16), ([70, 1, 9], [75, 9, 9], 140)],
+)
+def test_the_kernel_writes_each_row_to_its_slot_and_nothing_else(new_tokens, contexts, rows):
+    layout = scattered_layout(new_tokens, contexts, 16)
+    padded = evolve(layout, slots=np.pad(layout.slots, (0, rows - layout.tokens)))
+    rng = np.random.default_rng(0)
+    new = rng.standard_normal((rows, 2, 128), np.float32)
+    cache = rng.standard_normal((9, 16, 2, 128), np.float32)
+    expected = cache.copy()
+    expected[layout.slots // 16, layout.slots % 16] = new[: layout.tokens]
+
+    interpreter = pltpu.force_tpu_interpret_mode(
+        pltpu.InterpretParams(dma_execution_mode="on_wait")
+    )
+    with nullcontext() if on_hardware("tpu") else interpreter:
+        written = jax.jit(write_rows)(plan_runs(padded, 16), new, cache)
+
+    np.testing.assert_array_equal(written, expected)
+
+
+@pytest.mark.parametrize("itemsize", [2, 4])
+@pytest.mark.parametrize("rows", [1, 2048, 65536])
+@pytest.mark.parametrize(
+    ("count", "inputs", "outputs"), [(128, 2048, 1536), (8, 14336, 4096), (32, 2880, 5760)]
+)
+def test_tiles_are_wide_and_fit_vector_memory(itemsize, rows, count, inputs, outputs):
+    tiles = choose_tiles(rows, count, inputs, outputs, itemsize)
+
+    assert all(extent % 128 == 0 for extent in tiles)
+    assert tiles.inputs * tiles.outputs * itemsize >= 2**20
+    assert tiles.vmem_bytes(itemsize) < 16 * 2**20
 
 
 def broken():

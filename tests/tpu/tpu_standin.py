@@ -1,21 +1,44 @@
-"""The TPU backend on JAX's CPU device. megablox is interpreted, and attention has a stand-in."""
+"""The TPU backend on JAX's CPU device. megablox is interpreted; the rest has stand-ins.
+
+The kernel that writes the cache has one only because its interpreter is slow. Tests run both.
+"""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax._src.pallas.mosaic import tpu_info
 from jax.experimental.pallas.ops.tpu.megablox import gmm
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
-from xllm.backend import Detection, hookimpl
+from xllm.backend import Detection, ceil_div, hookimpl
 from xllm_tpu import CAPABILITIES, attention, experts
 from xllm_tpu.hooks import TpuHooks
 
 API_VERSION = 1
+CHIP = tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V6E, 1)
+tpu_info.registry["cpu"] = lambda: CHIP
+
+
+def smem_bytes(*arrays):
+    """What these scalar inputs take, if each is padded to tiles of 8 by 128 words."""
+    shapes = [(1, *array.shape)[-2:] for array in arrays]
+    return sum(4096 * ceil_div(rows, 8) * ceil_div(columns, 128) for rows, columns in shapes)
+
+
+def write_rows(runs, rows, cache):
+    """Reads only what the kernel reads: the slot and the length in a run's first row."""
+    slots, lengths = runs.swapaxes(0, 1).reshape(2, -1)[:, : len(rows)]
+    indices = jnp.arange(len(rows))
+    firsts = jax.lax.cummax(jnp.where(lengths > 0, indices, 0))
+    pages, offsets = jnp.divmod(slots[firsts], cache.shape[1])
+    pages = jnp.where(indices - firsts < lengths[firsts], pages, len(cache))
+    return cache.at[pages, offsets + indices - firsts].set(rows, mode="drop")
 
 
 def ragged_paged_attention(q, cache, lengths, table, starts, count, **options):
     kernel.static_validate_inputs(q, cache, lengths, table, starts, count, **options)
+    assert smem_bytes(lengths, table, starts, count) <= CHIP.smem_capacity_bytes
     _, page_size, interleaved_heads, head_size = cache.shape
     max_context = table.shape[1] * page_size
     window = options.get("sliding_window") or max_context
@@ -40,10 +63,12 @@ def ragged_paged_attention(q, cache, lengths, table, starts, count, **options):
     out = jax.lax.map(lambda row: attend_row(*row), (q, sequences, positions))
 
     is_token = rows < starts[count[0]]  # in the other rows the kernel leaves garbage
+    is_token &= (starts[0] == 0) & (count[0] > 0)
     return jnp.where(is_token[:, None, None], out, jnp.nan).astype(q.dtype)
 
 
 attention.ragged_paged_attention = ragged_paged_attention
+attention.write_rows = write_rows
 experts.gmm = partial(gmm, interpret=True)
 
 

@@ -12,14 +12,20 @@ import pytest
 import torch
 from attrs import evolve
 from PIL import ExifTags, Image, ImageOps
-from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
 from support.checkpoints import chosen, make_tokenizer
 from support.servers import in_thread, until
-from support.vision import VISION_FAMILIES, write_vision_checkpoint
+from support.vision import (
+    VISION_FAMILIES,
+    ask,
+    image_part,
+    judged,
+    picture,
+    write_vision_checkpoint,
+)
 from xllm import LLM, RequestError, SamplingParams
 from xllm.client.image_encoder import AbandonedError
-from xllm.errors import BackendError, CheckpointError
+from xllm.errors import CheckpointError
 from xllm.frontend import images as image_files
 from xllm.frontend.images import ImageFile, ImageSource
 from xllm.frontend.text.chat_renderer import ChatRenderer
@@ -31,12 +37,6 @@ from xllm.models.families.idefics import Idefics3Vision
 PARAMS = SamplingParams(seed=0, max_tokens=8, logprobs=0, ignore_eos=True)
 
 
-def picture(seed, size=(90, 60)):
-    width, height = size
-    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    return Image.fromarray(pixels)
-
-
 def encoded(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
@@ -45,21 +45,6 @@ def encoded(image, kind="PNG", **options):
 
 def data_url(data):
     return "data:image/png;base64," + base64.b64encode(data).decode()
-
-
-def image_part(image):
-    if isinstance(image, str):
-        return {"type": "image_url", "image_url": {"url": image}}
-    return {"type": "image", "image": image}
-
-
-def ask(*images, text="What is the value of this expression?"):
-    content = [
-        {"type": "text", "text": "Look at the following: " * 3},
-        *map(image_part, images),
-        {"type": "text", "text": text},
-    ]
-    return [{"role": "user", "content": content}]
 
 
 def answers(llm, chats):
@@ -91,22 +76,6 @@ def tower_runs(monkeypatch):
 
     monkeypatch.setattr(Idefics3Vision, "encode", counted)
     return runs
-
-
-def judged(folder, family, tokens, images):
-    """Transformers' logprob of each token after the first."""
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    ids = torch.tensor([tokens])
-    if family == "idefics3":
-        processor = AutoProcessor.from_pretrained(folder).image_processor
-        inputs = processor([images], return_tensors="pt")
-    else:
-        inputs = AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
-        inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
-
-    with torch.no_grad():
-        logprobs = model(ids, **inputs).logits[0, :-1].log_softmax(-1)
-    return logprobs.gather(1, ids[0, 1:, None])[:, 0].tolist()
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
@@ -456,10 +425,12 @@ def test_every_protocol_and_the_benchmark_take_images(load, xllm):
     assert "peak device memory" in out
 
 
-def test_a_backend_that_cannot_run_images_says_so_at_load(checkpoints, install):
+def test_a_backend_may_leave_the_tower_to_the_host(checkpoints, install):
     install("acme", capabilities="images=False")
-    with pytest.raises(BackendError, match="--backend llm"):
-        LLM(checkpoints["idefics3"], device="acme")
+    with LLM(checkpoints["idefics3"], device="acme", max_cache_size=2**23) as llm:
+        got = answers(llm, [ask(picture(1))])
+    with LLM(checkpoints["idefics3"], device="reference", max_cache_size=2**23) as llm:
+        assert got == answers(llm, [ask(picture(1))])
 
 
 def test_qwen25s_flat_config_as_it_is_published(checkpoints, tmp_path):

@@ -85,11 +85,8 @@ def start(plan: Plan) -> EngineService:
     """A running engine in this process, with however many ranks the settings ask for."""
     config, checkpoint, _, plugin, index = plan
     is_mesh = plugin.detection.capabilities.mesh
-    if is_mesh and (config.nnodes > 1 or config.ep_size > 1):
-        raise ConfigError(
-            f"backend {plugin.name} shards within one process, "
-            "so it takes neither nnodes nor ep_size"
-        )
+    if is_mesh and config.nnodes > 1:
+        raise ConfigError(f"backend {plugin.name} shards within one process, so it takes no nnodes")
 
     if config.tp_size == 1 or is_mesh:
         with starting_backend(config, checkpoint, plugin, index) as backend:

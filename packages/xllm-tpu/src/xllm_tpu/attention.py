@@ -6,33 +6,33 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
+from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+from jax.sharding import NamedSharding
 from torch import Tensor
 
 from xllm.backend import AttentionSpec, BatchLayout, Bucket, ceil_div
 from xllm.backend.accelerator import power_above
 from xllm_tpu.bridge import jax_dtype, to_jax, to_torch
-from xllm_tpu.mesh import on_each, sharding
+from xllm_tpu.cache_write import plan_runs, write_rows
+from xllm_tpu.mesh import WHOLE, along, on_each
+from xllm_tpu.page_table import Parts, attend_in_parts, check_context, split_table
 
 _LANES = 128
 _SUBLANES = 8
 _WORD_BYTES = 4
 _KEYS_PER_BLOCK = 512
 _QUERIES_PER_BLOCK = 32
-_QUERY_HEAD_AXIS = 1
-_CACHE_HEAD_AXIS = 2
+_ROWS_BY_HEAD = along(1)
+_CACHE_BY_HEAD = along(2)
 
 
 class Plan(NamedTuple):
     """A step's layout as JAX arrays, padded to the bucket's shape."""
 
-    slots: Any
-    context_lengths: Any
-    page_table: Any
-    query_starts: Any
-    sequences: Any
+    runs: Any
+    parts: Parts
 
 
 class PagedAttention:
@@ -43,6 +43,7 @@ class PagedAttention:
     """
 
     def __init__(self, spec: AttentionSpec, dtype: torch.dtype, mesh: Any) -> None:
+        check_context(spec)
         self._spec = spec
         self._dtype = jax_dtype(dtype)
         self._mesh = mesh
@@ -55,20 +56,12 @@ class PagedAttention:
 
     def allocate(self, pages: int) -> list[Any]:
         shape = (pages, *self._page_shape)
-        device = sharding(self._mesh, _CACHE_HEAD_AXIS) if self._mesh.size > 1 else None
+        device = NamedSharding(self._mesh, _CACHE_BY_HEAD) if self._mesh.size > 1 else None
         return [jnp.zeros(shape, self._dtype, device=device) for _ in range(self._spec.layers)]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
-        table = layout.page_table(*bucket.variant) if bucket else layout.page_table()
-        padding = (0, len(table) - layout.sequences)
-        on_host = Plan(
-            slots=layout.slots,
-            context_lengths=np.pad(layout.context_lengths, padding),
-            page_table=table,
-            query_starts=np.pad(layout.query_starts, padding, "edge"),
-            sequences=np.array([layout.sequences], np.int32),
-        )
-        on_device: Plan = jax.device_put(on_host)
+        parts = split_table(layout, *bucket.variant) if bucket else split_table(layout)
+        on_device: Plan = jax.device_put(Plan(plan_runs(layout, self._spec.page_size), parts))
         return on_device
 
     def attend(
@@ -96,14 +89,12 @@ def _pad_heads(x: Any, spec: AttentionSpec, cache: Any, group: int) -> Any:
     return jnp.pad(x, [(0, full - size) for full, size in zip(padded_shape, x.shape, strict=True)])
 
 
-def _store(spec: AttentionSpec, mesh: Any, k: Any, v: Any, cache: Any, slots: Any) -> Any:
+def _store(spec: AttentionSpec, mesh: Any, k: Any, v: Any, cache: Any, runs: Any) -> Any:
     keys = _pad_heads(k, spec, cache, group=1)
     values = _pad_heads(v, spec, cache, group=1)
     interleaved = jnp.concatenate([keys, values], axis=2).reshape(len(k), *cache.shape[2:])
-    cache = cache.at[slots // spec.page_size, slots % spec.page_size].set(interleaved)
-    if mesh.size > 1:
-        cache = jax.lax.with_sharding_constraint(cache, sharding(mesh, _CACHE_HEAD_AXIS))
-    return cache
+    kernel = on_each(write_rows, mesh, (WHOLE, _ROWS_BY_HEAD, _CACHE_BY_HEAD), _CACHE_BY_HEAD)
+    return kernel(runs, interleaved, cache)
 
 
 @partial(jax.jit, static_argnames=("spec", "window", "mesh"), donate_argnames="cache")
@@ -117,7 +108,7 @@ def _store_and_attend(
     cache: Any,
     plan: Plan,
 ) -> tuple[Any, Any]:
-    cache = _store(spec, mesh, k, v, cache, plan.slots)
+    cache = _store(spec, mesh, k, v, cache, plan.runs)
 
     rows = len(q)
     padded_head_size = cache.shape[3]
@@ -126,21 +117,17 @@ def _store_and_attend(
     padded_group = group + group % 2 if q.dtype == jnp.float32 else group
     queries = _pad_heads(q, spec, cache, padded_group).reshape(rows, -1, padded_head_size)
 
+    table_width = plan.parts.page_table.shape[-1]
     kernel = partial(
         ragged_paged_attention,
         sm_scale=spec.scale,
         sliding_window=window,
         soft_cap=spec.soft_cap,
-        num_kv_pages_per_block=min(_KEYS_PER_BLOCK // spec.page_size, plan.page_table.shape[1]),
+        num_kv_pages_per_block=min(_KEYS_PER_BLOCK // spec.page_size, table_width),
         num_queries_per_block=min(_QUERIES_PER_BLOCK, rows),
+        vmem_limit_bytes=pltpu.get_tpu_info().vmem_capacity_bytes,
     )
-    input_axes = (_QUERY_HEAD_AXIS, _CACHE_HEAD_AXIS, None, None, None, None)
-    sharded_kernel = on_each(kernel, mesh, input_axes, output_axis=_QUERY_HEAD_AXIS)
-    out = sharded_kernel(
-        queries, cache, plan.context_lengths, plan.page_table, plan.query_starts, plan.sequences
-    )
-
-    out = out.reshape(rows, -1, padded_group, padded_head_size)
-    out = out[:, : spec.kv_heads, :group, : spec.head_size].reshape(rows, -1)
-    is_token = jnp.arange(rows)[:, None] < plan.query_starts[-1]  # the kernel skips padding rows
-    return jnp.where(is_token, out, 0), cache
+    inputs = (_ROWS_BY_HEAD, _CACHE_BY_HEAD, WHOLE)
+    attend = on_each(partial(attend_in_parts, kernel), mesh, inputs, _ROWS_BY_HEAD)
+    out = attend(queries, cache, plan.parts).reshape(rows, -1, padded_group, padded_head_size)
+    return out[:, : spec.kv_heads, :group, : spec.head_size].reshape(rows, -1), cache

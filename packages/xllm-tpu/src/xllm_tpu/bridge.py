@@ -8,6 +8,7 @@ import jax
 import torch
 import torchax
 from torch import Tensor
+from torchax.view import View
 
 from xllm.backend import Stream
 
@@ -41,7 +42,11 @@ class JaxStream(Stream):
             yield
 
     def upload(self, buffer: Any, values: Tensor) -> None:
-        buffer.apply_jax_(lambda old: ENV.t2j_copy(values.clone()))
+        array = ENV.t2j_copy(values.clone())
+        if isinstance(buffer, View):  # the leading rows of a buffer that graphs share
+            buffer.update(array)
+        else:
+            buffer.apply_jax_(lambda old: array)
 
     def download(self, values: Tensor) -> Tensor:
         array = to_jax(values)

@@ -75,6 +75,15 @@ class TpuHooks(DenseHooks):
         return MemoryInfo(free=free, total=sum(limits), devices=len(stats))
 
     @hookimpl
+    def xllm_runtime(self) -> Mapping[str, str]:
+        device = self._devices[self._index]
+        return {
+            "device": device.device_kind,
+            "jax": jax.__version__,
+            "compiler": device.client.platform_version,
+        }
+
+    @hookimpl
     def xllm_counters(self) -> Mapping[str, int]:
         return _counters
 
@@ -106,11 +115,12 @@ class TpuHooks(DenseHooks):
     @hookimpl
     def xllm_grouped_matmul(
         self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized
-    ) -> GroupedMatmul | None:
-        if isinstance(weight, Quantized):
-            return None
-        transposed = weight.transpose(1, 2).contiguous().to(target.device)
-        return Experts(transposed, spec.activation, self._mesh(target))
+    ) -> GroupedMatmul:
+        if target.expert_groups > spec.experts:
+            raise BackendError(
+                f"ep_size is {target.expert_groups}, but the model has only {spec.experts} experts"
+            )
+        return Experts(target, spec, weight, self._mesh(target))
 
     @hookimpl
     def xllm_sampler(self) -> Sampler:
@@ -123,4 +133,4 @@ class TpuHooks(DenseHooks):
                 f"tp_size is {target.devices}, "
                 f"but there are {len(devices)} devices from {self._index} on"
             )
-        return mesh_of(devices)
+        return mesh_of(devices, target.expert_groups)

@@ -54,6 +54,7 @@ class Backend:
         dtype: str = "auto",
         checkpoint_dtype: str = "",
         devices: int = 1,
+        expert_groups: int = 1,
         *,
         batch_invariant: bool = False,
     ) -> None:
@@ -93,6 +94,7 @@ class Backend:
             dtype=getattr(torch, dtype),
             activation_dtype=getattr(torch, self.capabilities.activation_dtype or dtype),
             devices=devices,
+            expert_groups=expert_groups,
             batch_invariant=self.batch_invariant,
         )
 

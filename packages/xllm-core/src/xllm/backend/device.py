@@ -48,7 +48,7 @@ class Capabilities:
     features: frozenset[str] = frozenset()
     """The optional features that its ops know of. It is never offered a spec that needs another."""
     images: bool = True
-    """Whether vision towers, which are plain torch modules, run on its device."""
+    """Whether vision towers, which are plain torch modules, run on its device, or on the host."""
     proposers: tuple[str, ...] = ()
     """What may propose draft tokens unless the user says otherwise: `lookup`, `quantized`."""
     asynchronous: bool = False
@@ -128,6 +128,8 @@ class Target:
     activation_dtype: torch.dtype
     devices: int = 1
     """For a backend with `mesh`: how many to use, from `index` on."""
+    expert_groups: int = 1
+    """Among so many equal groups of those devices, each layer's experts are shared out."""
     batch_invariant: bool = False
     """Whether "same request, same answer" is promised, by the backend's nature or by the setting.
 

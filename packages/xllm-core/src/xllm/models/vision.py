@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from attrs import evolve
 from PIL.Image import Image
 from torch import Tensor, nn
 
@@ -37,6 +39,9 @@ class Vision(ABC):
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
         self.image_token: int = config.image_token_id
         self.target = build.backend.target
+        if not build.backend.capabilities.images:
+            host = torch.device("cpu")
+            self.target = evolve(self.target, device=host, activation_dtype=torch.float32)
 
     @classmethod
     def spec(cls, config: Any) -> ImageSpec:

@@ -209,6 +209,8 @@ class Loader:
                 f"cannot load the vision part of {checkpoint.name}: {describe(error)}"
             ) from error
 
+        if not self.backend.capabilities.images:  # the tower is on the host
+            return main._replace(vision=vision)
         tower_bytes = weights.loaded * self.backend.target.activation_dtype.itemsize
         return main._replace(vision=vision, bytes=main.bytes + tower_bytes)
 

@@ -14,7 +14,6 @@ from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin
 from xllm.config import EngineConfig
 from xllm.engine.stats import DeviceStats
-from xllm.errors import BackendError
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.model import Model
 from xllm.models.rope import longest_context, usual_context
@@ -49,19 +48,9 @@ def starting_backend(
     config: EngineConfig, checkpoint: Checkpoint, plugin: Plugin, index: int
 ) -> Iterator[Backend]:
     """A backend, which is shut down again if the block fails."""
-    capabilities = plugin.detection.capabilities
-    if checkpoint.kind == "vlm" and not capabilities.images:
-        raise BackendError(
-            f"backend {plugin.name} cannot run images; --backend llm serves this model's text alone"
-        )
-    devices = config.tp_size if capabilities.mesh else 1
+    mesh = (config.tp_size, config.ep_size) if plugin.detection.capabilities.mesh else (1, 1)
     backend = Backend(
-        plugin,
-        index,
-        config.dtype,
-        checkpoint.dtype,
-        devices,
-        batch_invariant=config.batch_invariant,
+        plugin, index, config.dtype, checkpoint.dtype, *mesh, batch_invariant=config.batch_invariant
     )
     try:
         yield backend
