@@ -131,7 +131,7 @@ def test_idle_connections_make_room_and_requests_in_flight_stay(order, tiny, mon
 
 def test_in_a_flood_only_the_first_evictions_are_explained(llm, monkeypatch):
     monkeypatch.setattr(connections, "MAX_SPARE_CONNECTIONS", 0)
-    monkeypatch.setattr(connections, "MAX_EXPLAINED_EVICTIONS", 0)
+    monkeypatch.setattr(connections, "FLOOD_EVICTIONS", 0)
     with (
         in_thread(llm, max_concurrent_requests=1) as client,
         capture_logs() as logs,
@@ -143,6 +143,13 @@ def test_in_a_flood_only_the_first_evictions_are_explained(llm, monkeypatch):
         assert read_until_closed(evicted) == b""
         [summary] = until(lambda: [line for line in logs if line["event"] == "connections dropped"])
     assert summary["limit"] == 1
+
+
+def test_in_a_flood_a_large_head_is_dropped_and_a_usual_one_is_not(client, monkeypatch):
+    monkeypatch.setattr(ConnectionLimit, "is_flooded", True)
+    with connect(client, HEALTH + b"Cookie: " + b"a" * 20_000 + b"\r\n\r\n") as connection:
+        assert read_until_closed(connection) == b""
+    assert client.get("/health", headers={"cookie": "a" * 7000}).status_code == 200
 
 
 def test_a_small_body_in_pieces_is_answered_and_so_is_the_next_request(client):

@@ -33,8 +33,12 @@ MIN_BODY_BYTES_PER_SECOND = 8 * 2**10
 STALL_SECONDS = 60.0
 """A client that takes none of its reply for this long counts as gone."""
 
-MAX_EXPLAINED_EVICTIONS = 100
-"""In a second. Further connections that make room get no reply and no log line of their own."""
+FLOOD_EVICTIONS = 100
+"""More in one second are a flood, in which each connection gets less time, or new ones would wait.
+
+Evictions then have no reply and no log line of their own, and a head has a lower limit.
+"""
+FLOOD_HEAD_BYTES = 8 * 2**10
 
 _SLICE_BYTES = 4096
 """The parser is fed this much at a time, with the limits checked in between."""
@@ -53,18 +57,19 @@ class ConnectionLimit:
         self._evictions = 0
         """Of begun requests, in this second."""
 
-    def count_eviction(self) -> bool:
-        """Returns whether there is time to explain it. In a flood, new connections would wait."""
+    @property
+    def is_flooded(self) -> bool:
+        return self._evictions > FLOOD_EVICTIONS
+
+    def count_eviction(self) -> None:
         if not self._evictions:
             asyncio.get_running_loop().call_later(1, self._end_second)
         self._evictions += 1
-        return self._evictions <= MAX_EXPLAINED_EVICTIONS
 
     def _end_second(self) -> None:
-        unexplained = self._evictions - MAX_EXPLAINED_EVICTIONS
+        if self.is_flooded:
+            log.warning("connections dropped", count=self._evictions, limit=self.maximum)
         self._evictions = 0
-        if unexplained > 0:
-            log.warning("connections dropped", count=unexplained, limit=self.maximum)
 
 
 class LimitedProtocol(HttpToolsProtocol):
@@ -192,6 +197,8 @@ class LimitedProtocol(HttpToolsProtocol):
     def _check_sizes(self) -> None:
         if self._head_bytes > MAX_HEAD_BYTES:
             self._refuse(431, f"the headers are larger than the limit of {MAX_HEAD_BYTES} bytes")
+        elif self._head_bytes > FLOOD_HEAD_BYTES and self._limit.is_flooded:
+            self._evict(is_new=False)
         elif len(self._unanswered) > MAX_PIPELINED_REQUESTS:
             self._refuse(429, f"more than {MAX_PIPELINED_REQUESTS} requests are pipelined")
         elif self._discarded_bytes > MAX_DISCARDED_BYTES:
@@ -232,8 +239,11 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def _evict(self, *, is_new: bool) -> None:
         """An idle connection is closed without a word, as it would be at its deadline."""
-        if (is_new or self._awaited_part) and self._limit.count_eviction():
-            self._refuse(429, f"the server is at its limit of {self._limit.maximum} connections")
+        limit = self._limit
+        if is_new or self._awaited_part:
+            limit.count_eviction()
+            if not limit.is_flooded:
+                self._refuse(429, f"the server is at its limit of {limit.maximum} connections")
         self._stop_waiting()
         self.transport.abort()
 
