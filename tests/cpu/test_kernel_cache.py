@@ -15,9 +15,9 @@ import pytest
 from numba.core import event
 
 from xllm import LLM
+from xllm.backend import DiskCache
 from xllm_cpu.jit import compiler
 from xllm_cpu.jit.atomics import write
-from xllm_cpu.jit.disk_cache import DiskCache
 
 
 def store_seven(address):
@@ -35,7 +35,7 @@ def start(folder, monkeypatch):
     """`start()` loads and runs a tiny kernel as a new process would, and says how it got it."""
 
     def load_and_run(version="1"):
-        monkeypatch.setattr(compiler, "_disk_cache", DiskCache(version))
+        monkeypatch.setattr(compiler, "_disk_cache", DiskCache("cpu", version))
         with event.install_recorder("numba:run_pass") as passes:
             address = compiler.native.__wrapped__(store_seven, numba.int64)
 
@@ -116,19 +116,19 @@ def test_without_a_home_nothing_is_written_to_the_working_directory(start, folde
 
 @pytest.mark.parametrize(("version", "key"), [("2", "norm"), ("1", "rope")])
 def test_a_file_of_another_version_or_kernel_is_never_misread(folder, version, key):
-    DiskCache(version).write(key, b"other code")
+    DiskCache("cpu", version).write(key, b"other code")
     [other] = files_in(folder)
-    DiskCache("1").write("norm", b"code")
+    DiskCache("cpu", "1").write("norm", b"code")
     [own] = set(files_in(folder)) - {other}
     other.replace(own)
 
-    assert DiskCache("1").read("norm") is None
+    assert DiskCache("cpu", "1").read("norm") is None
 
 
 def test_other_users_can_read_what_the_umask_allows(folder):
     previous = os.umask(0o022)
     try:
-        DiskCache("1").write("norm", b"code")
+        DiskCache("cpu", "1").write("norm", b"code")
     finally:
         os.umask(previous)
 
@@ -140,7 +140,7 @@ def test_concurrent_starts_always_read_a_whole_entry(folder):
     payloads = [bytes([number]) * 100_000 for number in range(40)]
 
     def write_and_read(payload):
-        cache = DiskCache("1")
+        cache = DiskCache("cpu", "1")
         cache.write("norm", payload)
         return cache.read("norm")
 

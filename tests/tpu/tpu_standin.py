@@ -7,6 +7,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from attrs import evolve
 from jax._src.pallas.mosaic import tpu_info
 from jax.experimental.pallas.ops.tpu.megablox import gmm
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
@@ -74,7 +75,8 @@ experts.gmm = partial(gmm, interpret=True)
 
 @hookimpl
 def xllm_detect():
-    return Detection(priority=-5, devices=("JAX on the CPU",), capabilities=CAPABILITIES)
+    capabilities = evolve(CAPABILITIES, warm_up=False)  # it would compile for minutes
+    return Detection(priority=-5, devices=("JAX on the CPU",), capabilities=capabilities)
 
 
 @hookimpl

@@ -7,7 +7,12 @@ from PIL import Image
 
 from support.vision import write_vision_checkpoint
 from xllm import LLM, SamplingParams
+from xllm.backend import MemoryInfo
+from xllm.backend.active import Backend
+from xllm.backend.discovery import discover, select
+from xllm.config import EngineConfig, dtype_name
 from xllm.errors import ConfigError, GenerationError
+from xllm.worker.memory import count_pages, pages_after_profile, with_memory_defaults
 
 # Replays by running the step again, and notes what it is given.
 GRAPHS = """
@@ -152,6 +157,24 @@ def test_waits_are_timed_and_a_device_error_ends_the_engine(order, tiny):
         assert llm.stats().device.stream_errors == 1
 
 
+def test_past_the_backends_count_new_buckets_run_eagerly(install, tiny, llm):
+    install("acme", GRAPHS_FOR_ANY_STEP + "Graphs.max_graphs = 2")
+    with LLM(tiny, device="acme", enable_prefix_cache=False) as acme:
+        for length in (5, 6, 5):
+            assert texts(acme, length) == texts(llm, length)
+
+        assert acme.stats().device.graph_captures == 2
+        assert eager_steps(acme) == {"over_budget": 1}
+
+
+def test_past_their_memory_no_more_graphs_are_captured(install, tiny):
+    install("acme", GRAPHS_FOR_ANY_STEP + "Graphs.held_bytes = 1000")
+    with LLM(tiny, device="acme", max_graph_memory=1000) as acme:
+        texts(acme, 5)
+        assert acme.stats().device.graph_captures == 1
+        assert eager_steps(acme) == {"over_budget": 1}
+
+
 def with_free_memory(size):
     return f"@hookimpl\ndef xllm_memory_info(): return MemoryInfo({size}, None)"
 
@@ -174,3 +197,70 @@ def test_a_model_that_leaves_no_memory_for_a_cache_is_refused(install, tiny):
     install("acme", with_free_memory(300_000))
     with pytest.raises(ConfigError, match="too little memory"):
         LLM(tiny, device="acme")
+
+
+# It has 8 MB free, and 3 MB at the peak of a step.
+PROFILED = """
+rows = []
+
+@hookimpl
+def xllm_memory_info():
+    return MemoryInfo(8_000_000, 8_000_000)
+
+@hookimpl
+def xllm_free_at_peak(work):
+    rows.clear()
+    work()
+    return 3_000_000
+
+@hookimpl
+def xllm_rope(target, spec, table):
+    rope = spec.reference(target, table)
+    return lambda q, k, positions: rows.append(len(q)) or rope(q, k, positions)
+"""
+PAGE_BYTES = 2 * 2 * 16 * 2 * 20 * 4
+
+
+def test_the_cache_takes_what_the_largest_step_and_the_reserve_leave(install, tiny, llm):
+    install("acme", PROFILED)
+    with LLM(tiny, device="acme", memory_reserve=1_000_000, max_tokens_per_batch=1500) as acme:
+        assert sys.modules["plugin_acme"].rows[0] == 1500
+        assert acme.stats().total_pages == 2_000_000 // PAGE_BYTES
+        assert texts(acme, 20) == texts(llm, 20)
+
+
+def test_a_share_of_memory_bounds_a_profiled_cache_too(install, tiny):
+    install("acme", PROFILED)
+    settings = {"memory_reserve": 0, "max_memory_utilization": 0.25, "max_tokens_per_batch": 64}
+    with LLM(tiny, device="acme", **settings) as acme:
+        weight_bytes = 4 * (acme.model_size.body + 2 * acme.model_size.head)
+        assert acme.stats().total_pages == (2_000_000 - weight_bytes) // PAGE_BYTES - 1
+
+
+def test_a_step_that_leaves_only_the_reserve_is_refused(install, tiny):
+    install("acme", PROFILED)
+    with pytest.raises(ConfigError, match=r"the weights and a step leave 2\.9 MiB"):
+        LLM(tiny, device="acme", memory_reserve=3_000_000, max_tokens_per_batch=64)
+
+
+def test_a_70b_model_in_fp8_fits_an_h100_by_default():
+    memory = MemoryInfo(free=80_500 * 2**20, total=81_000 * 2**20)
+    weight_bytes = 68_452 * 10**6 + 2 * 2 * 128_256 * 8192  # codes, and two tables in bfloat16
+    page_bytes = 80 * 2 * 16 * 8 * 128 * 2
+    free_at_peak = memory.free - weight_bytes - 3 * 2**30
+    config = EngineConfig(model="", block_size=16, max_model_len=131_072)
+
+    config = with_memory_defaults(config, memory, profiles=True, has_vision=False)
+
+    assert count_pages(config, memory, 1, page_bytes, weight_bytes) > 1024
+    assert pages_after_profile(config, free_at_peak, 1, page_bytes, with_graphs=True) > 1024
+
+
+@pytest.mark.parametrize(
+    ("on_host", "stored", "expected"),
+    [(False, "float32", "bfloat16"), (False, "float16", "float16"), (True, "float32", "float32")],
+)
+def test_only_the_host_keeps_a_float32_checkpoint_wide(install, on_host, stored, expected):
+    install("acme", capabilities=f"on_host={on_host}, dtypes=('bfloat16', 'float16', 'float32')")
+    backend = Backend(*select(discover(), "acme"), checkpoint_dtype=stored)
+    assert dtype_name(backend.target.dtype) == expected

@@ -162,10 +162,17 @@ class EngineConfig:
     max_model_len: int | None = setting(
         None, integer(1), "context length, prompt and output together (default: the model's)"
     )
-    max_memory_utilization: float = setting(
-        0.8,
+    max_memory_utilization: float | None = setting(
+        None,
         number(0, 1, above=True),
-        "share of the device's free memory for weights and the KV cache",
+        "share of the device's free memory for weights and the KV cache (default: all that a "
+        "profiling step leaves, or 0.8 where there is none, as on the CPU)",
+    )
+    memory_reserve: int | None = setting(
+        None,
+        integer(0),
+        "bytes of device memory that the KV cache leaves free (default: after a profiling step "
+        "512 MiB, or 2 GiB for a vision model)",
     )
     max_cache_size: int = setting(0, integer(0), "bytes of KV cache; 0 sizes it from free memory")
     block_size: int | None = setting(
@@ -201,6 +208,12 @@ class EngineConfig:
     enable_graph: bool = setting(True, FLAG, "capture steps as graphs and replay them")
     max_tokens_for_graph_mode: int = setting(
         2048, integer(0), "steps with more tokens run eagerly; 0 is no limit"
+    )
+    max_graph_memory: int | None = setting(
+        None,
+        integer(1),
+        "bytes of an accelerator's memory for graphs, beyond which new buckets run eagerly "
+        "(default: 1/32 of it, at most 2 GiB)",
     )
 
     # Speculative decoding

@@ -174,11 +174,8 @@ def _page_pool(worker: Worker) -> PagePool:
     if not worker.backend.capabilities.on_host:
         return PagePool(models.pages)
 
-    page_bytes = models.main.model.cache.bytes_per_page
-    if models.draft and config.draft_model:
-        page_bytes += models.draft.model.cache.bytes_per_page
     ranks_here = config.tp_size // config.nnodes
-    growth = host_growth(config, worker.backend.memory_info, page_bytes * ranks_here)
+    growth = host_growth(config, worker.backend.memory_info, worker.page_bytes * ranks_here)
     return PagePool(models.pages, growth)
 
 

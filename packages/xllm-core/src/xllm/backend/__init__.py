@@ -10,6 +10,7 @@ from xllm.backend.attention import Attention, AttentionSpec, BatchLayout
 from xllm.backend.candidates import Candidates
 from xllm.backend.collectives import Collectives
 from xllm.backend.device import API_VERSION, Capabilities, Detection, Extension, MemoryInfo, Target
+from xllm.backend.disk_cache import DiskCache
 from xllm.backend.graphs import (
     Bucket,
     CaptureError,
@@ -52,6 +53,7 @@ __all__ = [
     "Code",
     "Collectives",
     "Detection",
+    "DiskCache",
     "Embedding",
     "Extension",
     "GatedActivation",

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, cast
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from xllm.backend import reference
@@ -41,7 +42,12 @@ class Offer(NamedTuple):
     spec: OpSpec[Any]
     weights: dict[str, Any]
     candidates: Candidates
-    """A plain op is one candidate, under the plugin's name."""
+    """A plain op is one candidate, under the plugin's name. Each is made at most once."""
+
+    def kernel(self, name: str) -> Any:
+        """That candidate's op, or `None` if it declines or is not offered."""
+        make = self.candidates.kernels.get(name)
+        return make() if make else None
 
 
 class Backend:
@@ -79,11 +85,12 @@ class Backend:
         dtype = self._storage_dtype(dtype, checkpoint_dtype)
 
         with ExitStack() as started:
-            self._providers: list[Provider] = []
+            self.providers: list[Provider] = []
+            """In the order in which they are asked."""
             for each in (plugin, *reversed(plugin.extensions)):
                 provider = Provider(each, index, invariant_mode=batch_invariant and each is plugin)
                 started.callback(provider.ask, "shutdown")
-                self._providers.insert(0, provider)
+                self.providers.insert(0, provider)
             self._started = started.pop_all()
         self._fallback = Provider(Plugin("reference", reference.xllm_detect(), reference), index)
 
@@ -105,7 +112,7 @@ class Backend:
     @property
     def served(self) -> list[str]:
         """The hooks that the plugin and its extensions implement."""
-        hooks = {hook for provider in self._providers for hook in provider.hooks}
+        hooks = {hook for provider in self.providers for hook in provider.hooks}
         return sorted(hooks - _LIFE_CYCLE_HOOKS)
 
     @cached_property
@@ -120,7 +127,7 @@ class Backend:
 
     def counters(self) -> dict[str, int]:
         counters: dict[str, int] = {}
-        for provider in reversed(self._providers):
+        for provider in reversed(self.providers):
             counters.update(provider.ask("counters") or {})
         return counters
 
@@ -132,29 +139,34 @@ class Backend:
 
     def make(self, spec: OpSpec[Op], **weights: Any) -> Op:
         """Any op: from the first plugin that does not decline, inside the extensions' wrappers."""
+        provider, op = self._serve(spec, weights)
+        if provider is self._fallback:
+            self._note_decline(spec)
+        self._note_invariance(spec, provider)
+        self._note_capture(spec, op, provider)
         with self.stream.scope():
-            provider, op = self._serve(spec, weights)
-            if provider is self._fallback:
-                self._note_decline(spec)
-            self._note_invariance(spec, provider)
-            self._note_capture(spec, op, provider)
             return cast(Op, self._wrapped(spec, op))
 
     def offer(self, provider: Provider, spec: OpSpec[Any], weights: dict[str, Any]) -> Offer | None:
         """What one plugin has for an op, or `None` if it declines."""
         if not _features(spec, weights) <= provider.features:
             return None
-        answer = provider.make(spec, weights, target=self.target, stream=self.stream)
+        with self.stream.scope():
+            answer = provider.make(spec, weights, target=self.target, stream=self.stream)
         if answer is None:
             return None
-        if isinstance(answer, Candidates):
-            return Offer(provider, spec, weights, answer)
-        return Offer(provider, spec, weights, Candidates({provider.name: lambda: answer}))
+        if not isinstance(answer, Candidates):
+            return Offer(provider, spec, weights, Candidates({provider.name: lambda: answer}))
+
+        kernels = {
+            name: cache(partial(self._in_scope, make)) for name, make in answer.kernels.items()
+        }
+        return Offer(provider, spec, weights, evolve(answer, kernels=kernels))
 
     def supports(self, spec: OpSpec[Any], **weights: Any) -> bool:
         """Whether a plugin lists the features that this op needs. It may still decline."""
         needed = _features(spec, weights)
-        return any(needed <= provider.features for provider in self._providers)
+        return any(needed <= provider.features for provider in self.providers)
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return self.make(spec)
@@ -205,19 +217,23 @@ class Backend:
         return self.make(CollectivesSpec(), group=group)
 
     def _first_answer(self, hook: str, **arguments: Any) -> object:
-        for provider in (*self._providers, self._fallback):
+        for provider in (*self.providers, self._fallback):
             answer = provider.ask(hook, target=self.target, **arguments)
             if answer is not None:
                 return answer
         return None
 
     def _serve(self, spec: OpSpec[Any], weights: dict[str, Any]) -> tuple[Provider, Any]:
-        for provider in self._providers:
+        for provider in self.providers:
             offer = self.offer(provider, spec, weights)
             op = self.choose(offer) if offer else None
             if op is not None:
                 return provider, op
-        return self._fallback, spec.reference(self.target, **weights)
+        return self._fallback, self._in_scope(partial(spec.reference, self.target, **weights))
+
+    def _in_scope(self, make: Callable[[], Any]) -> Any:
+        with self.stream.scope():
+            return make()
 
     def _wrapped(self, spec: OpSpec[Any], op: Any) -> Any:
         """The extension with the highest priority gets the outermost wrapper."""
@@ -235,7 +251,7 @@ class Backend:
 
     @cached_property
     def _wrappers(self) -> list[Provider]:
-        return [provider for provider in self._providers if "wrap_op" in provider.hooks]
+        return [provider for provider in self.providers if "wrap_op" in provider.hooks]
 
     def _note_decline(self, spec: OpSpec[Any]) -> None:
         self.declined.add(spec.name)

@@ -29,6 +29,8 @@ class Call:
     """Whether an error counts relative to its own value, however small, not to a typical one."""
     judge: Callable[..., Any] | None = None
     """Gives the right results on the host, where the whole reference would cost too much."""
+    judged: Callable[[Tensor], Tensor] = lambda result: result
+    """Picks the part of a result that `judge` gives, once it is on the host."""
 
 
 class Case(NamedTuple):

@@ -53,6 +53,11 @@ class Capabilities:
     """What may propose draft tokens unless the user says otherwise: `lookup`, `quantized`."""
     asynchronous: bool = False
     """Whether ops return before they finish. The next step is then scheduled while one runs."""
+    warm_up: bool | None = None
+    """Whether graphs are captured and kernels compiled before serving, unless the user chooses.
+
+    `None` is yes, except where `torch_device` is the CPU.
+    """
     static_shapes: bool = False
     """Whether each new shape costs a compilation. Sampled rows are then padded."""
     narrow_products: bool = False

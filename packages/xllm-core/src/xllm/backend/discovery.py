@@ -32,6 +32,8 @@ class Plugin:
     options: Mapping[str, Any] = Factory(dict)
     extensions: tuple["Plugin", ...] = ()
     """Of a chosen backend: those that run with it, the highest priority first."""
+    distribution: Any = None
+    """The `importlib_metadata.Distribution` that names it."""
 
     @property
     def detection(self) -> Detection:
@@ -154,4 +156,4 @@ def _detect(entry: importlib_metadata.EntryPoint) -> Plugin:
             raise BackendError("it has no xllm_detect that returns a Detection or an Extension")
     except (Exception, SystemExit) as error:
         return Plugin(entry.name, Detection(priority=_BROKEN_PRIORITY, reason=describe(error)))
-    return Plugin(entry.name, declared, module)
+    return Plugin(entry.name, declared, module, distribution=entry.dist)

@@ -62,20 +62,26 @@ def check(
     plugin, index = _select(device, plugin_options)
     with closing(CheckContext(plugin, index, dtype, timed)) as context:
         try:
-            CHECKS[name](context)
+            while context.kernel < context.most_kernels:
+                CHECKS[name](context)
+                context.kernel += 1
         except Mismatch as mismatch:
-            return Result(name, "failed", context.error, detail=f"{context.case}: {mismatch}")
+            return Result(name, "failed", context.error, detail=f"{_where(context)}: {mismatch}")
         except Exception as error:
-            return Result(name, "failed", detail=f"{context.case}: {describe(error)}")
+            return Result(name, "failed", detail=f"{_where(context)}: {describe(error)}")
 
     if not context.accepted:
         return Result(name, "fallen back")
-    detail = f"declined: {'; '.join(context.declined)}" if context.declined else ""
+    detail = f"declined: {'; '.join(dict.fromkeys(context.declined))}" if context.declined else ""
     if context.times is None:
         return Result(name, "passed", context.error, detail=detail)
     own, reference = context.times
     speedup = reference.median / own.median
     return Result(name, "passed", context.error, speedup, detail, own, reference)
+
+
+def _where(context: CheckContext) -> str:
+    return f"{context.case}, on {context.kernel_name}" if context.kernel_name else context.case
 
 
 def _select(device: str, options: PluginOptions | None) -> tuple[Plugin, int]:

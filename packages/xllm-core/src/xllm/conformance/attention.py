@@ -1,29 +1,23 @@
 """The check of attention: steps that mix prompts and decoding, on scattered pages."""
 
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
 from attrs import evolve
 from torch import Tensor
 
-from xllm.backend import AttentionSpec, BatchLayout, ceil_div
+from xllm.backend import AttentionSpec, BatchLayout
 from xllm.backend.active import Backend
 from xllm.conformance.context import CheckContext, require
 from xllm.engine.cache.groups import window_pages
-from xllm.engine.cache.tables import batch_layout
+from xllm.worker.selfcheck.attention import (
+    INT8_CACHE_TOLERANCE,
+    Steps,
+    random_inputs,
+    sink_arguments,
+    step_layouts,
+)
 
 _LONG = 300  # past the blocks in which kernels usually take keys
-_INT8_TOLERANCE = 0.08  # a backend need not round as the reference does
-
-
-class _Steps(NamedTuple):
-    """For each step, the new tokens of each sequence."""
-
-    counts: list[tuple[int, ...]]
-    shared: int = 0
-    """The leading tokens that only the first sequence computes, and whose pages all have."""
 
 
 def check_attention(context: CheckContext) -> None:
@@ -57,24 +51,24 @@ def check_attention(context: CheckContext) -> None:
     sliding = evolve(base, heads=2, kv_heads=1, windows=(100,))
     _check_groups(context, "freed pages", [sliding], _forked_steps())
     groups = [evolve(sliding, windows=(w,), shares_caches=True) for w in (None, 5)]
-    _check_groups(context, "cache groups", groups, _Steps([(20, 3), (1, 1)]))
+    _check_groups(context, "cache groups", groups, Steps([(20, 3), (1, 1)]))
     _race(context, evolve(base, heads=16, kv_heads=4))
 
 
-def _mixed_steps(page_size: int) -> _Steps:
+def _mixed_steps(page_size: int) -> Steps:
     """Four sequences, which stop before, at and after the end of a page."""
-    return _Steps(
+    return Steps(
         [(page_size - 1, 1, 0, _LONG), (1, page_size + 1, 3, 1), (1, 0, 1, 18), (1, 1, 1, 1)]
     )
 
 
-def _forked_steps() -> _Steps:
+def _forked_steps() -> Steps:
     """Two sequences with a common prefix, of which the first has freed what the second reads."""
-    return _Steps([(_LONG + 20, 0), (1, 1), (1, 2)], shared=256)
+    return Steps([(_LONG + 20, 0), (1, 1), (1, 2)], shared=256)
 
 
 def _check_groups(
-    context: CheckContext, case: str, specs: list[AttentionSpec], steps: _Steps
+    context: CheckContext, case: str, specs: list[AttentionSpec], steps: Steps
 ) -> None:
     """Run the steps on groups that share the first one's caches. The judge frees no page."""
     made = [pair for spec in specs if (pair := context.make(case, spec))]
@@ -87,12 +81,13 @@ def _check_groups(
     too_small = f"bytes_per_page is {ops[0].bytes_per_page}, but a page holds {least}"
     require(ops[0].bytes_per_page >= least, too_small)
 
-    pages, layouts = _layouts(steps, spec.page_size)
+    pages, layouts = step_layouts(steps, spec.page_size)
     judge_caches = [judge.allocate(pages) for judge in judges]
     with context.stream.scope():
         caches = ops[0].allocate(pages * len(specs))
-        sinks, judge_sinks = _random_sinks(context, spec)
-    tolerance = _INT8_TOLERANCE if spec.cache_dtype else None
+        judge_sinks = sink_arguments(spec)
+        sinks = [context.stream.to_device(each, context.target.device) for each in judge_sinks]
+    tolerance = INT8_CACHE_TOLERANCE if spec.cache_dtype else None
 
     for layout in layouts:
         with context.stream.scope():
@@ -103,7 +98,7 @@ def _check_groups(
         for op, plan, judge, judge_cache in zip(ops, plans, judges, judge_caches, strict=True):
             judge_plan = judge.plan(layout, None)
             for layer in range(spec.layers):
-                q, k, v = _random_inputs(context, spec, layout.tokens)
+                q, k, v = random_inputs(context.data, spec, layout.tokens)
                 judged = judge_cache[layer], judge_plan, *judge_sinks
                 expected, _ = judge.attend(layer, q, k, v, *judged)
                 with context.stream.scope():
@@ -111,43 +106,6 @@ def _check_groups(
                     out, caches[layer] = op.attend(layer, q, k, v, caches[layer], plan, *sinks)
                     [got] = context.stream.fetch(out)
                 context.compare(got, expected, tolerance=tolerance, floor=0.5)
-
-
-def _random_inputs(context: CheckContext, spec: AttentionSpec, rows: int) -> list[Tensor]:
-    """Queries, keys and values."""
-    head_counts = spec.heads, spec.kv_heads, spec.kv_heads
-    return [context.data.random(rows, heads * spec.head_size) for heads in head_counts]
-
-
-def _random_sinks(context: CheckContext, spec: AttentionSpec) -> tuple[list[Tensor], list[Tensor]]:
-    """The last argument of `attend`, if there is one: for the backend, and for the judge."""
-    if not spec.sinks:
-        return [], []
-    sinks = torch.linspace(-2, 6, spec.heads)
-    return [context.stream.to_device(sinks, context.target.device)], [sinks]
-
-
-def _layouts(steps: _Steps, page_size: int) -> tuple[int, list[BatchLayout]]:
-    """How many pages the steps need, and their layouts."""
-    lengths = np.cumsum(steps.counts, axis=0)
-    lengths[:, 1:] += steps.shared
-    sequences = lengths.shape[1]
-    width = ceil_div(int(lengths.max()), page_size)
-    shuffled = np.random.default_rng(0).permutation(sequences * width) + 1
-    tables = shuffled.astype(np.int32).reshape(sequences, width)
-    shared_pages = steps.shared // page_size
-    tables[1:, :shared_pages] = tables[0, :shared_pages]
-
-    layouts = []
-    for counts, ends in zip(steps.counts, lengths.tolist(), strict=True):
-        active = [i for i, count in enumerate(counts) if count]
-        pages = [tables[i, : ceil_div(ends[i], page_size)] for i in active]
-        query_starts = [0, *accumulate(counts[i] for i in active)]
-        page_starts = [0, *accumulate(map(len, pages))]
-        contexts = [ends[i] for i in active]
-        layout = batch_layout(query_starts, contexts, page_starts, np.concatenate(pages), page_size)
-        layouts.append(layout)
-    return tables.size + 1, layouts
 
 
 def _group_layout(layout: BatchLayout, spec: AttentionSpec, first_page: int) -> BatchLayout:
@@ -162,12 +120,12 @@ def _group_layout(layout: BatchLayout, spec: AttentionSpec, first_page: int) -> 
 
 def _race(context: CheckContext, spec: AttentionSpec) -> None:
     """Eight sequences decode at a context of 512."""
-    steps = _Steps([(511,) * 8, (1,) * 8])
-    pages, (prefill, decode) = _layouts(steps, spec.page_size)
+    steps = Steps([(511,) * 8, (1,) * 8])
+    pages, (prefill, decode) = step_layouts(steps, spec.page_size)
 
     def prefilled(backend: Backend) -> Any:
         op = backend.attention(spec)
-        q, k, v = map(context.to_device, _random_inputs(context, spec, prefill.tokens))
+        q, k, v = map(context.to_device, random_inputs(context.data, spec, prefill.tokens))
         _, cache = op.attend(0, q, k, v, op.allocate(pages)[0], op.plan(prefill, None))
         plan = op.plan(decode, None)
 
@@ -178,4 +136,4 @@ def _race(context: CheckContext, spec: AttentionSpec) -> None:
 
         return attend
 
-    context.race(prefilled, *_random_inputs(context, spec, decode.tokens))
+    context.race(prefilled, *random_inputs(context.data, spec, decode.tokens))

@@ -32,7 +32,10 @@ _CONFIG = {
 _SETTINGS: dict[str, Any] = {
     "load_format": "dummy",
     "max_seqs_per_batch": 8,
+    "max_cache_size": 2**24,
     "enable_prefix_cache": False,
+    "enable_self_check": False,  # it would replace what is wrong
+    "enable_warm_up": False,
 }
 _PARAMS = [
     SamplingParams(max_tokens=count, temperature=1, seed=count, logprobs=0, ignore_eos=True)

@@ -45,7 +45,7 @@ def _check_cases(context: CheckContext, cases: Iterable[Case]) -> None:
 
 
 def _check_call(context: CheckContext, case: Case, call: Call, op: Any, judge: Any) -> None:
-    tolerance = context.tolerance
+    tolerance = max(context.tolerance, getattr(op, "tolerance", 0.0))
     narrow_weight = _is_quantized(case) or context.target.dtype.itemsize == 2
     if case.multiplies and narrow_weight and context.backend.capabilities.narrow_products:
         tolerance = max(tolerance, _NARROW_TOLERANCE)

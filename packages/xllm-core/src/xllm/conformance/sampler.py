@@ -1,82 +1,18 @@
 """The check of the sampler, which must draw the very tokens that the reference draws."""
 
-import math
-
-import torch
-from attrs import evolve
-from torch import Tensor
-
-from xllm.backend import Sampled, ceil_div
-from xllm.backend.cases import CaseData
 from xllm.backend.sampling import SamplerSpec
-from xllm.conformance.context import CheckContext, require
-from xllm.engine.sampling import Edits, SampleRow, sample_batch
-
-_LOGPROB_TOLERANCE = 1e-4
-_KEY_STEP = 0x9E37_79B9_7F4A_7C15  # any odd number with mixed bits
+from xllm.conformance.context import CheckContext
+from xllm.engine.sampling import SampleRow, sample_batch
+from xllm.worker.selfcheck.sampler import compare_samples, sample_rows
 
 
 def check_sampler(context: CheckContext) -> None:
     for vocab_size in (7, 333, 5003):
         made = context.make(f"a vocabulary of {vocab_size}", SamplerSpec(vocab_size=vocab_size))
-        if not made:
-            continue
-        op, judge = made
-        rows = _rows(context.data, vocab_size)
-        batch = sample_batch(rows)
-        logits = context.data.random(len(rows), vocab_size, scale=2)
-        logits[0, [2, 5]] = 20  # a tie, under greedy
-        logits[-1] = torch.nan
-
-        expected = judge(logits, batch)
-        got = Sampled(*context.run(op, logits, batch))
-        for i, row in enumerate(rows):
-            drawn = f"row {i} drew {got.tokens[i]}, not {expected.tokens[i]}: {row}"
-            require(got.tokens[i] == expected.tokens[i], drawn)
-            _check_logprobs(context, i, row.logprobs, logits[i], got, expected)
+        if made:
+            op, _ = made
+            compare_samples(context, op, sample_rows(context.data, vocab_size, 3), vocab_size)
 
     rows = [SampleRow(-1, -1, temperature=0.8, top_k=40, top_p=0.9, key=key) for key in range(16)]
     logits = context.data.random(len(rows), 65536, scale=2)
     context.race(lambda backend: backend.sampler(65536), logits, sample_batch(rows))
-
-
-def _check_logprobs(
-    context: CheckContext, row: int, count: int, logits: Tensor, got: Sampled, expected: Sampled
-) -> None:
-    def compare(own: Tensor, right: Tensor) -> None:
-        context.compare(own, right, tolerance=_LOGPROB_TOLERANCE, floor=1)
-
-    if count >= 0:
-        compare(got.logprobs[row], expected.logprobs[row])
-    if count > 0:
-        likeliest = expected.top_logprobs[row, :count]
-        tokens = got.top_tokens[row, :count].long()
-        compare(got.top_logprobs[row, :count], likeliest)
-        compare(logits.log_softmax(-1)[tokens], likeliest)
-        require(len(set(tokens.tolist())) == count, f"row {row} lists a token twice")
-
-
-def _rows(data: CaseData, vocab_size: int) -> list[SampleRow]:
-    """Each kind of row with three keys, then one with every token masked, and a plain one."""
-    edits = Edits()
-    for token in range(0, vocab_size, 2):
-        edits.set(token, 1.5, [0.0, 3.0, -math.inf][token % 3])
-    words = ceil_div(vocab_size, 32)
-    mask = (data.integers(2**31 - 1, words) * 2 + 1).numpy().tobytes()
-
-    kinds = [
-        SampleRow(forced=-1, logprobs=3),
-        SampleRow(forced=vocab_size - 1, logprobs=5),
-        SampleRow(forced=-1, logprobs=0, edits=edits, mask=mask),
-        SampleRow(forced=-1, logprobs=-1, temperature=1.0),
-        SampleRow(forced=-1, logprobs=1, temperature=50.0, top_k=1),
-        SampleRow(forced=-1, logprobs=-1, temperature=5.0, top_k=3),
-        SampleRow(forced=-1, logprobs=-1, temperature=5.0, top_k=700),
-        SampleRow(forced=-1, logprobs=-1, temperature=2.0, top_p=0.3),
-        SampleRow(forced=-1, logprobs=-1, temperature=3.0, top_k=20, top_p=0.5),
-        SampleRow(forced=-1, logprobs=-1, temperature=3.0, min_p=0.4),
-        SampleRow(forced=-1, logprobs=2, temperature=1.5, top_k=5, edits=edits, mask=mask),
-    ]
-    keyed = [evolve(row, key=(i * _KEY_STEP) % 2**64) for i, row in enumerate(kinds * 3)]
-    plain = SampleRow(forced=-1, logprobs=-1, temperature=1.0)
-    return [*keyed, evolve(plain, mask=bytes(4 * words)), plain]

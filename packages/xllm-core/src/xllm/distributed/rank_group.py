@@ -135,7 +135,14 @@ class RankGroup:
 
         collectives = backend.collectives(group)
         shard = Shard(rendezvous.rank, config.tp_size, config.ep_size)
-        ranks = Ranks(shard, collectives, on_this_machine, rendezvous.gather, rendezvous.agree)
+        ranks = Ranks(
+            shard,
+            collectives,
+            on_this_machine,
+            rendezvous.gather,
+            rendezvous.agree,
+            rendezvous.settle,
+        )
         stream = CheckedStream(backend.stream, DeviceStats())
         vote = CaptureVote(rendezvous, stream, config.rank_timeout)
         return load_worker(config, checkpoint, backend, ranks, vote)

@@ -72,6 +72,10 @@ class Rendezvous:
                 shown = "; ".join(differences[:_DIFFERENCES_SHOWN])
                 raise ConfigError(f"the ranks differ: {shown}")
 
+    def settle(self, subject: str, own: Any) -> Any:
+        """The value of the first rank to give one for this subject. Other ranks need not ask."""
+        return json.loads(self.store.compare_set(f"settled/{subject}", "", json.dumps(own)))
+
     def report(self, failure: str) -> None:
         """Tell the others why this rank gives up, if the store can be reached at once."""
 

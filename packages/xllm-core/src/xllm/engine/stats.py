@@ -13,6 +13,7 @@ EAGER_REASONS = (
     "images",
     "too_many_tokens",
     "no_bucket",
+    "over_budget",
     "capture_failed",
 )
 
@@ -31,6 +32,13 @@ class DeviceStats:
     draft_tokens: Counter[str] = Factory(Counter)
     """By proposer."""
     accepted_tokens: Counter[str] = Factory(Counter)
+
+    def forget_steps(self) -> None:
+        """So that those of start-up do not count as serving."""
+        self.graph_replays = 0
+        self.eager_steps = Counter(dict.fromkeys(EAGER_REASONS, 0))
+        self.stream_waits = 0
+        self.stream_wait_seconds = 0.0
 
 
 @frozen(kw_only=True)

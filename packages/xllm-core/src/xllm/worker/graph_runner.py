@@ -1,7 +1,7 @@
 """The forward pass of a step: as a graph where that is possible, and otherwise eagerly."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from xllm.backend import (
     Graphs,
     StepFunction,
     StepInputs,
+    StepLimits,
     power_above,
 )
 from xllm.backend.graphs import GroupPlans
@@ -24,6 +25,7 @@ from xllm.engine.commands import Step
 from xllm.engine.stats import DeviceStats
 from xllm.errors import describe
 from xllm.models.model import Model
+from xllm.worker.graph_budget import GraphBudget
 from xllm.worker.stream import CheckedStream
 
 CaptureVerdict = Callable[[str | None], str | None]
@@ -65,7 +67,8 @@ class GraphRunner:
     stream: CheckedStream
     device: torch.device
     config: EngineConfig
-    page_size: int
+    limits: StepLimits
+    budget: GraphBudget
     stats: DeviceStats
     capture_verdict: CaptureVerdict
     _captured: dict[_GraphKey, _Graph | None] = field(factory=dict, init=False)
@@ -79,23 +82,26 @@ class GraphRunner:
         `sampled` is the latest sample's tokens, which are still on the device.
         """
         graph = self._graph_for(step, sampled)
-        if isinstance(graph, _Graph):
-            self.stats.graph_replays += 1
-            outputs = graph.replay(self._inputs(step, sampled, graph.buffers, graph.key))
-        else:
+        if isinstance(graph, str):
             self.stats.eager_steps[graph] += 1
-            buffers = self._buffers(step, len(step.tokens), self._new_buffer)
-            outputs = self.model(self._inputs(step, sampled, buffers, None))
+            return self.eagerly(step, sampled)
 
-        self.caches[:] = outputs.caches
-        return outputs.hidden
+        self.stats.graph_replays += 1
+        inputs = self._inputs(step, sampled, graph.buffers, graph.key)
+        hidden, self.caches[:] = graph.replay(inputs)
+        return hidden
+
+    def eagerly(self, step: Step, sampled: list[Tensor]) -> Tensor:
+        buffers = self._buffers(step, len(step.tokens), self._new_buffer)
+        hidden, self.caches[:] = self.model(self._inputs(step, sampled, buffers, None))
+        return hidden
 
     def free_graphs(self) -> None:
         self._captured.clear()
         self._shared_buffers.clear()
 
-    def _graph_for(self, step: Step, sampled: list[Tensor]) -> _Graph | str:
-        """The graph, or the reason to run eagerly."""
+    def graph_key(self, step: Step) -> _GraphKey | str:
+        """Which graph would serve the step, or the reason why none can."""
         graphs = self.graphs
         if not self.config.enable_graph:
             return "disabled"
@@ -109,10 +115,18 @@ class GraphRunner:
         buckets = tuple(filter(None, map(graphs.bucket, step.layouts)))
         if len(buckets) < len(step.layouts) or len({bucket.tokens for bucket in buckets}) > 1:
             return "no_bucket"
+        return _GraphKey(buckets, tuple(step.named))
 
-        key = _GraphKey(buckets, tuple(step.named))
+    def _graph_for(self, step: Step, sampled: list[Tensor]) -> _Graph | str:
+        """The graph, or the reason to run eagerly."""
+        key = self.graph_key(step)
+        if isinstance(key, str):
+            return key
         if key not in self._captured:
-            self._captured[key] = self._capture(graphs, step, sampled, key)
+            if self.budget.is_spent:
+                return "over_budget"
+            self._captured[key] = self._capture(cast(Graphs, self.graphs), step, sampled, key)
+            self.budget.count_capture()
         return self._captured[key] or "capture_failed"
 
     def _capture(
@@ -197,7 +211,7 @@ class GraphRunner:
         padding = rows - len(layout.slots)
         if not padding:
             return layout
-        scratch_slots = np.arange(padding, dtype=np.int32) % self.page_size
+        scratch_slots = np.arange(padding, dtype=np.int32) % self.limits.page_size
         return evolve(
             layout,
             positions=np.concatenate([layout.positions, np.zeros(padding, np.int32)]),

@@ -38,6 +38,13 @@ class Ranks(NamedTuple):
     """What each rank gives, which must be JSON."""
     agree: Callable[[dict[str, Any]], None]
     """Raises unless all ranks give the same."""
+    settle: Callable[[str, Any], Any]
+    """What the first rank to name this subject gave. It waits for nobody."""
+
+
+def gatherer(ranks: Ranks | None) -> Callable[[Any], list[Any]]:
+    """`Ranks.gather`, also for a process that runs alone."""
+    return ranks.gather if ranks else lambda own: [own]
 
 
 class LoadedModel(NamedTuple):
@@ -108,7 +115,7 @@ class Loader:
         return self.ranks.shard if self.ranks else Shard()
 
     def _of_each_rank(self, value: Any) -> list[Any]:
-        return self.ranks.gather(value) if self.ranks else [value]
+        return gatherer(self.ranks)(value)
 
     def _memory(self) -> MemoryInfo:
         memory = self.backend.memory_info()

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import cast
 
+from attrs import evolve
+
 from xllm.backend import MemoryInfo, ceil_div
 from xllm.config import EngineConfig
 from xllm.console import size
@@ -13,11 +15,39 @@ _CONTEXTS_IF_UNKNOWN = 4
 _MOST_SLOTS = 2**31 - 1  # they are int32
 _GROWTH_BYTES = 64 << 20
 _MOST_HEADROOM = 0.1  # of all memory
+_SHARE_UNLESS_PROFILED = 0.8
+_RESERVE = 512 << 20  # for fragmentation, and for what the driver and libraries take later
+_RESERVE_WITH_VISION = 2 << 30  # the profiling step does not run a vision tower
+_MOST_GRAPH_BYTES = 2 << 30
+_GRAPHS_SHARE = 32  # they get this fraction of a small device
+
+
+def with_memory_defaults(
+    config: EngineConfig, memory: MemoryInfo, *, profiles: bool, has_vision: bool
+) -> EngineConfig:
+    """The settings, with those about memory filled in."""
+    share = 1.0 if profiles else _SHARE_UNLESS_PROFILED
+    reserve = config.memory_reserve
+    if reserve is None and profiles:
+        reserve = _RESERVE_WITH_VISION if has_vision else _RESERVE
+    graph_bytes = (memory.total or 0) // memory.devices // _GRAPHS_SHARE or _MOST_GRAPH_BYTES
+    return evolve(
+        config,
+        max_memory_utilization=config.max_memory_utilization or share,
+        memory_reserve=reserve or 0,
+        max_graph_memory=config.max_graph_memory or min(graph_bytes, _MOST_GRAPH_BYTES),
+    )
+
+
+def _allowed(config: EngineConfig, free: int) -> int:
+    """Of so many free bytes, those for the weights and the KV cache."""
+    share = config.max_memory_utilization or _SHARE_UNLESS_PROFILED
+    return min(int(free * share), free - (config.memory_reserve or 0))
 
 
 def has_room(config: EngineConfig, memory: MemoryInfo, extra_bytes: int) -> bool:
     """Whether so many bytes are known to fit beside a KV cache of fixed size."""
-    allowed = (memory.free or 0) // memory.devices * config.max_memory_utilization
+    allowed = _allowed(config, (memory.free or 0) // memory.devices)
     return extra_bytes + config.max_cache_size <= allowed
 
 
@@ -35,13 +65,30 @@ def count_pages(
     if free is None:
         return _CONTEXTS_IF_UNKNOWN * per_context
 
-    pages = (int(free * config.max_memory_utilization) - weight_bytes) // page_bytes - 1
+    pages = (_allowed(config, free) - weight_bytes) // page_bytes - 1
     if pages < groups:
         raise ConfigError(
             f"too little memory: the weights take {size(weight_bytes)}, and max_memory_utilization "
-            f"allows {config.max_memory_utilization:g} of the {size(free)} that are free"
+            f"and memory_reserve allow {size(max(_allowed(config, free), 0))} "
+            f"of the {size(free)} that are free"
         )
     return min(pages, config.max_seqs_per_batch * per_context, _MOST_SLOTS // page_size - 1)
+
+
+def pages_after_profile(
+    config: EngineConfig, free_at_peak: int, groups: int, page_bytes: int, *, with_graphs: bool
+) -> int:
+    """The pages that fit beside the largest step, the graphs and the reserve."""
+    graph_bytes = cast(int, config.max_graph_memory) if with_graphs else 0
+    reserve = cast(int, config.memory_reserve)
+    pages = (free_at_peak - graph_bytes - reserve) // page_bytes
+    if pages < groups:
+        raise ConfigError(
+            f"too little memory: the weights and a step leave {size(free_at_peak)}, of which "
+            f"max_graph_memory takes {size(graph_bytes)} and memory_reserve {size(reserve)}; "
+            "lower one of these or max_tokens_per_batch"
+        )
+    return pages
 
 
 def _check_fixed_size(cache_bytes: int, least: int, free: int | None, weight_bytes: int) -> None:
@@ -65,8 +112,9 @@ def host_growth(
     memory = memory_info()
     if config.max_cache_size or memory.free is None:
         return None
-    headroom = memory.free * (1 - config.max_memory_utilization)
+    headroom: float = memory.free - _allowed(config, memory.free)
     headroom = min(headroom, (memory.total or memory.free) * _MOST_HEADROOM)
+    headroom = max(headroom, config.memory_reserve or 0)
 
     def spare_pages() -> int:
         return int((memory_info().free or 0) - headroom) // page_bytes

@@ -1,26 +1,33 @@
 """One device, loaded and ready to run steps. Every rank has one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xllm.backend import Graphs, Linear
+from xllm.backend import Graphs, Linear, Sampler, StepLimits
 from xllm.backend.active import Backend
+from xllm.backend.cases import CaseData
 from xllm.backend.discovery import Plugin
 from xllm.config import EngineConfig
+from xllm.engine.sampling import SampleRow
 from xllm.engine.stats import DeviceStats
+from xllm.errors import ConfigError
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.model import Model
 from xllm.models.rope import longest_context, usual_context
+from xllm.worker.graph_budget import GraphBudget
 from xllm.worker.graph_runner import CaptureVerdict, GraphRunner
-from xllm.worker.loader import Loader, Models, Ranks
+from xllm.worker.loader import Loader, Models, Ranks, gatherer
+from xllm.worker.memory import pages_after_profile, with_memory_defaults
 from xllm.worker.model_runner import ModelRunner
+from xllm.worker.selfcheck.run import SelfCheck
 from xllm.worker.stream import CheckedStream
+from xllm.worker.warm_up import run_largest_step, sampling_kinds, warm_up
 
 
 class Worker(NamedTuple):
@@ -33,6 +40,13 @@ class Worker(NamedTuple):
     models: Models
     runners: list[ModelRunner]
     """The model's, and then the draft's if there is one."""
+
+    @property
+    def page_bytes(self) -> int:
+        """Of a page, with the part of a draft model that has its own cache."""
+        models = self.models
+        own_draft = models.draft if self.config.draft_model else None
+        return sum(each.model.cache.bytes_per_page for each in (models.main, own_draft) if each)
 
     def free_graphs(self) -> None:
         """Once the device has finished what is queued."""
@@ -73,50 +87,139 @@ def load_worker(
     ranks: Ranks | None = None,
     capture_verdict: CaptureVerdict = lambda failure: failure,
 ) -> Worker:
-    """Load the models, allocate the KV cache, and make a runner for each model."""
-    text = checkpoint.text_config
+    """Load and check the models, size and allocate the KV cache, and warm up."""
+    config = _resolved(config, checkpoint, backend)
+    gather = gatherer(ranks)
+    check = SelfCheck(backend, ranks) if config.enable_self_check else None
+    with check.loading(checkpoint.text_config.hidden_size) if check else nullcontext():
+        models = Loader(config, backend, ranks).load(checkpoint)
+        sampler = backend.sampler(checkpoint.text_config.vocab_size)
+
+    graphs = _graphs(backend, ranks)
+    budget = GraphBudget(graphs, cast(int, config.max_graph_memory), gather)
+    worker = Worker(config, backend, DeviceStats(), models, [])
+    for loaded in filter(None, (models.main, models.draft)):
+        worker.runners.append(_runner(worker, loaded.model, sampler, budget, capture_verdict))
+
+    if _profiles(backend) and not config.max_cache_size:
+        with_graphs = graphs is not None and config.enable_graph
+        pages = min(gather(_profiled_pages(worker, checkpoint, with_graphs=with_graphs)))
+        worker = worker._replace(models=models._replace(pages=min(pages, models.pages)))
+    _allocate(worker, worker.models.pages)
+
+    for runner in worker.runners:
+        runner.model.graphs = graphs
+    if check and graphs and config.enable_graph:
+        check.graphs([runner.model for runner in worker.runners], checkpoint.config.model_type)
+
+    if _warms_up(config, backend):
+        is_first_rank = ranks is None or ranks.shard.rank == 0
+        for runner in worker.runners:
+            warm_up(runner, _sampling_kinds(backend, checkpoint), show_progress=is_first_rank)
+    worker.stats.forget_steps()
+    return worker
+
+
+def _resolved(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> EngineConfig:
     config = config.resolved(
-        context=longest_context(text),
-        usual_context=usual_context(text),
+        context=longest_context(checkpoint.text_config),
+        usual_context=usual_context(checkpoint.text_config),
         page_sizes=backend.capabilities.page_sizes,
         tokens_per_batch=backend.capabilities.tokens_per_batch,
     )
-    models = Loader(config, backend, ranks).load(checkpoint)
+    has_vision = checkpoint.kind == "vlm"
+    memory = backend.memory_info()
+    return with_memory_defaults(config, memory, profiles=_profiles(backend), has_vision=has_vision)
 
-    stats = DeviceStats()
-    stream = CheckedStream(backend.stream, stats)
-    graphs = _graphs(backend, ranks)
-    sampler = backend.sampler(text.vocab_size)
 
-    def allocate(model: Model) -> list[Any]:
-        with stream.scope():
-            return model.cache.allocate(models.pages + 1)  # with the scratch page
+def _warms_up(config: EngineConfig, backend: Backend) -> bool:
+    capabilities = backend.capabilities
+    wishes = config.enable_warm_up, capabilities.warm_up, capabilities.torch_device != "cpu"
+    return next(wish for wish in wishes if wish is not None)
 
-    def runner(model: Model, caches: list[Any]) -> ModelRunner:
-        forward = GraphRunner(
-            model=model,
-            attentions=model.cache.attentions,
-            caches=caches,
-            graphs=graphs,
-            stream=stream,
-            device=backend.target.device,
-            config=config,
-            page_size=cast(int, config.block_size),
-            stats=stats,
-            capture_verdict=capture_verdict,
-        )
-        head: Linear = model.logits
-        if model.vocab_size != text.vocab_size:
-            head = partial(_resized, head, text.vocab_size)
-        return ModelRunner(forward, head, sampler, stream, backend.capabilities.static_shapes)
 
-    caches = allocate(models.main.model)
-    runners = [runner(models.main.model, caches)]
-    if models.draft:
-        if config.draft_model:  # a quantized copy shares the model's instead
-            caches = allocate(models.draft.model)
-        runners.append(runner(models.draft.model, caches))
-    return Worker(config, backend, stats, models, runners)
+def _profiles(backend: Backend) -> bool:
+    return "free_at_peak" in backend.served
+
+
+def _runner(
+    worker: Worker, model: Model, sampler: Sampler, budget: GraphBudget, verdict: CaptureVerdict
+) -> ModelRunner:
+    """It has no caches and no graphs yet."""
+    config = worker.config
+    backend = worker.backend
+    stream = CheckedStream(backend.stream, worker.stats)
+    tokens = cast(int, config.max_tokens_per_batch)
+    limits = StepLimits(
+        tokens=tokens,
+        sequences=min(config.max_seqs_per_batch, tokens),
+        context=cast(int, config.max_model_len),
+        page_size=cast(int, config.block_size),
+    )
+    forward = GraphRunner(
+        model=model,
+        attentions=model.cache.attentions,
+        caches=[],
+        graphs=None,
+        stream=stream,
+        device=backend.target.device,
+        config=config,
+        limits=limits,
+        budget=budget,
+        stats=worker.stats,
+        capture_verdict=verdict,
+    )
+
+    head: Linear = model.logits
+    vocab_size = worker.models.main.model.vocab_size
+    if model.vocab_size != vocab_size:
+        head = partial(_resized, head, vocab_size)
+    return ModelRunner(forward, head, sampler, stream, backend.capabilities.static_shapes)
+
+
+def _allocate(worker: Worker, pages: int) -> None:
+    """Give each runner its caches. A quantized copy shares the model's."""
+    main = worker.runners[0].model
+    for runner in worker.runners:
+        forward = runner.model
+        if forward is main or worker.config.draft_model:
+            with forward.stream.scope():
+                forward.caches = forward.model.cache.allocate(pages + 1)  # with the scratch page
+        else:
+            forward.caches = main.caches
+
+
+def _profiled_pages(worker: Worker, checkpoint: Checkpoint, *, with_graphs: bool) -> int:
+    """Run the largest step eagerly on the scratch page alone, and see what memory it leaves."""
+    config = worker.config
+    limits = worker.runners[0].model.limits
+    tokens = limits.tokens if config.enable_chunked_prefill else max(limits.tokens, limits.context)
+    kinds = _sampling_kinds(worker.backend, checkpoint)
+
+    def work() -> None:
+        for runner in worker.runners:
+            run_largest_step(runner, tokens, kinds)
+
+    try:
+        _allocate(worker, 0)
+        with worker.runners[0].stream.scope():
+            free = worker.backend.free_at_peak(work)
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(
+            f"too little memory: the weights leave no room for a step of {tokens} tokens; "
+            "lower max_tokens_per_batch, and keep enable_chunked_prefill on"
+        ) from error
+    if free is None:
+        return worker.models.pages
+
+    groups = len(worker.models.main.model.cache.attentions)
+    return pages_after_profile(config, free, groups, worker.page_bytes, with_graphs=with_graphs)
+
+
+def _sampling_kinds(backend: Backend, checkpoint: Checkpoint) -> list[SampleRow]:
+    if checkpoint.pooling:
+        return []
+    return sampling_kinds(CaseData(backend.target), checkpoint.text_config.vocab_size)
 
 
 def _graphs(backend: Backend, ranks: Ranks | None) -> Graphs | None:

@@ -15,7 +15,6 @@ from numba.core.typing.templates import infer_global
 from xllm import backend
 from xllm_cpu import machine
 from xllm_cpu.jit import pipeline
-from xllm_cpu.jit.disk_cache import DiskCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,7 +57,7 @@ def _version() -> str:
 
 
 # The source is read now, beside its import: an upgrade may replace it under a running process.
-_disk_cache = DiskCache(_version())
+_disk_cache = backend.DiskCache("cpu", _version())
 _loaded: list[object] = []
 """The machine code, kept alive."""
 

@@ -13,8 +13,10 @@ from xllm.backend.cases import Call, Case, CaseData
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
 from xllm.backend.ops.activation import ACTIVATIONS, Activation, Gated, telling_row
-from xllm.backend.ops.matrix import keep_matrix
+from xllm.backend.ops.matrix import keep_matrix, some_outputs, widened_part
 from xllm.backend.quantized import Code, Quantized
+
+_USUALLY_CHOSEN = 4
 
 
 class GroupedMatmul(Protocol):
@@ -74,6 +76,24 @@ class GroupedSpec(OpSpec[GroupedMatmul]):
 
     def reference(self, target: Target, weight: Tensor | Quantized) -> GroupedMatmul:
         return Experts(target, weight, self.activation)
+
+    def probe(self, data: CaseData, rows: int, weight: Tensor | Quantized) -> Iterator[Call]:
+        """Rows go to random experts. Some of them are judged, in some of their outputs."""
+        owners = data.integers(self.experts, rows * _USUALLY_CHOSEN).sort().values
+        counts = owners.bincount(minlength=self.experts).int()
+        experts = sorted({int(owners[row]) for row in (0, len(owners) // 2, -1)})
+        judged_rows = torch.isin(owners, torch.tensor(experts))
+
+        width = self.outputs // 2 if self.activation else self.outputs
+        judged = some_outputs(width)
+        outputs = torch.cat([judged, judged + width]) if self.activation else judged
+        part = widened_part(weight, lambda all_: torch.stack([all_[e][outputs] for e in experts]))
+        judge = Experts(data.host, part, self.activation)
+        yield Call(
+            (data.rows_for(weight, len(owners)), counts),
+            judge=lambda x, counts: judge(x[judged_rows], counts[experts]),
+            judged=lambda out: out[judged_rows][:, judged],
+        )
 
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:

@@ -33,6 +33,10 @@ class HeadLinearSpec(OpSpec[Linear]):
     def reference(self, target: Target, weight: Tensor) -> Linear:
         return HeadProjection(target, weight)
 
+    def probe(self, data: CaseData, rows: int, weight: Tensor) -> Iterator[Call]:
+        heads, _, inputs = weight.shape
+        yield Call((data.random(rows, heads, inputs),))
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
         for heads, outputs, inputs in [(3, 21, 37), (2, 128, 64)]:

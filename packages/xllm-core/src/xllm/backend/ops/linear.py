@@ -1,6 +1,7 @@
 """Projections, and the token table, which is one too."""
 
 from collections.abc import Iterator
+from functools import partial
 from operator import attrgetter
 from typing import Protocol, get_args
 
@@ -12,7 +13,7 @@ from torch.nn import functional
 from xllm.backend.cases import ROW_COUNTS, Call, Case, CaseData
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
-from xllm.backend.ops.matrix import Codes, keep_matrix, keep_tensor
+from xllm.backend.ops.matrix import Codes, keep_matrix, keep_tensor, some_outputs, widened_part
 from xllm.backend.quantized import Code, Quantized
 
 
@@ -62,6 +63,18 @@ class LinearSpec(OpSpec[Linear]):
     ) -> Projection:
         return Projection(target, weight, bias)
 
+    def probe(
+        self, data: CaseData, rows: int, weight: Tensor | Quantized, bias: Tensor | None = None
+    ) -> Iterator[Call]:
+        judged = some_outputs(self.outputs)
+        part = widened_part(weight, lambda matrix: matrix[judged])
+        part_bias = None if bias is None else bias[judged].float()
+        yield Call(
+            (data.rows_for(weight, rows),),
+            judge=partial(functional.linear, weight=part, bias=part_bias),
+            judged=lambda out: out[:, judged],
+        )
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
         shapes = [(1, 1, False), (37, 83, True), (131, 17, False), (256, 320, True)]
@@ -101,6 +114,16 @@ class EmbeddingSpec(LinearSpec):
 
     name = "embedding"
     methods = ("__call__", "lookup")
+
+    def probe(
+        self, data: CaseData, rows: int, weight: Tensor | Quantized, bias: Tensor | None = None
+    ) -> Iterator[Call]:
+        yield from super().probe(data, rows, weight)
+        yield Call(
+            (some_outputs(self.outputs).int(),),
+            through=attrgetter("lookup"),
+            judge=lambda tokens: widened_part(weight, lambda table: table[tokens]),
+        )
 
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:

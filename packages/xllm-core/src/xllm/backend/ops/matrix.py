@@ -1,11 +1,17 @@
 """Weights on the device, as the reference's ops keep them."""
 
+from collections.abc import Callable
+
 import torch
+from attrs import evolve
 from torch import Tensor, nn
 from torch.nn import functional
 
 from xllm.backend.device import Target
 from xllm.backend.quantized import Quantized
+
+_JUDGED_AT_EACH_END = 32
+_JUDGED_BETWEEN = 192
 
 
 def keep_tensor(weight: Tensor, target: Target) -> Tensor:
@@ -15,6 +21,23 @@ def keep_tensor(weight: Tensor, target: Target) -> Tensor:
 
 def keep_matrix(weight: Tensor | Quantized, target: Target) -> "Tensor | Codes":
     return Codes(target, weight) if isinstance(weight, Quantized) else keep_tensor(weight, target)
+
+
+def some_outputs(count: int) -> Tensor:
+    """Indices that are enough to judge a product by: both ends, and a spread between them."""
+    ends = torch.arange(min(count, _JUDGED_AT_EACH_END))
+    spread = torch.linspace(0, count - 1, _JUDGED_BETWEEN).long()
+    return torch.tensor(sorted({*torch.cat([ends, spread, count - 1 - ends]).tolist()}))
+
+
+def widened_part(weight: Tensor | Quantized, pick: Callable[[Tensor], Tensor]) -> Tensor:
+    """In float32 on the host. `pick` takes rows, and must leave the last axis alone."""
+    if isinstance(weight, Tensor):
+        return pick(weight).float()
+    codes = pick(weight.codes.view(torch.uint8)).view(weight.codes.dtype)
+    return evolve(
+        weight, codes=codes, scales=pick(weight.scales), zeros=pick(weight.zeros)
+    ).widened()
 
 
 class Codes(nn.Module):

@@ -43,6 +43,11 @@ class MropeSpec(OpSpec[Rope]):
     def reference(self, target: Target, table: Tensor) -> Rope:
         return MultimodalRotary(target, self.axes, table)
 
+    def probe(self, data: CaseData, rows: int, table: Tensor) -> Iterator[Call]:
+        q = data.random(rows, 4 * table.shape[1])
+        k = data.random(rows, table.shape[1])
+        yield Call((q, k, data.integers(len(table), AXES, rows)), strided=True)
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
         layouts = {

@@ -47,6 +47,11 @@ class NormSpec(OpSpec[Norm]):
     def reference(self, target: Target, weight: Tensor) -> Norm:
         return RmsNorm(target, weight, self.eps)
 
+    def probe(self, data: CaseData, rows: int, weight: Tensor) -> Iterator[Call]:
+        yield Call((data.random(rows, self.width), data.random(rows, self.width)))
+        near_eps = data.random(rows, self.width, scale=max(self.eps, 1e-6) ** 0.5)
+        yield Call((near_eps, None), strided=True)
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
         scales = (1, 1e-3, 300, 1, 1, 1)  # where eps matters, and where float16 squares overflow

@@ -52,6 +52,11 @@ class RopeSpec(OpSpec[Rope]):
     def reference(self, target: Target, table: Tensor) -> Rope:
         return Rotary(target, table)
 
+    def probe(self, data: CaseData, rows: int, table: Tensor) -> Iterator[Call]:
+        q = data.random(rows, 4 * self.head_size)
+        k = data.random(rows, self.head_size)
+        yield Call((q, k, data.integers(len(table), rows)), strided=True)
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
         for size in (6, 80, 128):

@@ -11,6 +11,9 @@ from xllm.backend.cases import Call, Case, CaseData
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
 
+_BFLOAT16_HALF = 0x3F00
+_BFLOAT16_THREE_OCTAVES = 3 * 128
+
 
 class Router(Protocol):
     """The two ends of a mixture of experts."""
@@ -52,6 +55,13 @@ class RouterSpec(OpSpec[Router]):
 
     def reference(self, target: Target, bias: Tensor) -> Router:
         return TopKRouter(target, self, bias)
+
+    def probe(self, data: CaseData, rows: int, bias: Tensor) -> Iterator[Call]:
+        """Logits are distinct bfloat16 values from 0.5 up, since ties may be broken either way."""
+        places = data.integers(2**30, rows, self.experts).argsort()
+        bits = _BFLOAT16_HALF + places * max(_BFLOAT16_THREE_OCTAVES // self.experts, 1)
+        logits = bits.short().view(torch.bfloat16).float()
+        yield Call((data.random(rows, 128), logits), through=_mixture)
 
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:

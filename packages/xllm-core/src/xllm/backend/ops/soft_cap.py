@@ -22,6 +22,9 @@ class SoftCapSpec(OpSpec[Callable[[Tensor], Tensor]]):
     def reference(self, target: Target) -> Callable[[Tensor], Tensor]:
         return lambda x: ((x.float() / self.cap).tanh() * self.cap).to(x.dtype)
 
+    def probe(self, data: CaseData, rows: int) -> Iterator[Call]:
+        yield Call((data.random(rows, 1001, scale=self.cap),))
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
         calls = [

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. The cache is disposable: nothing in its state can stop a start.
+"""A disposable cache on disk: nothing in its state can stop a start.
 
 A file is a checksum and then a payload. The checksum covers the entry's key too, so a file that is
 damaged, or that belongs to other code, counts as missing.
@@ -19,8 +19,9 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 class DiskCache:
     """Bytes by key, in the user's cache folder. Any number of processes may share it."""
 
-    def __init__(self, version: str) -> None:
-        """`version` stands for everything that shapes the entries and is not in their keys."""
+    def __init__(self, name: str, version: str) -> None:
+        """`name` is its folder. `version` stands for all that shapes entries, beside their keys."""
+        self._name = name
         self._version = version
         self._has_warned = False
 
@@ -39,14 +40,16 @@ class DiskCache:
             _write_atomically(self._path(key), self._checksum(key, payload) + payload)
         except OSError as error:
             if not self._has_warned:
-                _log.warning("CPU kernels cannot be cached, so each start compiles them: %s", error)
+                _log.warning(
+                    "the %s cache is not written, so starts are slower: %s", self._name, error
+                )
             self._has_warned = True
 
     def _checksum(self, key: str, payload: bytes) -> bytes:
         return hashlib.sha256(repr((self._version, key)).encode() + payload).digest()
 
     def _path(self, key: str) -> Path:
-        return _user_folder() / "cpu" / _short_hash(self._version) / _short_hash(key)
+        return _user_folder() / self._name / _short_hash(self._version) / _short_hash(key)
 
 
 def _user_folder() -> Path:

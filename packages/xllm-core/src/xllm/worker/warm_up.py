@@ -1,0 +1,89 @@
+"""Steps before serving: to capture graphs and compile kernels, and to measure memory."""
+
+from collections.abc import Iterable
+from itertools import cycle, islice
+
+import numpy as np
+from attrs import evolve
+
+from xllm.backend import StepShape
+from xllm.backend.cases import CaseData
+from xllm.console import progress_bar
+from xllm.engine.commands import NamedRows, Sampling
+from xllm.engine.sampling import SampleRow, sample_batch
+from xllm.engine.step import LOGIT_ROWS
+from xllm.worker.dummy_steps import scratch_step
+from xllm.worker.model_runner import ModelRunner
+from xllm.worker.selfcheck.sampler import sample_rows
+
+_SAMPLED_ROWS = (2, 8, 16, 32, 64, 128, LOGIT_ROWS)
+
+
+def sampling_kinds(data: CaseData, vocab_size: int) -> list[SampleRow]:
+    """A row for each way to sample: greedy, cut, masked, with logprobs and so on."""
+    return [SampleRow(forced=-1, logprobs=-1), *sample_rows(data, vocab_size, 1)]
+
+
+def run_largest_step(runner: ModelRunner, tokens: int, kinds: list[SampleRow]) -> None:
+    """The step that takes the most memory. `kinds` is empty for a model that does not sample."""
+    _forward(runner, StepShape(0, (tokens,)))
+    _sample(runner, kinds, min(tokens, LOGIT_ROWS))
+
+
+def warm_up(runner: ModelRunner, kinds: list[SampleRow], *, show_progress: bool) -> None:
+    """Run the steps that the backend lists, each set of named inputs, and the sampler."""
+    forward = runner.model
+    limits = forward.limits
+    # Long contexts read the whole scratch page, so it must hold numbers first.
+    _forward(runner, StepShape(0, (limits.page_size,)))
+
+    list_shapes = getattr(forward.graphs, "warm_up_shapes", lambda limits: ())
+    with progress_bar(show=show_progress) as bar:
+        _run_shapes(runner, bar.track(list(list_shapes(limits)), description="Warming up"))
+    _run_named_inputs(runner)
+
+    most_rows = min(limits.tokens, LOGIT_ROWS)
+    _forward(runner, StepShape(0, (most_rows,)))
+    for kind in kinds:
+        _sample(runner, [kind], 1)
+    for rows in sorted({min(rows, most_rows) for rows in _SAMPLED_ROWS}):
+        _sample(runner, kinds[:1], rows)
+        _sample(runner, kinds, rows)
+
+
+def _run_shapes(runner: ModelRunner, shapes: Iterable[StepShape]) -> None:
+    """Of the steps that one graph would serve, only the first is run."""
+    forward = runner.model
+    seen = set()
+    for shape in shapes:
+        step = scratch_step(forward.model, forward.limits, shape)
+        key = forward.graph_key(step)
+        kind = shape._replace(context=0) if isinstance(key, str) else key
+        if kind not in seen:
+            seen.add(kind)
+            runner.forward(step)
+
+
+def _run_named_inputs(runner: ModelRunner) -> None:
+    forward = runner.model
+    named = {
+        name: NamedRows(np.zeros(0, np.intp), np.zeros((0, each.width), np.float32))
+        for name, each in forward.model.named_inputs.items()
+    }
+    if named:
+        step = scratch_step(forward.model, forward.limits, StepShape(0, (2,)))
+        runner.forward(evolve(step, named=named))
+
+
+def _forward(runner: ModelRunner, shape: StepShape) -> None:
+    runner.forward(scratch_step(runner.model.model, runner.model.limits, shape))
+
+
+def _sample(runner: ModelRunner, kinds: list[SampleRow], rows: int) -> None:
+    """From the leading rows of the latest step, and wait for it."""
+    samplings = []
+    if kinds:
+        batch = sample_batch(list(islice(cycle(kinds), rows)))
+        samplings.append(Sampling(np.arange(rows, dtype=np.int32), batch))
+    runner.sample(samplings, [])
+    runner.collect()
