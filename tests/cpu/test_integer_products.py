@@ -7,6 +7,7 @@ import torch
 
 from support.checkpoints import PROSE, write_checkpoint
 from xllm import LLM, SamplingParams
+from xllm.backend.cases import CaseData
 from xllm.checkpoint.quantize import quantize
 from xllm_cpu.machine import PAIR_PRODUCT
 
@@ -163,7 +164,7 @@ def test_each_head_has_its_own_outliers(backend):
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_outliers_do_not_coarsen_a_quantized_product(backend, kind):
     weight = torch.randn(OUTPUTS, INPUTS)
-    x = torch.randn(ROWS, INPUTS)
+    x = CaseData(backend.target).rows_for(quantize(weight, kind), ROWS)
     with_outliers(weight, x, [7, 200], 16)
     weight[5, 7] = 1
     quantized = quantize(weight, kind)

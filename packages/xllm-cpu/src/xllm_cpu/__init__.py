@@ -37,7 +37,7 @@ def xllm_detect() -> Detection:
         activation_dtype="float32",
         page_sizes=tuple(size for size in (16, 32, 64, 128, 256) if size >= WIDTH),
         tokens_per_batch=512,
-        features=frozenset({*_ATTENTION_FEATURES, "int4", "int8", "expert_parallel"}),
+        features=frozenset({*_ATTENTION_FEATURES, "int4", "int8", "mxfp4", "expert_parallel"}),
         proposers=("quantized", "lookup"),
         narrow_products=True,
         batch_invariant=True,

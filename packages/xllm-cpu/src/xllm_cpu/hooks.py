@@ -51,6 +51,11 @@ from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
 
 
+def _is_precise(target: Target) -> bool:
+    """Whether activations keep 16 bits beside quantized weights: float32 asks for accuracy."""
+    return target.dtype.itemsize == 4
+
+
 class CpuHooks:
     """One engine's plugin object. All its ops share a thread pool and a store of weights."""
 
@@ -79,16 +84,18 @@ class CpuHooks:
         return PagedAttention(self._launch, spec, target.dtype)
 
     @hookimpl
-    def xllm_embedding(self, weight: Tensor | Quantized) -> Embedding | None:
+    def xllm_embedding(self, target: Target, weight: Tensor | Quantized) -> Embedding | None:
         if isinstance(weight, Quantized) and weight.order is not None:
             return None
-        return self.xllm_linear(weight, None)
+        return self.xllm_linear(target, weight, None)
 
     @hookimpl
-    def xllm_linear(self, weight: Tensor | Quantized, bias: Tensor | None) -> Projection | None:
+    def xllm_linear(
+        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> Projection | None:
         if not can_pack(weight):
             return None
-        return Projection(self._launch, self._store, weight, bias)
+        return Projection(self._launch, self._store, weight, bias, _is_precise(target))
 
     @hookimpl
     def xllm_head_linear(self, weight: Tensor) -> Linear:
@@ -96,12 +103,12 @@ class CpuHooks:
 
     @hookimpl
     def xllm_grouped_matmul(
-        self, spec: GroupedSpec, weight: Tensor | Quantized
+        self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized
     ) -> GroupedMatmul | None:
         if not can_pack(weight):
             return None
         activation = Gated(self._launch, spec.activation) if spec.activation else None
-        return Experts(self._launch, self._store, weight, activation)
+        return Experts(self._launch, self._store, weight, activation, _is_precise(target))
 
     @hookimpl
     def xllm_router(self, spec: RouterSpec, bias: Tensor) -> Router:

@@ -4,9 +4,12 @@ import os
 
 from attrs import frozen
 from llvmlite import binding
+from numpy._core._multiarray_umath import __cpu_features__
 
 CPU_NAME: str = binding.get_host_cpu_name()
 FEATURES: str = binding.get_host_cpu_features().flatten()
+if __cpu_features__["ASIMDDP"]:  # on Arm, LLVM's list lacks it
+    FEATURES = ",".join(filter(None, [FEATURES, "+neon", "+dotprod"]))
 CONVERTS_FLOAT16 = "-f16c" not in FEATURES
 
 
@@ -21,11 +24,8 @@ class TileSize:
 
 
 @frozen
-class PairProduct:
-    """An instruction that multiplies pairs of 16-bit integers and adds each pair: `pmaddwd`.
-
-    With VNNI, LLVM can fuse the running sum into it.
-    """
+class Instruction:
+    """A vector instruction that LLVM would not reliably pick by itself."""
 
     intrinsic: str
     words: int
@@ -40,16 +40,6 @@ def _host_instruction_set() -> str:
     return "avx2"
 
 
-def _pair_product(instruction_set: str) -> PairProduct | None:
-    if instruction_set == "neon":
-        return None
-    if "+avx512bw" in FEATURES:
-        return PairProduct("llvm.x86.avx512.pmaddw.d.512", words=16)
-    if "+avx2" in FEATURES:
-        return PairProduct("llvm.x86.avx2.pmadd.wd", words=8)
-    return None
-
-
 _TILE_SIZES = {
     "avx2": TileSize(width=16, rows=6),
     "avx512": TileSize(width=32, rows=12),
@@ -59,4 +49,39 @@ _INSTRUCTION_SET = os.environ.get("XLLM_CPU_TILES", _host_instruction_set())
 
 WIDTH = _TILE_SIZES[_INSTRUCTION_SET].width
 TILE_ROWS = _TILE_SIZES[_INSTRUCTION_SET].rows
-PAIR_PRODUCT = _pair_product(_INSTRUCTION_SET)
+
+
+def _first_available(**by_feature: Instruction) -> Instruction | None:
+    """With Arm's tile, x86's instructions are left unused."""
+    for feature, instruction in by_feature.items():
+        is_ruled_out = _INSTRUCTION_SET == "neon" and "x86" in instruction.intrinsic
+        if f"+{feature}" in FEATURES.split(",") and not is_ruled_out:
+            return instruction
+    return None
+
+
+PAIR_PRODUCT = _first_available(
+    avx512bw=Instruction("llvm.x86.avx512.pmaddw.d.512", words=16),
+    avx2=Instruction("llvm.x86.avx2.pmadd.wd", words=8),
+)
+"""Multiplies 16-bit integers and adds each pair. With VNNI, LLVM fuses the running sum into it."""
+
+BYTE_PAIR_PRODUCT = _first_available(
+    avx512bw=Instruction("llvm.x86.avx512.pmaddubs.w.512", words=16),
+    avx2=Instruction("llvm.x86.avx2.pmadd.ub.sw", words=8),
+)
+"""Multiplies unsigned by signed bytes, and adds each pair in 16 bits: too few for 8-bit codes."""
+
+BYTE_DOT = _first_available(
+    avx512vnni=Instruction("llvm.x86.avx512.vpdpbusd.512", words=16),
+    avxvnni=Instruction("llvm.x86.avx512.vpdpbusd.256", words=8),
+    dotprod=Instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", words=4),
+)
+"""Adds four products of bytes to each word. On x86 the first operand is unsigned."""
+
+BYTE_LOOKUP = _first_available(
+    avx512bw=Instruction("llvm.x86.avx512.pshuf.b.512", words=16),
+    avx2=Instruction("llvm.x86.avx2.pshuf.b", words=8),
+    neon=Instruction("llvm.aarch64.neon.tbl1.v16i8", words=4),
+)
+"""Looks each byte up in a table of 16."""

@@ -3,55 +3,29 @@
 Both operands are cut into groups along the depth, and each group has a scale.
 
 A row of activations holds, for each group, a float32 scale and then the integers, two to a 32-bit
-word. After the last group comes each group's sum, as a float32.
-
-A panel of weights holds, for each group, a vector of headers and then vectors of words. A header is
-a float32 scale whose low byte is the zero point. Each half of a word has one code of 16 bits, two
-of 8 or four of 4: the low half those of even depths, and the high half those of odd ones.
+word. After the last group comes each group's sum, as a float32. `codes` describes the panels.
 """
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
+from xllm_cpu.jit.codes import CODE_BITS, Header, load_pairs
+from xllm_cpu.jit.dots import dot_pairs
 from xllm_cpu.jit.language import (
     F32,
     FLOATS,
     I16,
-    I32,
     I64,
     INTS,
     VECTOR,
     Address,
     Builder,
     Value,
-    call,
     primitive,
 )
 from xllm_cpu.jit.tiles import UNROLL, Tile
-from xllm_cpu.jit.vectors import (
-    ROUNDER,
-    broadcast,
-    concatenate,
-    fma,
-    load,
-    select_lanes,
-    splat,
-    store,
-)
-from xllm_cpu.machine import PAIR_PRODUCT, WIDTH
-
-CODE_BITS = {"fixed16": 16, "fixed8": 8, "fixed4": 4}
-ZERO_POINT_MASK = 0xFF
-"""The zero point's bits in a header. The others are the scale's."""
-
-_HALF_WORDS = ir.VectorType(I16, 2 * WIDTH)
-
-
-@primitive(types.int64)
-def code_bits(builder: Builder, panels: Address) -> Value:
-    """The bits in a weight's code, or 0 if the panels hold floats."""
-    return I64(CODE_BITS.get(panels.element, 0))
+from xllm_cpu.jit.vectors import ROUNDER, broadcast, load, splat, store
+from xllm_cpu.machine import WIDTH
 
 
 @primitive(VECTOR)
@@ -73,12 +47,11 @@ class IntegerTile:
     def __init__(self, builder: Builder, tile: Tile, group_size: Value) -> None:
         self._builder = builder
         self._tile = tile
-        self._bits = CODE_BITS[tile.panels[0].element]
-        self._pairs_per_word = 16 // self._bits
+        self._pairs_per_turn = UNROLL * 16 // CODE_BITS[tile.panels[0].element]
         self._sums = {cell: cgutils.alloca_once(builder, INTS) for cell in tile.outputs}
 
         self._groups = builder.udiv(tile.depth, group_size)
-        self._turns = builder.udiv(group_size, I64(2 * self._pairs_per_word * UNROLL))
+        self._turns = builder.udiv(group_size, I64(2 * self._pairs_per_turn))
         # The words that a group takes in a row and in a panel, with its scale or its headers.
         self._row_words = builder.add(builder.udiv(group_size, I64(2)), I64(1))
         self._panel_words = builder.add(builder.mul(self._turns, I64(UNROLL * WIDTH)), I64(WIDTH))
@@ -106,81 +79,35 @@ class IntegerTile:
         self._tile.prefetcher.advance(len(panels))  # for the headers
         with cgutils.for_range(builder, self._turns) as turn:
             self._tile.prefetcher.advance(UNROLL * len(panels))
-            first_word = builder.mul(turn.index, I64(UNROLL))
-            for step in range(UNROLL):
-                word = builder.add(first_word, I64(step))
-                for pair in range(self._pairs_per_word):
-                    self._add_pair(rows, panels, word, pair)
+            # Both offsets skip the group's scale or headers.
+            row_offset = builder.add(builder.mul(turn.index, I64(self._pairs_per_turn)), I64(1))
+            code_offset = builder.add(builder.mul(turn.index, I64(UNROLL * WIDTH)), I64(WIDTH))
+            words = [row.moved(row_offset) for row in rows]
+            codes = [panel.moved(code_offset) for panel in panels]
+            for pair in range(self._pairs_per_turn):
+                self._add_pair(words, codes, pair)
 
-    def _add_pair(self, rows: list[Address], panels: list[Address], word: Value, pair: int) -> None:
-        """Add the products at two neighbouring depths: the `pair`th of the panels' `word`th."""
+    def _add_pair(self, rows: list[Address], codes: list[Address], pair: int) -> None:
+        """Add the products at two neighbouring depths."""
         builder = self._builder
-        # Both offsets skip the group's scale or headers.
-        row_offset = builder.add(builder.mul(word, I64(self._pairs_per_word)), I64(pair + 1))
-        panel_offset = builder.mul(builder.add(word, I64(1)), I64(WIDTH))
-
-        for panel_index, panel in enumerate(panels):
-            codes = builder.load(panel.of(panel_offset, _HALF_WORDS), align=4)
-            if self._bits < 16:
-                shifted = builder.lshr(codes, _HALF_WORDS(pair * self._bits))
-                codes = builder.and_(shifted, _HALF_WORDS((1 << self._bits) - 1))
-
+        for panel_index, panel in enumerate(codes):
+            weights = load_pairs(builder, panel, pair)
             for row_index, row in enumerate(rows):
                 total = self._sums[row_index, panel_index]
-                repeated = broadcast(builder, builder.load(row.of(row_offset)))
-                activations = builder.bitcast(repeated, _HALF_WORDS)
-                builder.store(_dot_pairs(builder, builder.load(total), codes, activations), total)
+                activations = broadcast(builder, builder.load(row.of(I64(pair))))
+                builder.store(dot_pairs(builder, builder.load(total), weights, activations), total)
 
     def _add_to_outputs(self, rows: list[Address], panels: list[Address], group: Value) -> None:
-        """Scale the group's sums back to floats, less the zero points' share."""
-        builder = self._builder
-        for panel_index, panel in enumerate(panels):
-            headers = builder.load(panel.of(I64(0), INTS), align=4)
-            weight_scales = builder.bitcast(builder.and_(headers, INTS(~ZERO_POINT_MASK)), FLOATS)
-            zero_points = builder.sitofp(builder.and_(headers, INTS(ZERO_POINT_MASK)), FLOATS)
-
-            for row_index, row in enumerate(rows):
-                sums = builder.sitofp(builder.load(self._sums[row_index, panel_index]), FLOATS)
-                row_scale = builder.load(row.of(I64(0), F32))
-                value = builder.fmul(sums, splat(builder, row_scale))
-                if self._bits < 16:
-                    row_sum = self._sum_of_activations(row_index, group)
-                    value = fma(builder, builder.fneg(zero_points), row_sum, value)
-
-                output = self._tile.outputs[row_index, panel_index]
-                store(builder, output, fma(builder, value, weight_scales, load(builder, output)))
-
-    def _sum_of_activations(self, row_index: int, group: Value) -> Value:
         builder = self._builder
         first_sum = builder.mul(self._groups, self._row_words)
-        return builder.load(self._tile.rows[row_index].of(builder.add(first_sum, group), F32))
+        for panel_index, panel in enumerate(panels):
+            header = Header.load(builder, panel)
+            for row_index, row in enumerate(rows):
+                sums = builder.load(self._sums[row_index, panel_index])
+                scale = builder.load(row.of(I64(0), F32))
+                whole_row = self._tile.rows[row_index]
+                row_sum = builder.load(whole_row.of(builder.add(first_sum, group), F32))
 
-
-def _dot_pairs(builder: Builder, total: Value, x: Value, y: Value) -> Value:
-    """Add to each word of `total` the product of the low halves and that of the high ones."""
-    if PAIR_PRODUCT is None:
-        wide = ir.VectorType(I32, 2 * WIDTH)
-        products = builder.mul(builder.sext(x, wide), builder.sext(y, wide))
-        even = select_lanes(builder, products, range(0, 2 * WIDTH, 2))
-        odd = select_lanes(builder, products, range(1, 2 * WIDTH, 2))
-        return builder.add(total, builder.add(even, odd))
-
-    register = ir.VectorType(I32, PAIR_PRODUCT.words)
-    registers = []
-    for start in range(0, WIDTH, PAIR_PRODUCT.words):
-        stop = start + PAIR_PRODUCT.words
-        operands = [select_lanes(builder, each, range(2 * start, 2 * stop)) for each in (x, y)]
-        before = select_lanes(builder, total, range(start, stop))
-        products = call(builder, PAIR_PRODUCT.intrinsic, register, *operands)
-        registers.append(_opaque(builder, builder.add(before, products)))
-
-    while len(registers) > 1:
-        neighbours = zip(registers[::2], registers[1::2], strict=True)
-        registers = [concatenate(builder, low, high) for low, high in neighbours]
-    return registers[0]
-
-
-def _opaque(builder: Builder, register: Value) -> Value:
-    """A sum behind empty assembly, or LLVM would regroup the additions and run out of registers."""
-    prototype = ir.FunctionType(register.type, [register.type])
-    return builder.asm(prototype, "", "=v,0", [register], side_effect=True)
+                output = self._tile.outputs[row_index, panel_index]
+                total = header.add_sums(builder, load(builder, output), sums, scale, row_sum)
+                store(builder, output, total)

@@ -33,10 +33,11 @@ ELEMENTS = {
     "uint8": I8,
     "int32": I32,
     "int64": I64,
-    # Words of fixed-point weights, as `integer_tile` describes.
+    # Words of fixed-point weights, as `codes` describes.
     "fixed16": I32,
     "fixed8": I32,
     "fixed4": I32,
+    "mxfp4": I32,
 }
 """How each type of element lies in memory."""
 

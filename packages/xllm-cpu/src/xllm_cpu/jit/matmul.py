@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from numba import types
 
+from xllm_cpu.jit.byte_tile import ByteTile
+from xllm_cpu.jit.codes import CODE_BITS, panel_vectors
 from xllm_cpu.jit.compiler import ceil_div, function
-from xllm_cpu.jit.integer_tile import CODE_BITS, IntegerTile, code_bits
+from xllm_cpu.jit.integer_tile import IntegerTile
 from xllm_cpu.jit.language import I64, Address, Builder, Pointer, Value, primitive
 from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.tiles import FULL_PACE, STREAMS, Prefetcher, Tile, emit_float_tile
@@ -57,7 +59,9 @@ def _run_tile(
             accumulate=accumulate,
             prefetcher=Prefetcher(builder, upcoming, pace),
         )
-        if panels.element in CODE_BITS:
+        if x.element == "uint8":
+            ByteTile(builder, tile, sizes.group_size).emit()
+        elif panels.element in CODE_BITS:
             IntegerTile(builder, tile, sizes.group_size).emit()
         else:
             emit_float_tile(builder, tile)
@@ -89,9 +93,7 @@ def matmul(
     Meanwhile as much as it reads of `panels` is prefetched from the first `STREAMS` rows of
     `upcoming`, at an even pace, so that memory stays busy while the arithmetic runs.
     """
-    bits = code_bits(panels)
-    vectors = shape.depth * bits // 32 + shape.depth // shape.group_size if bits else shape.depth
-    panel_size = vectors * WIDTH
+    panel_size = panel_vectors(panels, shape.depth, shape.group_size) * WIDTH
     row_blocks = ceil_div(rows, TILE_ROWS)
     pace = ceil_div(FULL_PACE, row_blocks)
 

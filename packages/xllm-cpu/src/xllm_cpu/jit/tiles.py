@@ -2,7 +2,7 @@
 
 A tile is the inner loop of every matrix product, in projections and attention alike: a few rows
 times one or two panels, with all sums in registers. A panel is `WIDTH` columns of the right-hand
-matrix: `[depth, WIDTH]` of floats, or as `integer_tile` describes. Every output is summed in order
+matrix: `[depth, WIDTH]` of floats, or as `codes` describes. Every output is summed in order
 of depth, so its bits do not depend on the tile's shape.
 """
 
@@ -55,25 +55,39 @@ class Prefetcher:
         builder.store(builder.add(position, step), self._position)
 
 
+Cell = tuple[int, int]
+"""A row and a panel of a tile."""
+
+
 @frozen(eq=False)
 class Tile:
     """The operands of one shape of tile, for which code is being emitted."""
 
     rows: list[Address]
     panels: list[Address]
-    outputs: dict[tuple[int, int], Address]
-    """A vector for each row and panel."""
+    outputs: dict[Cell, Address]
     depth: Value
     accumulate: Value
     """Whether the product is added to the outputs, or replaces them."""
     prefetcher: Prefetcher
 
 
-def emit_float_tile(builder: Builder, tile: Tile) -> None:
-    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in tile.outputs}
+def start_totals(builder: Builder, tile: Tile) -> dict[Cell, Value]:
+    """A variable for each output, which starts as zero or as what the product is added to."""
+    totals = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in tile.outputs}
     with builder.if_then(tile.accumulate):
         for cell, output in tile.outputs.items():
-            builder.store(load(builder, output), sums[cell])
+            builder.store(load(builder, output), totals[cell])
+    return totals
+
+
+def finish_totals(builder: Builder, tile: Tile, totals: dict[Cell, Value]) -> None:
+    for cell, output in tile.outputs.items():
+        store(builder, output, builder.load(totals[cell]))
+
+
+def emit_float_tile(builder: Builder, tile: Tile) -> None:
+    sums = start_totals(builder, tile)
 
     turns = builder.udiv(tile.depth, I64(UNROLL))
     with cgutils.for_range(builder, turns) as turn:
@@ -84,13 +98,10 @@ def emit_float_tile(builder: Builder, tile: Tile) -> None:
     with cgutils.for_range(builder, tile.depth, start=builder.mul(turns, I64(UNROLL))) as rest:
         _add_outer_product(builder, tile, sums, rest.index)
 
-    for cell, output in tile.outputs.items():
-        store(builder, output, builder.load(sums[cell]))
+    finish_totals(builder, tile, sums)
 
 
-def _add_outer_product(
-    builder: Builder, tile: Tile, sums: dict[tuple[int, int], Value], k: Value
-) -> None:
+def _add_outer_product(builder: Builder, tile: Tile, sums: dict[Cell, Value], k: Value) -> None:
     """Add each row's element `k` times each panel's vector `k`."""
     for panel_index, panel in enumerate(tile.panels):
         weights = load(builder, panel.moved(builder.mul(k, I64(WIDTH))))

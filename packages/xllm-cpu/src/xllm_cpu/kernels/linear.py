@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from xllm.backend import GatedActivation, Quantized
+from xllm_cpu.jit.byte_tile import BLOCK, multiplies_bytes
 from xllm_cpu.jit.compiler import ceil_div, inlined
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.matmul import FEW_ROWS, Shape, matmul
@@ -15,7 +16,7 @@ from xllm_cpu.jit.tiles import STREAMS
 from xllm_cpu.jit.vectors import load, store
 from xllm_cpu.kernels.heads import Heads, by_heads, head_at
 from xllm_cpu.kernels.packing import Panels
-from xllm_cpu.kernels.rounding import round_rows
+from xllm_cpu.kernels.rounding import round_rows, round_to_bytes
 from xllm_cpu.launcher import ALL_ROWS, Launcher, Task
 from xllm_cpu.machine import WIDTH
 from xllm_cpu.memory import WeightStore
@@ -96,12 +97,21 @@ def _reorder(task: Task, out: Pointer, x: Pointer, order: Pointer, width: int) -
 class _Product(ABC):
     """What the projections share: packed weights, and the steps that ready the rows for them."""
 
-    def __init__(self, launch: Launcher, store: WeightStore, weight: Tensor | Quantized) -> None:
+    def __init__(
+        self, launch: Launcher, store: WeightStore, weight: Tensor | Quantized, precise: bool
+    ) -> None:
+        """If `precise`, activations keep 16 bits even where bytes would be faster."""
         self._launch = launch
         self._order = weight.order if isinstance(weight, Quantized) else None
 
         panels = Panels(launch, store, weight)
         self._panels = panels
+        self._takes_bytes = (
+            isinstance(weight, Quantized)
+            and multiplies_bytes(weight.bits)
+            and panels.group_size % BLOCK == 0
+            and not precise
+        )
         self._padded_outputs = panels.count * WIDTH
         self._weights = _Weights(
             packed=panels.packed,
@@ -125,7 +135,9 @@ class _Product(ABC):
         x = self._in_weight_order(x)
 
         rows = panels.outliers.zeroed_in(x, counts) if panels.outliers else x
-        if panels.group_size:
+        if self._takes_bytes:
+            rows = round_to_bytes(self._launch, rows, panels.depth)
+        elif panels.group_size:
             rows = round_rows(self._launch, rows, panels.group_size)
         self._multiply(out, rows, counts)
         if panels.outliers:
@@ -150,8 +162,9 @@ class Projection(_Product):
         store: WeightStore,
         weight: Tensor | Quantized,
         bias: Tensor | None = None,
+        precise: bool = True,
     ) -> None:
-        super().__init__(launch, store, weight)
+        super().__init__(launch, store, weight, precise)
         self._has_bias = bias is not None
         self._bias = torch.zeros(self._padded_outputs if self._has_bias else 1, dtype=torch.float32)
         if bias is not None:
@@ -187,8 +200,9 @@ class Experts(_Product):
         store: WeightStore,
         weight: Tensor | Quantized,
         activation: GatedActivation | None,
+        precise: bool,
     ) -> None:
-        super().__init__(launch, store, weight)
+        super().__init__(launch, store, weight, precise)
         self._activation = activation
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:

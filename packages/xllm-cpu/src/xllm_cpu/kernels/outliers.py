@@ -158,12 +158,12 @@ def _exact_columns(weight: Tensor | Quantized, matrices: Tensor, channels: Tenso
     """These columns of these matrices as rows of float32."""
 
     def pick(stack: Tensor, columns: Tensor) -> Tensor:
-        return stack.reshape(-1, *stack.shape[-2:])[matrices, :, columns].float()
+        return stack.reshape(-1, *stack.shape[-2:])[matrices, :, columns]
 
     if isinstance(weight, Tensor):
-        return pick(weight, channels)
+        return pick(weight, channels).float()
     groups = channels // weight.group
-    steps = pick(weight.codes, channels) - pick(weight.zeros, groups)
+    steps = weight.decoded(pick(weight.codes, channels)) - pick(weight.zeros, groups)
     return steps * pick(weight.scales, groups)
 
 

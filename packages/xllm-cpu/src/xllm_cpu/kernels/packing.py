@@ -9,11 +9,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from xllm.backend import Quantized
-from xllm_cpu.jit.compiler import ceil_div, function
-from xllm_cpu.jit.integer_tile import ZERO_POINT_MASK, code_bits
+from xllm_cpu.jit.byte_tile import BLOCK
+from xllm_cpu.jit.codes import (
+    BYTE_ORDER,
+    MXFP4_LEVELS,
+    MXFP4_STEP,
+    MXFP4_ZERO_POINT,
+    PACKED_AT_ONCE,
+    ZERO_POINT_MASK,
+    code_bits,
+    is_mxfp4,
+    pack,
+    panel_vectors,
+)
+from xllm_cpu.jit.compiler import ceil_div, function, inlined
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at, lane
 from xllm_cpu.jit.tiles import UNROLL
+from xllm_cpu.jit.vectors import copy, transpose
 from xllm_cpu.kernels.outliers import CENSUS_ROWS, Outliers, count_small_weights, find_outliers
 from xllm_cpu.kernels.rounding import round_row, row_words
 from xllm_cpu.launcher import Argument, Kernel, Launcher, Tagged, Task
@@ -22,7 +35,7 @@ from xllm_cpu.memory import WeightStore
 
 _LONGEST_GROUP = 256
 _MOST_OUTLIERS = 1 / 32  # of a matrix's inputs; with more, the float tile is the faster way
-_TRANSPOSE_BLOCK = 64  # so that what is being transposed stays in the L1 cache
+_GROUP_COST = 8  # what its header and its scaling cost, in inputs
 
 
 class _Codes(NamedTuple):
@@ -35,26 +48,40 @@ class _Codes(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    """Room for each thread: a row of weights as floats, and a panel's rows as integers."""
+    """Room for each thread."""
 
     floats: Pointer
-    rounded: Pointer
+    """A row of weights."""
+    words: Pointer
+    """`WIDTH` rows, each laid out like a column of a panel."""
+    square: Pointer
+    """`WIDTH` vectors."""
 
 
 @function
-def _transpose(panel: Pointer, source: Pointer, rows: int, depth: int) -> None:
-    for first in range(0, depth, _TRANSPOSE_BLOCK):
-        for row in range(rows):
-            values = at(source, row)
-            column = panel + lane(panel, row)
-            for k in range(first, min(first + _TRANSPOSE_BLOCK, depth)):
-                column[k * WIDTH] = values[k]
+def _transpose(panel: Pointer, source: Pointer, rows: int, depth: int, square: Pointer) -> None:
+    """Make the rows of `source` the columns of a panel, through a `square` of `WIDTH` vectors."""
+    in_squares = depth - depth % WIDTH if rows == WIDTH else 0
+    for first in range(0, in_squares, WIDTH):
+        for row in range(WIDTH):
+            copy(square + row * WIDTH, at(source, row) + first)
+        transpose(square, square)
+        for k in range(WIDTH):  # `transpose` took the depths to be in `lane` order
+            copy(panel + (first + lane(panel, k)) * WIDTH, square + k * WIDTH)
+
+    for row in range(rows):
+        column = panel + lane(panel, row)
+        for k in range(in_squares, depth):
+            column[k * WIDTH] = at(source, row)[k]
 
 
-def _pack_floats(task: Task, panels: Pointer, weight: Pointer, inputs: int) -> None:
+def _pack_floats(
+    task: Task, panels: Pointer, weight: Pointer, inputs: int, squares: Pointer
+) -> None:
     for first in range(task.start, task.stop, WIDTH):
         rows = min(WIDTH, task.stop - first)
-        _transpose(at(panels, first // WIDTH), at(weight, first), rows, inputs)
+        panel = at(panels, first // WIDTH)
+        _transpose(panel, at(weight, first), rows, inputs, at(squares, task.thread))
 
 
 def _pack_rounded(
@@ -67,7 +94,8 @@ def _pack_rounded(
     scratch: _Scratch,
 ) -> None:
     floats = at(scratch.floats, task.thread)
-    rounded = at(scratch.rounded, task.thread * WIDTH)
+    rounded = at(scratch.words, task.thread * WIDTH)
+    square = at(scratch.square, task.thread)
     small_weights = at(census, task.start // CENSUS_ROWS)
     words = ceil_div(inputs, group_size) * (1 + group_size // 2)  # all but the groups' sums
 
@@ -79,42 +107,53 @@ def _pack_rounded(
                 floats[k] = source[k]
             round_row(at(rounded, row), floats, inputs, group_size, np.bool_(True))
             count_small_weights(small_weights, floats, at(rounded, row), inputs, group_size)
-        _transpose(at(panels, first // WIDTH), rounded, rows, words)
+        _transpose(at(panels, first // WIDTH), rounded, rows, words, square)
 
 
-@function
-def _code_shift(k: int, bits: int) -> int:
-    """Where in its word the code of depth `k` lies."""
-    return (k % 2) * 16 + (k // 2 * bits) % 16
+@inlined
+def _pack_row(
+    target: Pointer, census: Pointer, weight: _Codes, row: int, depth: int, group_size: int
+) -> None:
+    """Lay out one output's headers and codes, and count its weights that are zero."""
+    codes = at(weight.codes, row)
+    groups_per_scale = ceil_div(weight.group_size, group_size)
+
+    for group in range(depth // group_size):
+        stored = group if groups_per_scale == 1 else group // groups_per_scale
+        scale = at(weight.scales, row)[stored]
+        zero_point = at(weight.zeros, row)[stored]
+        if is_mxfp4(target):
+            scale *= np.float32(MXFP4_STEP)
+            zero_point = MXFP4_ZERO_POINT
+        rounded_scale = (np.float32(scale).view(np.int32) + 128) & ~ZERO_POINT_MASK
+        target[0] = rounded_scale | zero_point
+        target = target + 1
+
+        first = group * group_size
+        for part in range(group_size // PACKED_AT_ONCE):
+            k = first + part * PACKED_AT_ONCE
+            pack(target, codes + k, census + k, zero_point)
+            target = target + PACKED_AT_ONCE * code_bits(target) // 32
 
 
 def _pack_codes(
-    task: Task, panels: Pointer, census: Pointer, weight: _Codes, inputs: int, group_size: int
+    task: Task,
+    panels: Pointer,
+    census: Pointer,
+    weight: _Codes,
+    depth: int,
+    group_size: int,
+    scratch: _Scratch,
 ) -> None:
-    bits = code_bits(panels)
-    codes_per_word = 32 // bits
+    packed = at(scratch.words, task.thread * WIDTH)
     zero_weights = at(census, task.start // CENSUS_ROWS)
+    words = panel_vectors(panels, depth, group_size)
 
-    for row in range(task.start, task.stop):
-        codes = at(weight.codes, row)
-        target = at(panels, row // WIDTH) + row % WIDTH
-        for first in range(0, inputs, group_size):
-            stored_group = first // weight.group_size
-            scale = np.float32(at(weight.scales, row)[stored_group]).view(np.int32)
-            rounded_scale = (scale + 128) & ~ZERO_POINT_MASK
-            zero_point = at(weight.zeros, row)[stored_group]
-            target[0] = rounded_scale | zero_point
-            target = target + WIDTH
-
-            for k in range(first, first + group_size):
-                zero_weights[k] += np.float32(codes[k] == zero_point)
-
-            for k in range(first, first + group_size, codes_per_word):
-                word = 0
-                for i in range(codes_per_word):
-                    word |= codes[k + i] << _code_shift(i, bits)
-                target[0] = word
-                target = target + WIDTH
+    for first in range(task.start, task.stop, WIDTH):
+        rows = min(WIDTH, task.stop - first)
+        for row in range(rows):
+            _pack_row(at(packed, row), zero_weights, weight, first + row, depth, group_size)
+        _transpose(at(panels, first // WIDTH), packed, rows, words, at(scratch.square, task.thread))
 
 
 @function
@@ -125,15 +164,18 @@ def _weight_at(column: Pointer, k: int, group_size: int) -> float:
         return float(column[k * WIDTH])
 
     group = k // group_size
-    group_words = 1 + group_size * bits // 32
-    header = int(column[group * group_words * WIDTH])
+    header = int(column[panel_vectors(column, group * group_size, group_size) * WIDTH])
     scale = np.int32(header & ~ZERO_POINT_MASK).view(np.float32)
 
     headers_before = group + 1
     word = int(column[(k * bits // 32 + headers_before) * WIDTH])
-    code = (word >> _code_shift(k, bits)) & ((1 << bits) - 1)
-    steps = np.int16(code) if bits == 16 else code - (header & ZERO_POINT_MASK)
-    return float(steps * scale)
+    if bits == 16:
+        return float(np.int16(word >> (16 * (k % 2))) * scale)
+
+    shift = 8 * BYTE_ORDER[k % 4] + (k // 4 * bits) % 8
+    code = (word >> shift) & ((1 << bits) - 1)
+    level = MXFP4_LEVELS[code] if is_mxfp4(column) else code
+    return float((level - (header & ZERO_POINT_MASK)) * scale)
 
 
 def _look_up(
@@ -166,8 +208,9 @@ def _group_size(weight: Tensor | Quantized) -> int | None:
     if isinstance(weight, Quantized) and weight.group < inputs:
         sizes = range(_LONGEST_GROUP, 0, -unit)
         return next((size for size in sizes if weight.group % size == 0), None)
-    groups = ceil_div(inputs, _LONGEST_GROUP)
-    return ceil_div(inputs, groups * unit) * unit
+
+    sizes = range(_LONGEST_GROUP, 0, -(unit if isinstance(weight, Tensor) else BLOCK))
+    return min(sizes, key=lambda size: ceil_div(inputs, size) * (size + _GROUP_COST))
 
 
 def can_pack(weight: Tensor | Quantized) -> bool:
@@ -229,7 +272,10 @@ class Panels:
         self.group_size = _group_size(weight) or 0
         headers = self.depth // self.group_size
         words = self.depth * bits // 32
-        self.packed = Tagged(store.take(self._shape(headers + words), torch.int32), f"fixed{bits}")
+        element = (
+            "mxfp4" if isinstance(weight, Quantized) and weight.kind == "mxfp4" else f"fixed{bits}"
+        )
+        self.packed = Tagged(store.take(self._shape(headers + words), torch.int32), element)
 
         blocks = ceil_div(self.outputs, CENSUS_ROWS)
         census = torch.zeros(self.matrices, blocks, self.depth, dtype=torch.float32)
@@ -254,28 +300,37 @@ class Panels:
 
     def _pack_floats(self, weight: Tensor, memory: Tensor) -> None:
         self.packed = Tagged(memory, str(weight.dtype))
+        squares = torch.empty(self._launch.threads, WIDTH * WIDTH, dtype=weight.dtype)
         for index, matrix in enumerate(self._as_stack(weight)):
-            self._pack(_pack_floats, index, matrix, self.inputs)
+            self._pack(_pack_floats, index, matrix, self.inputs, squares)
 
     def _pack_rounded(self, weight: Tensor, census: Tensor) -> None:
-        threads = self._launch.threads
-        words = row_words(self.inputs, self.group_size)
-        scratch = _Scratch(
-            floats=torch.empty(threads, self.inputs, dtype=torch.float32),
-            rounded=torch.empty(threads * WIDTH, words, dtype=torch.int32),
-        )
+        scratch = self._scratch()
         for index, matrix in enumerate(self._as_stack(weight)):
             self._pack(
                 _pack_rounded, index, census[index], matrix, self.inputs, self.group_size, scratch
             )
 
     def _pack_codes(self, weight: Quantized, census: Tensor) -> None:
+        scratch = self._scratch()
         padding = self.depth - self.inputs
         padded = functional.pad(weight.codes, (0, padding)) if padding else weight.codes
         stacks = [self._as_stack(each) for each in (padded, weight.scales, weight.zeros)]
         for index, (codes, scales, zeros) in enumerate(zip(*stacks, strict=True)):
             matrix = _Codes(codes, scales, zeros, weight.group)
-            self._pack(_pack_codes, index, census[index], matrix, self.inputs, self.group_size)
+            self._pack(
+                _pack_codes, index, census[index], matrix, self.depth, self.group_size, scratch
+            )
+
+    def _scratch(self) -> _Scratch:
+        threads = self._launch.threads
+        most_words = row_words(self.inputs, self.group_size)
+        words = torch.empty(threads * WIDTH, most_words, dtype=torch.int32)
+        return _Scratch(
+            floats=torch.empty(threads, self.inputs, dtype=torch.float32),
+            words=Tagged(words, self.packed.element),
+            square=torch.empty(threads, WIDTH * WIDTH, dtype=torch.int32),
+        )
 
     def _as_stack(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous().view(self.matrices, self.outputs, -1)

@@ -1,4 +1,4 @@
-"""Rows of floats as groups of 16-bit integers, laid out as `jit.integer_tile` describes."""
+"""Rows of floats rounded to integers, as `jit.integer_tile` and `jit.byte_tile` take them."""
 
 import math
 
@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xllm_cpu.jit.byte_tile import BLOCK, BLOCK_BYTES, store_block
 from xllm_cpu.jit.compiler import ceil_div, function
 from xllm_cpu.jit.integer_tile import store_rounded
 from xllm_cpu.jit.language import Pointer
-from xllm_cpu.jit.pointers import as_floats
+from xllm_cpu.jit.pointers import as_floats, at
 from xllm_cpu.jit.vectors import fma, load_part, max_of, maximum, splat, sum_of
 from xllm_cpu.kernels.heads import Heads, by_heads, head_at, head_count
 from xllm_cpu.launcher import Launcher, Task
@@ -82,6 +83,16 @@ def _round_activations(task: Task, out: Heads, x: Heads, width: int, group_size:
         round_row(target, head_at(x, row, head), width, group_size, np.bool_(False))
 
 
+def _round_to_bytes(task: Task, out: Pointer, x: Pointer, width: int, blocks: int) -> None:
+    for row in range(task.start, task.stop):
+        for block in range(blocks):
+            values = at(x, row) + block * BLOCK
+            count = width - block * BLOCK
+            first = load_part(values, count)
+            second = load_part(values + WIDTH, count - WIDTH) if WIDTH < BLOCK else first
+            store_block(at(out, row) + block * BLOCK_BYTES, first, second)
+
+
 def row_words(width: int, group_size: int) -> int:
     """The 32-bit words of a rounded row. Each group has its integers, a scale and a sum."""
     return ceil_div(width, group_size) * (group_size // 2 + 2)
@@ -101,4 +112,13 @@ def round_rows(launch: Launcher, x: Tensor, group_size: int) -> Tensor:
         rows_per_task=4,
         columns=head_count(x),
     )
+    return out
+
+
+def round_to_bytes(launch: Launcher, x: Tensor, depth: int) -> Tensor:
+    """Round activations of `[rows, width]`, and pad them with zeros to `depth`."""
+    rows, width = x.shape
+    blocks = depth // BLOCK
+    out = torch.empty(rows, blocks * BLOCK_BYTES, dtype=torch.uint8)
+    launch(_round_to_bytes, out, x, width, blocks, rows=rows, rows_per_task=4)
     return out
