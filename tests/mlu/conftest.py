@@ -1,3 +1,4 @@
 from support.accelerators import device_fixture
+from support.vendors import context  # noqa: F401
 
 device = device_fixture("mlu")

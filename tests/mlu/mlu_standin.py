@@ -13,12 +13,18 @@ import xllm_mlu
 from support.device_module import (
     DeviceModule,
     Graph,
-    attend,
     demand,
+    vendor_op,
+)
+from support.vendor_math import (
+    attend,
     grouped_matmul,
     rms_norm,
     rotate,
-    vendor_op,
+    sort_by_expert,
+    top_experts,
+    top_p_filter,
+    widen,
 )
 from xllm.backend import Detection, ceil_div, hookimpl
 
@@ -54,11 +60,14 @@ def _context(cache, pages, length):
 def reshape_paged_cache(k, v, k_cache, v_cache, slots, /):
     _, heads, page_size, head_size = k_cache.shape
     _check_indices(slots)
-    demand(k.shape == v.shape == (len(slots), heads, head_size), "the cache is [pages, N, page, D]")
+    demand(k.shape == (len(slots), heads, head_size), "the cache is [pages, N, page, D]")
+    demand(k[0].is_contiguous() and k_cache.is_contiguous(), "rows and caches are contiguous")
+    demand((v is None) == (v_cache is None), "values come with their cache")
     demand(k.dtype == k_cache.dtype, "the types match")
 
     k_cache[slots // page_size, :, slots % page_size] = k
-    v_cache[slots // page_size, :, slots % page_size] = v
+    if v is not None:
+        v_cache[slots // page_size, :, slots % page_size] = v
 
 
 @vendor_op
@@ -99,7 +108,22 @@ def flash_attention(
 
 @vendor_op
 def single_query_cached_kv_attn(
-    q, k, v, out, table, lengths, k_scale, v_scale, alibi, most_keys, left, right, scale, /
+    q,
+    k,
+    v,
+    out,
+    table,
+    lengths,
+    k_scale,
+    v_scale,
+    alibi,
+    most_keys,
+    left,
+    right,
+    scale,
+    /,
+    *,
+    head_size_v=-1,
 ):
     _check_indices(table, lengths)
     demand(q.ndim == 4, "queries are [B, S, N, D]")
@@ -107,6 +131,11 @@ def single_query_cached_kv_attn(
     demand(k.shape[2] in (1, 2, 4, 8, 16, 32, 64), "a page is a power of two up to 64")
     demand((k_scale, v_scale, alibi, right) == (None, None, None, -1), "it is plain causal")
     demand(lengths.max() <= most_keys, "the maximum holds, also when a graph has frozen it")
+    demand(len(q) == len(table) == len(lengths), "every sequence has a length and pages")
+    demand((v is None) == (head_size_v > 0), "without their cache, values have a size")
+    if v is None:
+        demand((k.shape[1], k.shape[3], head_size_v) == (1, 576, 512), "the sizes are DeepSeek's")
+        v = k[..., :head_size_v]
 
     for index, (length, pages) in enumerate(zip(lengths.tolist(), table, strict=True)):
         keys = _context(k, pages, length)
@@ -155,6 +184,103 @@ def group_gemm(a, b, counts, expand, c, alpha, beta, most_rows, /):
     demand(counts.max() <= most_rows, "the maximum holds")
 
     return grouped_matmul(a, b.transpose(1, 2), counts)
+
+
+@vendor_op
+def weight_only_quant_matmul(a, b, scale, zero, bias, c, activation, bits, /):
+    outputs = len(b)
+    inputs = a.shape[1]
+    demand(a.dtype in (torch.float16, torch.bfloat16), "the input has 16 bits")
+    demand(all(x.is_contiguous() for x in (a, b, scale)), "the inputs are contiguous")
+    demand(b.dtype == torch.int8 and bits in (4, 8), "codes are signed, in bytes")
+    demand(b.shape[1] * 8 == inputs * bits, "weights are [N, K], or [N, K / 2]")
+    demand(zero is None and activation == "none", "there is no zero point and no activation")
+    demand(all(x is None or x.dtype == a.dtype for x in (bias, c)), "the types match")
+    demand(c is None or c.shape == (len(a), outputs), "c is [M, N]")
+    if scale.ndim == 1:
+        demand(scale.dtype == torch.float32, "a scale for each output is float32")
+        scale = scale[:, None]
+    else:
+        demand(scale.dtype == a.dtype, "scales of groups have the input's type")
+        demand(inputs / scale.shape[1] in (64, 128, 256, 512), "whole groups have 64 to 512")
+
+    codes = b if bits == 8 else torch.stack([(b << 4) >> 4, b >> 4], dim=-1).flatten(1)
+    weight = widen(codes, scale, torch.zeros_like(scale), inputs // scale.shape[1])
+    terms = [a.float() @ weight.float().T, bias, c]
+    return sum(term for term in terms if term is not None).to(a.dtype)
+
+
+@vendor_op
+def apply_topkp_v2(logits, tokens, temperatures, min_p, top_k, top_p, /):
+    rows, vocab_size = logits.shape
+    _check_indices(tokens, top_k)
+    demand(logits.dtype == torch.float32 and logits.is_contiguous(), "logits are plain float32")
+    demand(torch.equal(tokens, torch.arange(vocab_size)), "every token is listed")
+    demand(temperatures.shape == top_k.shape == top_p.shape == (rows,), "each row has its options")
+    demand(min_p is None and (top_k == vocab_size).all(), "it filters by p alone")
+
+    filtered = top_p_filter(logits / temperatures[:, None], top_p)
+    ordered, order = filtered.sort(descending=True)
+    return filtered, ordered, order.int(), filtered.isfinite().sum(-1).int()
+
+
+def _route(scores, bias, chosen, normalize, groups, chosen_groups, judges, scale):
+    demand(0 < chosen <= scores.shape[1], "there are enough experts")
+    if groups > 1:
+        demand(scores.shape[1] % groups == 0, "the groups are equal")
+        demand(0 < chosen_groups <= groups, "there are enough groups")
+
+    weights, experts = top_experts(scores, bias, chosen, groups, chosen_groups, judges)
+    if normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights * scale, experts
+
+
+@vendor_op
+def moe_softmax_topk(x, chosen, normalize, groups, chosen_groups, mask, normed_by, scale, /):
+    demand(x.is_contiguous(), "the input is contiguous")
+    demand(mask is None and normed_by == "topk_logit", "it normalizes the chosen scores")
+    return _route(x.float().softmax(-1), 0, chosen, normalize, groups, chosen_groups, 1, scale)
+
+
+@vendor_op
+def moe_sigmoid_topk(x, chosen, normalize, groups, chosen_groups, /, *, route_scale, score_bias):
+    demand(x.is_contiguous() and score_bias.is_contiguous(), "the inputs are contiguous")
+    demand(groups > 1, "a bias comes with groups")
+    scores = x.float().sigmoid()
+    return _route(scores, score_bias, chosen, normalize, groups, chosen_groups, 2, route_scale)
+
+
+@vendor_op
+def moe_gen_idx(chosen, experts, /):
+    _check_indices(chosen)
+    sources, indices, counts = sort_by_expert(chosen, experts)
+    starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+    return sources, indices, counts, starts
+
+
+@vendor_op
+def moe_expand_input(x, sources, starts, first, count, /):
+    _check_indices(sources, starts)
+    demand(x.is_contiguous(), "the input is contiguous")
+    demand(0 <= first < first + count < len(starts), "the range is among the experts")
+
+    own = sources[starts[first] : starts[first + count]]
+    rows = x.new_full((len(sources), x.shape[1]), torch.nan)
+    rows[: len(own)] = x[own]
+    return rows
+
+
+@vendor_op
+def moe_combine_result(y, weights, indices, residual, starts, first, count, /):
+    _check_indices(indices, starts)
+    demand(y.is_contiguous() and residual is None, "the input is contiguous, and alone")
+    demand(weights.dtype == torch.float32, "weights are float32")
+    demand(weights.numel() == len(y) == len(indices), "each weight has a row and an index")
+
+    is_own = (indices >= starts[first]) & (indices < starts[first + count])
+    rows = torch.where(is_own[:, None], y[(indices - starts[first]) * is_own].float(), 0)
+    return (rows.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(y.dtype)
 
 
 @hookimpl

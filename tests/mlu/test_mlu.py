@@ -1,6 +1,9 @@
 import psutil
 import pytest
+import torch
+from attrs import evolve
 
+from support import vendors
 from support.accelerators import (
     assert_conforms,
     assert_matches_transformers,
@@ -17,7 +20,7 @@ from xllm.errors import BackendError
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(device, name, dtype):
-    assert_conforms(device, name, dtype, fallen_back=["sampler", "quantized"])
+    assert_conforms(device, name, dtype, fallen_back=["quantized"] * (dtype == "float32"))
 
 
 def test_speculation(device, tmp_path):
@@ -42,6 +45,31 @@ def test_a_server_runs_the_engine_in_its_own_process(device, tiny, llm, tmp_path
     assert reply["choices"][0]["text"] == expected.outputs[0].text
     assert any("xllm.engine_process" in command for command in commands)
     assert counts["xllm_graph_replays_total"] > 0
+
+
+@pytest.mark.parametrize("family", ["deepseek_v2 with groups and YaRN", "deepseek_v3"])
+def test_deepseek_runs_on_the_vendors_ops(device, tmp_path, family):
+    vendors.assert_deepseek_runs_on_the_vendors_ops(device, tmp_path, family)
+
+
+def test_ties_at_a_cut_all_stay(context):
+    vendors.assert_ties_at_a_cut_all_stay(context)
+
+
+def test_shares_of_experts_add_up(context):
+    vendors.assert_shares_of_experts_add_up(context)
+
+
+def test_a_quantized_table_is_looked_up(context):
+    vendors.assert_looks_up(context, context.data.quantized("int8", 64, 41, 128))
+
+
+@pytest.mark.parametrize(("kind", "middle"), [("int4", 8), ("int8", 128)])
+@pytest.mark.parametrize("group", [128, 256])
+def test_quantized_weights_with_and_without_zero_points(context, kind, middle, group):
+    weight = context.data.quantized(kind, group, 41, 256, shuffled=True)
+    vendors.assert_multiplies(context, weight)
+    vendors.assert_multiplies(context, evolve(weight, zeros=torch.full_like(weight.zeros, middle)))
 
 
 @pytest.mark.real

@@ -11,7 +11,6 @@ from xllm.backend.discovery import discover
 
 TOLERANCE = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.1}
 ALWAYS_ON_THE_REFERENCE = (
-    "router",
     "head_linear",
     "collectives",
     "mrope",

@@ -149,39 +149,3 @@ class DeviceModule:
 def demand(condition, rule):
     if not condition:
         raise RuntimeError(f"the vendor's kernel demands that {rule}")
-
-
-def attend(q, keys, values, scale, window_left):
-    """Causal attention, aligned to the last key.
-
-    `window_left` is how many earlier keys a query sees, or -1 for all.
-    """
-    group = q.shape[1] // keys.shape[1]
-    keys = keys.float().repeat_interleave(group, dim=1)
-    values = values.float().repeat_interleave(group, dim=1)
-
-    query_positions = torch.arange(len(keys) - len(q), len(keys))
-    distance = query_positions[:, None] - torch.arange(len(keys))
-    hidden = distance < 0
-    if window_left >= 0:
-        hidden |= distance > window_left
-
-    scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * scale
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, values).to(q.dtype)
-
-
-def rms_norm(x, weight, eps):
-    mean_square = x.float().square().mean(-1, keepdim=True)
-    return (x.float() * (mean_square + eps).rsqrt() * weight).to(x.dtype)
-
-
-def rotate(x, cos, sin):
-    first, second = x.float().chunk(2, dim=-1)
-    return (x.float() * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)
-
-
-def grouped_matmul(x, weights, counts):
-    """`weights` is `[experts, inputs, outputs]`."""
-    groups = zip(x.split(counts.tolist()), weights, strict=True)
-    return torch.cat([rows.float() @ weight.float() for rows, weight in groups]).to(x.dtype)

@@ -78,7 +78,7 @@ def traced_steps(monkeypatch):
     [*((name, "bfloat16") for name in conformance.CHECKS), ("grouped_matmul", "float32")],
 )
 def test_conformance(device, name, dtype):
-    assert_conforms(device, name, dtype)
+    assert_conforms(device, name, dtype, fallen_back=["router"])
 
 
 def test_speculation(device, tmp_path):

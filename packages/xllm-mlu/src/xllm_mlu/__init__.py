@@ -10,7 +10,9 @@ CAPABILITIES = Capabilities(
     page_sizes=(16,),  # the only size that its prefill kernel takes
     tokens_per_batch=8192,
     collective="cncl",
-    features=frozenset({"sliding_window", "cache_groups"}),
+    features=frozenset(
+        {"sliding_window", "cache_groups", "latent_attention", "int4", "int8", "expert_parallel"}
+    ),
     asynchronous=True,
 )
 _RUNTIME = Runtime(

@@ -1,6 +1,6 @@
 """Paged attention: one kernel for steps that only decode, and another for all others."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +12,8 @@ from xllm.backend import AttentionSpec, BatchLayout, Bucket, Target
 from xllm.backend.accelerator import Sender
 
 _MAX_HEAD_SIZE = 256
-_MAX_QUERY_HEADS_PER_KV_HEAD = 128
+MAX_QUERY_HEADS_PER_KV_HEAD = 128
 _UNLIMITED = -1  # a side of the window
-
-
-def supports(spec: AttentionSpec) -> bool:
-    return (
-        spec.head_size <= _MAX_HEAD_SIZE
-        and spec.heads <= _MAX_QUERY_HEADS_PER_KV_HEAD * spec.kv_heads
-    )
 
 
 class Plan(NamedTuple):
@@ -47,6 +40,13 @@ class PagedAttention:
         self._spec = spec
         self._send = send
         self.bytes_per_page = spec.page_values * target.dtype.itemsize
+
+    @staticmethod
+    def supports(spec: AttentionSpec) -> bool:
+        return (
+            spec.head_size <= _MAX_HEAD_SIZE
+            and spec.heads <= MAX_QUERY_HEADS_PER_KV_HEAD * spec.kv_heads
+        )
 
     def allocate(self, pages: int) -> list[Tensor]:
         spec = self._spec
@@ -89,34 +89,15 @@ class PagedAttention:
         key_cache, value_cache = cache
         torch_mlu_ops.reshape_paged_cache(k, v, key_cache, value_cache, plan.slots)
 
-        window = self._spec.windows[layer]
-        window_left = window - 1 if window else _UNLIMITED  # the query's own key does not count
         out = q.new_empty(q.shape)
-        launch = self._decode if plan.longest_query == 1 else self._prefill
-        launch(out, q, key_cache, value_cache, plan, window_left)
+        if plan.longest_query == 1:
+            decode(self._spec, layer, out, q, key_cache, value_cache, plan)
+        else:
+            self._prefill(layer, out, q, key_cache, value_cache, plan)
         return out.flatten(1), cache
 
-    def _decode(
-        self, out: Tensor, q: Tensor, keys: Tensor, values: Tensor, plan: Plan, window_left: int
-    ) -> None:
-        torch_mlu_ops.single_query_cached_kv_attn(
-            q[:, None],
-            keys,
-            values,
-            out[:, None],
-            plan.page_table,
-            plan.context_lengths,
-            None,  # the keys' quantization scales
-            None,  # the values'
-            None,  # ALiBi slopes
-            plan.longest_context,
-            window_left,
-            _UNLIMITED,
-            self._spec.scale,
-        )
-
     def _prefill(
-        self, out: Tensor, q: Tensor, keys: Tensor, values: Tensor, plan: Plan, window_left: int
+        self, layer: int, out: Tensor, q: Tensor, keys: Tensor, values: Tensor, plan: Plan
     ) -> None:
         torch_mlu_ops.flash_attention(
             q,
@@ -131,12 +112,46 @@ class PagedAttention:
             plan.longest_context,
             self._spec.scale,
             True,  # causal
-            window_left,
+            _window_left(self._spec, layer),
             _UNLIMITED,
             torch.float32,  # the type that it computes in
             False,  # whether it returns the log-sum-exp
             plan.page_table,
         )
+
+
+def decode(
+    spec: AttentionSpec,
+    layer: int,
+    out: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor | None,
+    plan: Any,
+    **options: int,
+) -> None:
+    """Attention for one row of each sequence."""
+    torch_mlu_ops.single_query_cached_kv_attn(
+        q[:, None],
+        keys,
+        values,
+        out[:, None],
+        plan.page_table,
+        plan.context_lengths,
+        None,  # the keys' quantization scales
+        None,  # the values'
+        None,  # ALiBi slopes
+        plan.longest_context,
+        _window_left(spec, layer),
+        _UNLIMITED,
+        spec.scale,
+        **options,
+    )
+
+
+def _window_left(spec: AttentionSpec, layer: int) -> int:
+    window = spec.windows[layer]
+    return window - 1 if window else _UNLIMITED  # the query's own key does not count
 
 
 def _starts(lengths: NDArray[np.int32]) -> NDArray[np.int32]:

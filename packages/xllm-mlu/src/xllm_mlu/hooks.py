@@ -1,5 +1,7 @@
 """The MLU backend's hooks: which kernel serves each op."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -8,21 +10,30 @@ from xllm.backend import (
     Attention,
     AttentionSpec,
     BackendError,
+    Embedding,
     GatedActivation,
     Graphs,
     GroupedMatmul,
     GroupedSpec,
     Norm,
     NormSpec,
+    Quantized,
     Rope,
     RopeSpec,
+    Router,
+    RouterSpec,
+    Sampler,
     Stream,
     Target,
     hookimpl,
 )
-from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Sender, decode_bucket
+from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Sender, decode_bucket, sample
 from xllm_mlu import ops
-from xllm_mlu.attention import PagedAttention, supports
+from xllm_mlu.attention import PagedAttention
+from xllm_mlu.latent import LatentAttention
+from xllm_mlu.quantized import QuantizedProjection
+from xllm_mlu.router import TopKRouter
+from xllm_mlu.sampler import nucleus
 
 _MAX_ROPE_HEAD_SIZE = 256
 
@@ -48,9 +59,34 @@ class MluHooks(DeviceHooks):
     def xllm_attention(
         self, target: Target, stream: Stream, spec: AttentionSpec
     ) -> Attention | None:
-        if not supports(spec):
+        kind = LatentAttention if spec.latent_size else PagedAttention
+        if not kind.supports(spec):
             return None
-        return PagedAttention(target, spec, Sender(stream, target.device))
+        return kind(target, spec, Sender(stream, target.device))
+
+    @hookimpl
+    def xllm_sampler(self, target: Target, stream: Stream) -> Sampler:
+        return partial(sample, nucleus=nucleus, send=Sender(stream, target.device))
+
+    def projection(
+        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> Embedding | None:
+        if isinstance(weight, Tensor):
+            return super().projection(target, weight, bias)
+        if not QuantizedProjection.supports(target, weight):
+            return None
+        return QuantizedProjection(target, weight, bias)
+
+    @hookimpl
+    def xllm_embedding(self, target: Target, weight: Tensor | Quantized) -> Embedding | None:
+        is_packed = isinstance(weight, Quantized) and weight.bits == 4  # no row can be looked up
+        return None if is_packed else self.projection(target, weight, None)
+
+    @hookimpl
+    def xllm_router(self, target: Target, spec: RouterSpec, bias: Tensor) -> Router | None:
+        if not TopKRouter.supports(spec, bias):
+            return None
+        return TopKRouter(spec, bias.to(target.device, copy=True))
 
     @hookimpl
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
@@ -68,6 +104,8 @@ class MluHooks(DeviceHooks):
 
     @hookimpl
     def xllm_grouped_matmul(
-        self, target: Target, spec: GroupedSpec, weight: Tensor
-    ) -> GroupedMatmul:
+        self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized
+    ) -> GroupedMatmul | None:
+        if isinstance(weight, Quantized):  # its kernel for those quantizes the activations too
+            return None
         return ops.Experts(weight.to(target.device, copy=True).contiguous(), spec.activation)

@@ -10,7 +10,12 @@ CAPABILITIES = Capabilities(
     page_sizes=(128,),
     tokens_per_batch=8192,
     collective="hccl",
-    features=frozenset({"sliding_window", "cache_groups"}),
+    features=frozenset(
+        {
+            *("sliding_window", "cache_groups", "latent_attention", "attention_sinks"),
+            *("int4", "int8", "expert_parallel"),
+        }
+    ),
 )
 _RUNTIME = Runtime(
     hardware="Ascend NPU",

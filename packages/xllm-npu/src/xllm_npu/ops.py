@@ -1,6 +1,5 @@
 """The model's ops on torch_npu's fused kernels."""
 
-import torch
 import torch_npu
 from torch import Tensor
 
@@ -49,20 +48,24 @@ def gated(activation: Activation) -> GatedActivation:
 
 
 class Experts:
-    """The grouped matmul, and then its activation, which the kernel fuses only if quantized."""
+    """The grouped matmul, and then its activation, which the kernel fuses only for int8 rows."""
 
-    def __init__(self, weight: Tensor, activation: Activation | None) -> None:
+    def __init__(
+        self, weight: Tensor, activation: Activation | None, **options: list[Tensor]
+    ) -> None:
         self._weight = weight.transpose(1, 2).contiguous()
+        self._options = options
         self._activation = gated(activation) if activation else None
 
     def __call__(self, x: Tensor, counts: Tensor) -> Tensor:
         products: list[Tensor] = torch_npu.npu_grouped_matmul(
             [x.contiguous()],
             [self._weight],
-            group_list=counts.to(torch.int64),
-            group_list_type=1,  # counts, and not their running sum
+            group_list=counts.cumsum(0),
+            group_list_type=0,  # where each group ends
             group_type=0,  # the groups are rows
             split_item=2,  # one output for all groups
+            **self._options,
         )
         [product] = products
         return self._activation(product) if self._activation else product

@@ -228,17 +228,17 @@ class DenseHooks:
 
     def projection(
         self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
-    ) -> Embedding:
+    ) -> Embedding | None:
         return Projection(target, weight, bias)
 
     @hookimpl
-    def xllm_embedding(self, target: Target, weight: Tensor | Quantized) -> Embedding:
+    def xllm_embedding(self, target: Target, weight: Tensor | Quantized) -> Embedding | None:
         return self.projection(target, weight, None)
 
     @hookimpl
     def xllm_linear(
         self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
-    ) -> Linear:
+    ) -> Linear | None:
         return self.projection(target, weight, bias)
 
 

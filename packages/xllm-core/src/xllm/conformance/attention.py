@@ -41,6 +41,9 @@ def check_attention(context: CheckContext) -> None:
         "sliding windows": evolve(base, heads=2, kv_heads=1, windows=(5, 270)),
         "soft cap": evolve(base, heads=2, kv_heads=1, soft_cap=2.0),
         "latent attention": evolve(base, heads=3, kv_heads=1, head_size=96, latent_size=72),
+        "latent attention at DeepSeek's size": evolve(
+            base, heads=3, kv_heads=1, head_size=576, latent_size=512, scale=0.07
+        ),
         "chunks": evolve(base, heads=2, kv_heads=1, windows=(7, 290), chunked=True),
         "sinks": evolve(base, heads=4, windows=(None, 5), sinks=True),
         "int8 cache": evolve(base, heads=4, cache_dtype="int8"),

@@ -13,7 +13,8 @@ from xllm.backend.sampling import SampleBatch, Sampled
 Nucleus = Callable[[Tensor, Tensor], Tensor]
 """The top-p filter: float32 logits and each row's p in, logits with the rest at minus infinity out.
 
-It may drop tokens that tie with the least one that it keeps, and may overwrite its input.
+A row's maximum is 0. The filter may drop tokens that tie with the least one that it keeps, and may
+overwrite its input.
 """
 
 
