@@ -71,6 +71,6 @@ class LatentAttention:
         torch_mlu_ops.reshape_paged_cache(k[:, None], None, cache, None, plan.slots)
 
         out = q.new_empty(len(q), spec.heads, spec.value_size)
-        queries = q.unflatten(1, (spec.heads, -1))
+        queries = q.view(len(q), spec.heads, -1)
         decode(spec, layer, out, queries, cache, None, plan, head_size_v=spec.value_size)
         return out.flatten(1), cache

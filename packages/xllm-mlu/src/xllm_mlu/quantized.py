@@ -42,7 +42,7 @@ class QuantizedProjection(SignedProjection):
     def multiply(self, x: Tensor) -> Tensor:
         shifted = None
         if self._shifts is not None:
-            group_sums = x.unflatten(1, (self._shifts.shape[1], -1)).sum(-1)
+            group_sums = x.view(len(x), self._shifts.shape[1], -1).sum(-1)
             shifted = group_sums @ self._shifts.T
 
         product: Tensor = torch_mlu_ops.weight_only_quant_matmul(

@@ -190,7 +190,7 @@ class LatentAttention(PagedAttention):
         )
 
         heads = self._spec.heads
-        q = q.unflatten(1, (heads, -1))
+        q = q.view(len(q), heads, -1)
         if padding := power_above(heads) - heads:
             q = functional.pad(q, (0, 0, 0, padding))
         q_latent, q_rope = _latent_and_rope(q)

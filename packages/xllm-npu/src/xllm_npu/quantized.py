@@ -79,7 +79,7 @@ class QuantizedExperts(Experts):
             antiquant_offset=for_kernel(offsets),
         )
         if weight.bits == 4:
-            self._weight = _packed(self._weight.flatten(0, 1)).unflatten(0, self._weight.shape[:2])
+            self._weight = _packed(self._weight.flatten(0, 1)).view(*self._weight.shape[:2], -1)
 
     @staticmethod
     def supports(weight: Quantized) -> bool:

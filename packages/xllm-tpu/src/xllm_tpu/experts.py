@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from attrs import evolve
 from jax.experimental.pallas.ops.tpu.megablox import gmm
 from jax.sharding import PartitionSpec
@@ -82,10 +83,10 @@ def _arranged(weight: Tensor, mesh: Any, gated: bool) -> Tensor:
     """`[experts, outputs, ...]`, padded to divide evenly, with each member's gate beside its up."""
     groups = mesh.shape[GROUPS]
     members = mesh.shape[MEMBERS]
-    halves = weight.unflatten(1, (2 if gated else 1, -1))
+    halves = torch.unflatten(weight, 1, (2 if gated else 1, -1))
     experts, _, width, _ = halves.shape
     padded = functional.pad(halves, (0, 0, 0, -width % members, 0, 0, 0, -experts % groups))
-    return padded.unflatten(2, (members, -1)).transpose(1, 2).flatten(1, 3)
+    return torch.unflatten(padded, 2, (members, -1)).transpose(1, 2).flatten(1, 3)
 
 
 @partial(jax.jit, static_argnames=("mesh", "activation"))
