@@ -5,7 +5,6 @@ import tokenizers
 from transformers import AutoConfig, AutoTokenizer, LlamaTokenizer
 
 from support.checkpoints import BOS, PROSE, REAL, edit_json, make_tokenizer
-from xllm.frontend.text import tokenizer_files
 from xllm.frontend.text.tokenizer_files import load_tokenizer
 from xllm.models.checkpoint import Checkpoint
 
@@ -70,7 +69,7 @@ def test_transformers_is_not_shown_a_tekken_file(tmp_path, monkeypatch):
 
     write_byte_level(tmp_path)
     (tmp_path / "tekken.json").write_text("{}")
-    monkeypatch.setattr(tokenizer_files.AutoTokenizer, "from_pretrained", spy)
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", spy)
 
     assert load(tmp_path, "mistral").encode("", "prompt", True) == [BOS]
     assert "tokenizer.json" in shown

@@ -23,7 +23,6 @@ from support.quantized import SIZES, quantize_checkpoint
 from support.ranks import as_threads
 from support.vision import write_vision_checkpoint
 from xllm import LLM, SamplingParams
-from xllm.checkpoint import hub
 from xllm.checkpoint.weights import StoredWeights
 from xllm.errors import CheckpointError
 from xllm.models.checkpoint import Checkpoint
@@ -180,7 +179,7 @@ def test_a_base_on_the_hub_is_fetched_at_the_adapters_revision(tiny, adapter, mo
         return tiny
 
     expected = merged_by_peft(tiny, adapter)
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="me/base", revision="v2")
     shutil.copy(tiny / "config.json", adapter)  # some trainers leave one here
 

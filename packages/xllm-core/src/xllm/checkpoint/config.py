@@ -5,12 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from xllm.checkpoint.adapter import ADAPTER_CONFIG, Adapter
 from xllm.checkpoint.hub import Location, read_json
 from xllm.checkpoint.names import tensor_key
 from xllm.checkpoint.quantized_formats import Scheme
+from xllm.checkpoint.saved import SavedConfig
 from xllm.checkpoint.tensor_files import TensorFiles, has_weights, hash_of, weight_files
 from xllm.config import dtype_name
 from xllm.errors import CheckpointError, RequestError, describe
@@ -47,9 +46,10 @@ class CheckpointConfig:
     @cached_property
     def config(self) -> Any:
         """Transformers' config, with the vocabulary of an adapter that has resized it."""
-        config = copy.deepcopy(self._base_config)
-        if self.adapter and self.adapter.vocab_size:
-            config.get_text_config().vocab_size = self.adapter.vocab_size
+        if not (self.adapter and self.adapter.vocab_size):
+            return self._base_config
+        config = copy.deepcopy(self._original_config)
+        config.get_text_config().vocab_size = self.adapter.vocab_size
         return config
 
     @property
@@ -116,7 +116,19 @@ class CheckpointConfig:
 
     @cached_property
     def _base_config(self) -> Any:
+        if self._needs_original_config():
+            return self._original_config
+        return SavedConfig.of(self.settings, lambda: self._original_config)
+
+    def _needs_original_config(self) -> bool:
+        """Whether code that is not xllm's own will see the config."""
+        return True
+
+    @cached_property
+    def _original_config(self) -> Any:
         """Transformers fills in defaults, and brings older spellings up to date."""
+        from transformers import AutoConfig
+
         settings = copy.deepcopy(self.settings)
         settings.pop("quantization_config", None)
         try:

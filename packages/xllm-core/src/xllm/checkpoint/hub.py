@@ -6,10 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils.tqdm import tqdm
-
 from xllm.errors import CheckpointError, describe
 
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt"]
@@ -49,6 +45,9 @@ class Location:
             self._download(missing, self.folder.name, progress=sys.stderr.isatty())
 
     def _download(self, files: list[str], revision: str | None, *, progress: bool) -> Path:
+        # These are slow to import, and a folder does not need them.
+        from huggingface_hub import errors, snapshot_download
+
         # Patterns match in subfolders too, so those are left out unless a name is in one.
         nested = None if any("/" in name for name in files) else ["*/*"]
         model = self.name
@@ -58,17 +57,17 @@ class Location:
                 revision=revision,
                 allow_patterns=files,
                 ignore_patterns=nested,
-                tqdm_class=None if progress else _NoBar,
+                tqdm_class=None if progress else _no_bar(),
             )
-        except HFValidationError:
+        except errors.HFValidationError:
             raise CheckpointError(
                 f"{model!r} is neither a folder nor a name on the Hugging Face hub"
             ) from None
-        except GatedRepoError:
+        except errors.GatedRepoError:
             raise CheckpointError(
                 f"{model} is gated: accept its terms on the hub, then run `hf auth login`"
             ) from None
-        except RepositoryNotFoundError:
+        except errors.RepositoryNotFoundError:
             raise CheckpointError(
                 f"{model} is not a folder, nor a model that the hub lets you see"
             ) from None
@@ -79,9 +78,13 @@ class Location:
         return Path(folder)
 
 
-class _NoBar(tqdm):
-    """A progress bar that shows nothing."""
+def _no_bar() -> Any:
+    """The class of a progress bar that shows nothing."""
+    from huggingface_hub.utils.tqdm import tqdm
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options["disable"] = True
-        super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+    return NoBar

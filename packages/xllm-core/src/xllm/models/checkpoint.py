@@ -30,6 +30,9 @@ class Checkpoint(CheckpointConfig):
                 f"{name} attends in both directions; xllm runs causal decoders only"
             )
 
+    def _needs_original_config(self) -> bool:
+        return self.kind == "vlm" or self.architecture not in families.xllm_architectures()
+
     @cached_property
     def design(self) -> Design:
         return self.architecture.design(self.text_config)

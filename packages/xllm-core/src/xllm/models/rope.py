@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from xllm.checkpoint.saved import derived
 from xllm.errors import CheckpointError
 from xllm.models.spec import RotarySpec
 
@@ -77,13 +77,25 @@ def _frequencies(config: Any, spec: RotarySpec, positions: int) -> tuple[Tensor,
             f"RoPE scaling {scheme!r} is not supported; these are: {', '.join(_SCHEMES)}"
         )
     if scheme != "default":
-        scaled = ROPE_INIT_FUNCTIONS[scheme]
-        frequencies, gain = scaled(config, seq_len=positions, layer_type=spec.layer_type)
-        return frequencies, gain
+        return _scaled_frequencies(config, scheme, spec.layer_type, positions)
 
     count = _rotating_channels(config, spec.head_size)
     exponents = torch.arange(0, count, 2).float() / count
     return 1.0 / parameters["rope_theta"] ** exponents, 1.0
+
+
+def _scaled_frequencies(
+    config: Any, scheme: str, layer_type: str | None, positions: int
+) -> tuple[Tensor, float]:
+    def compute(original: Any) -> tuple[list[float], float]:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        scaled = ROPE_INIT_FUNCTIONS[scheme]
+        frequencies, gain = scaled(original, seq_len=positions, layer_type=layer_type)
+        return frequencies.tolist(), gain
+
+    frequencies, gain = derived(compute, config, layer_type, positions)
+    return torch.tensor(frequencies, dtype=torch.float32), gain
 
 
 def _rotating_channels(config: Any, size: int) -> int:

@@ -5,11 +5,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# `apply_chat_template` runs this template too, but drops null content and cannot be stopped.
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
 from xllm.errors import TOO_LONG, RequestError, describe
 from xllm.frontend.text.escaping import MARK, MAX_CHARACTERS, unmark
+from xllm.frontend.text.template_sandbox import compile_template
 from xllm.frontend.text.tokenizer import Message, Tokenizer
 
 MAX_SECONDS = 5
@@ -76,7 +74,7 @@ class ChatTemplate:
         }
 
         try:
-            return _run_within_limits(_compile_jinja_template(self._sources[name]), context)
+            return _run_within_limits(compile_template(self._sources[name]), context)
         except RequestError:
             raise
         except Exception as error:

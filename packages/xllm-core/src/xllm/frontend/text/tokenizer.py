@@ -8,8 +8,7 @@ from itertools import takewhile
 from typing import Any, cast
 
 import tokenizers
-from attrs import frozen
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from attrs import Factory, frozen
 
 from xllm.errors import TOO_LONG, RequestError
 from xllm.frontend.text.escaping import check_unicode, is_control_token, token_pattern, unmark
@@ -20,7 +19,27 @@ Message = Mapping[str, Any]
 MAX_TOKENS = 2**20
 """In a text that need not fit the context."""
 
-_BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and the others as U+0100 and onward."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    visible = [ord(character) for character in alphabet if ord(character) < 256]
+    others = sorted(set(range(256)) - set(visible))
+    return dict(zip(alphabet, visible + others, strict=True))
+
+
+BYTE_ALPHABET = _byte_alphabet()
+_BYTE_OF = {character: bytes([byte]) for character, byte in BYTE_ALPHABET.items()}
+
+
+@frozen
+class Pretrained:
+    """The parts of a Transformers tokenizer that `Tokenizer` reads, under the same names."""
+
+    backend_tokenizer: tokenizers.Tokenizer
+    chat_template: str | dict[str, str] | None = None
+    special_tokens_map: Mapping[str, Any] = Factory(dict)
+    eos_token_id: int | None = None
 
 
 @frozen

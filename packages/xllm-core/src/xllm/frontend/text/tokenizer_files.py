@@ -1,5 +1,6 @@
 """Loading a tokenizer from a checkpoint's files."""
 
+import hashlib
 import shutil
 import tempfile
 from contextlib import suppress
@@ -8,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from xllm.checkpoint.hub import read_json
+from xllm.checkpoint.saved import derived
 from xllm.errors import CheckpointError, describe
-from xllm.frontend.text.tokenizer import Tokenizer
+from xllm.frontend.text.tokenizer import BYTE_ALPHABET, Pretrained, Tokenizer
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # Not tekken.json, which Transformers would hand to mistral-common wherever that is installed.
 _TEXT_FILES = ("*token*.json", "vocab.json", "merges.txt", "chat_template.*")
+_BINARY_FILES = "*.model"
 _PROBE = "It's 1234567 steps (or so) to the café,\nisn't it? 你好 🙂"
 
 
@@ -35,14 +36,36 @@ def load_tokenizer(
         raise CheckpointError(f"{folder} has no tokenizer.json")
 
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            for source in folders:
-                _copy_files(source, Path(scratch))
-            return Tokenizer(_load(Path(scratch), config))
+        return Tokenizer(_pretrained(folders, config))
     except Exception as error:
         raise CheckpointError(
             f"cannot load the tokenizer in {folder}: {describe(error)}"
         ) from error
+
+
+def _pretrained(folders: list[Path], config: Any) -> Pretrained:
+    def load(original_config: Any) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as scratch:
+            for source in folders:
+                _copy_files(source, Path(scratch))
+            loaded = _load(Path(scratch), original_config)
+        return {
+            "codec": loaded.backend_tokenizer.to_str(),
+            "encode_special_tokens": loaded.backend_tokenizer.encode_special_tokens,
+            "chat_template": loaded.chat_template,
+            "special_tokens_map": loaded.special_tokens_map,
+            "eos_token_id": loaded.eos_token_id,
+        }
+
+    parts = derived(load, config, *map(_digests, folders))
+    codec = tokenizers.Tokenizer.from_str(parts.pop("codec"))
+    codec.encode_special_tokens = parts.pop("encode_special_tokens")
+    return Pretrained(codec, **parts)
+
+
+def _digests(folder: Path) -> list[tuple[str, str]]:
+    paths = {path for pattern in (*_TEXT_FILES, _BINARY_FILES) for path in folder.glob(pattern)}
+    return [(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in sorted(paths)]
 
 
 def _has_vocabulary(folder: Path) -> bool:
@@ -64,11 +87,13 @@ def _copy_files(source: Path, target: Path) -> None:
     for pattern in _TEXT_FILES:
         for path in source.glob(pattern):
             (target / path.name).write_text(path.read_text("utf-8-sig"), "utf-8")
-    for path in source.glob("*.model"):
+    for path in source.glob(_BINARY_FILES):
         shutil.copyfile(path, target / path.name)
 
 
 def _load(folder: Path, config: Any) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
     pretrained = _load_declared_class(folder, config)
     if pretrained is None:
         pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
@@ -85,6 +110,8 @@ def _load_declared_class(folder: Path, config: Any) -> Any:
     A family's class keeps only the file's vocabulary, and brings rules of its own. Many checkpoints
     declare the wrong one: Llama's drops every space from a byte-level vocabulary, and others fail.
     """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
     load = partial(AutoTokenizer.from_pretrained, folder, config=config, trust_remote_code=False)
     path = folder / "tokenizer.json"
     if not path.exists():
@@ -108,8 +135,7 @@ def _round_trip(codec: tokenizers.Tokenizer) -> tuple[list[int], str]:
 
 
 def _byte_tokenizer() -> Tokenizer:
-    vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
-    codec = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    codec = tokenizers.Tokenizer(tokenizers.models.BPE(BYTE_ALPHABET, []))
     codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     codec.decoder = tokenizers.decoders.ByteLevel()
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=codec))
+    return Tokenizer(Pretrained(codec))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from xllm.checkpoint.saved import is_own_setting
 from xllm.models.layers.attention import SelfAttention
 from xllm.models.layers.mlp import dense_mlp
 from xllm.models.spec import Design
@@ -39,5 +40,4 @@ def _windows(config: Any) -> tuple[int | None, ...]:
 
 def _own_setting(config: Any, name: str) -> Any:
     """`None` for another family's setting that config.json has kept, which Transformers ignores."""
-    defaults = type(config)()
-    return getattr(config, name, None) if hasattr(defaults, name) else None
+    return getattr(config, name, None) if is_own_setting(config, name) else None
