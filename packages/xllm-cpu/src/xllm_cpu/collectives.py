@@ -1,4 +1,8 @@
-"""All-reduce and all-gather between ranks, by direct sends."""
+"""All-reduce and all-gather between ranks: through shared memory, or else by direct sends.
+
+Each rank gets every other's part, and all add in order of rank. So a sum has the same bits either
+way, and they do not depend on the batch, as those of a ring would.
+"""
 
 from functools import partial
 from typing import Any
@@ -9,18 +13,27 @@ from torch import Tensor
 from xllm.backend import Embedding
 from xllm.backend.accelerator import GroupCollectives
 from xllm_cpu.kernels.elementwise import scale_add
+from xllm_cpu.kernels.exchange import Exchange
 from xllm_cpu.kernels.linear import Projection
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import floats_at
+from xllm_cpu.shared_memory import share_memory
 
 _TAG = 0
 
 
-class DirectCollectives(GroupCollectives):
-    """Collectives in which each rank sends its part to every other, and all add in order of rank.
+def collectives_for(launch: Launcher, group: Any) -> "DirectCollectives":
+    """Every rank of the group must call this."""
+    shared = share_memory(group, Exchange.bytes_for(group.size()))
+    if shared is None:
+        return DirectCollectives(launch, group)
+    return SharedCollectives(launch, group, Exchange(launch, shared, group.rank(), group.size()))
 
-    So a sum's bits do not depend on the batch, as those of a ring would. It also has half the
-    latency of gloo's all-reduce.
+
+class DirectCollectives(GroupCollectives):
+    """Collectives in which each rank sends its part to every other.
+
+    That has half the latency of gloo's all-reduce.
     """
 
     def __init__(self, launch: Launcher, group: Any) -> None:
@@ -70,3 +83,17 @@ class DirectCollectives(GroupCollectives):
         sends = [self.group.send([parts[self._rank]], peer, _TAG) for peer in peers]
         for work in sends + receives:
             work.wait()
+
+
+class SharedCollectives(DirectCollectives):
+    """Collectives between ranks on one machine. They are kernels, so they do not split a tape."""
+
+    def __init__(self, launch: Launcher, group: Any, exchange: Exchange) -> None:
+        super().__init__(launch, group)
+        self._shared = exchange
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self._shared.sum(x)
+
+    def gather(self, x: Tensor, widths: list[int]) -> Tensor:
+        return self._shared.gather(x, widths)

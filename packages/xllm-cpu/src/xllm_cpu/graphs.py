@@ -63,7 +63,7 @@ class TapeGraphs:
             # Every launch of a step has a whole number of rows for each token.
             rows_per_token = tape[:, ROWS] // bucket.tokens
             tape[:, ROWS] = -rows_per_token
-            stages.append(partial(self._launch.pool.run, tape))
+            stages.append(partial(self._launch.run, tape))
         return stages
 
 

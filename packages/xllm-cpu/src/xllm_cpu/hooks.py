@@ -34,7 +34,7 @@ from xllm.backend import (
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.select_rows import SelectRowsSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
-from xllm_cpu.collectives import DirectCollectives
+from xllm_cpu.collectives import collectives_for
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
@@ -132,7 +132,7 @@ class CpuHooks:
 
     @hookimpl
     def xllm_collectives(self, group: object) -> Collectives:
-        return DirectCollectives(self._launch, group)
+        return collectives_for(self._launch, group)
 
     @hookimpl
     def xllm_op(self, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:

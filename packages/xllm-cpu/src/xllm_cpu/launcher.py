@@ -54,6 +54,8 @@ class Launcher:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self.check: Callable[[], None] = lambda: None
+        """Called after each tape. It raises what kernels cannot."""
         self._pool: Pool | None = None
         self._recording: Recording | None = None
 
@@ -82,9 +84,13 @@ class Launcher:
         launch += [0] * (LAUNCH_WORDS - len(launch))
 
         if self._recording is None:
-            self.pool.run(np.array([launch], np.int64))
+            self.run(np.array([launch], np.int64))
         else:
             self._recording.append(launch)
+
+    def run(self, tape: NDArray[np.int64], live_rows: int = 0) -> None:
+        self.pool.run(tape, live_rows)
+        self.check()
 
     def call_on_host(self, call: HostCall, rows: int) -> None:
         """Run `call` between two launches, in a replay too."""

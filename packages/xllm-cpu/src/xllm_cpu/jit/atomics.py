@@ -62,6 +62,13 @@ def _pause(builder: Builder) -> None:
         call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(_FULL_SYSTEM))
 
 
+@primitive(types.boolean)
+def poll(builder: Builder, descriptors: Value, count: Value, milliseconds: Value) -> Value:
+    """C's `poll`: whether anything has happened to these `pollfd`s within the time."""
+    ready = call(builder, "poll", I32, descriptors, count, builder.trunc(milliseconds, I32))
+    return builder.icmp_signed(">", ready, I32(0))
+
+
 @primitive(types.void)
 def invoke(builder: Builder, address: Value, *arguments: Value) -> None:
     """Call the C function at `address`, which returns nothing."""
