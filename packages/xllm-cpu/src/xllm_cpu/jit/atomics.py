@@ -9,7 +9,8 @@ from numba import types
 
 from xllm_cpu.jit.language import I32, I64, Builder, Value, call, primitive
 
-SPINS_BEFORE_YIELDING = 64
+SPINS_BEFORE_YIELDING = 1024
+"""Tens of microseconds. A thread that yields sooner may lose its core in the middle of a step."""
 _FULL_SYSTEM = 15
 
 

@@ -50,7 +50,7 @@ def _version() -> str:
         if path.parent.name != "__pycache__":
             source.update(path.read_bytes())
 
-    cpu = machine.CPU_NAME, machine.FEATURES, numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    cpu = machine.CPU_NAME, machine.FEATURES
     tile = machine.WIDTH, machine.TILE_ROWS, machine.PAIR_PRODUCT
     compilers = sys.platform, sys.version_info[:2], numba.__version__, llvmlite.__version__
     return repr((cpu, tile, compilers, source.hexdigest()))

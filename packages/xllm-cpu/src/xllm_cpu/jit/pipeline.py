@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils, codegen, compiler, typed_passes, untyped_passes
 from numba.core.registry import cpu_target
 
+from xllm_cpu import machine
 from xllm_cpu.jit.language import I8, call
 
 ENTRY = "entry"
@@ -143,6 +144,7 @@ def object_code(program: Any) -> bytes:
 
 def load(code: bytes) -> tuple[int, object]:
     """The address of the code's `ENTRY`, and the object that keeps it in memory."""
+    cpu_target.target_context.codegen()  # sets up LLVM, and the helpers that numba's code may call
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -159,10 +161,10 @@ def _optimize(program: Any) -> Any:
 
 def _target_machine() -> Any:
     """A new one, since an execution engine owns the one that it is given."""
-    triple, cpu, features = cpu_target.target_context.codegen().magic_tuple()
+    triple = binding.get_process_triple()
     return binding.Target.from_triple(triple).create_target_machine(
-        cpu=cpu,
-        features=features,
+        cpu=machine.CPU_NAME,
+        features=machine.FEATURES,
         opt=3,
         reloc="static" if triple.startswith("x86") else "default",
         codemodel="jitdefault",
