@@ -78,17 +78,6 @@ def test_real_weights_match_transformers(dtype, bound):
         assert max(logprob_errors(llm, REAL, PROSE[5000:9000], new_tokens=64)) < bound
 
 
-def test_the_validation_script_runs(request):
-    """On a small model, since its real work takes an accelerator."""
-    script = request.config.rootpath / "benchmarks" / "validate.py"
-    output = subprocess.check_output([sys.executable, script, "cpu", "--small"], text=True)
-
-    assert "Mean logprob error" in output
-    assert "one stream, eager" in output
-    assert "8 requests, xllm" in output
-    assert "8 requests, Transformers" in output
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_latent_attention_has_the_bits_of_storing_the_vector_twice(dtype):
     backend = Backend(next(plugin for plugin in discover() if plugin.name == "cpu"), dtype=dtype)

@@ -42,6 +42,7 @@ class NPUGraph(Graph):
 
     def update(self, cpu_update_input):
         demand(self.auto_dispatch_capture, "a graph to update has auto_dispatch_capture")
+        demand(not self.in_flight, "a graph to update is not running")
         [changes] = cpu_update_input
         for launch in self.launches:
             if launch.function is npu_fused_infer_attention_score_v2.__wrapped__:

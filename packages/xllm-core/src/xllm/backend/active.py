@@ -72,6 +72,8 @@ class Backend:
         """The ops that every plugin has declined at least once."""
         self.fallbacks: set[str] = set()
         """Those of them for which the reference is only a stopgap."""
+        self.failed_checks: set[str] = set()
+        """The ops that have a kernel which the start-up check has ruled out, and `graphs`."""
         self.uncapturable: set[str] = set()
         """The ops that no graph can hold."""
         self.batch_invariant = self.capabilities.batch_invariant or batch_invariant

@@ -29,7 +29,9 @@ class Limit:
             bytes_per_second = _memory_bandwidth(hardware)
             # An accelerator reaches its peak only on a product that would keep a CPU for minutes.
             side = 8192 if bytes_per_second > _ACCELERATOR_BYTES_PER_SECOND else 1536
-            return cls(hardware.size, bytes_per_second, _matmul_flops(hardware, side))
+            return cls(
+                hardware.size, bytes_per_second, matmul_flops(hardware.device, hardware.dtype, side)
+            )
 
     def seconds(self, timings: list[Timing], clients: int) -> float:
         """The least time for these requests, with attention left out.
@@ -52,19 +54,19 @@ def _memory_bandwidth(hardware: Hardware) -> float:
     """The best of three ways to read a matrix that is larger than any cache."""
     matrix = torch.ones(2**17, 1024, device=hardware.device)
     seconds = min(
-        _fastest(lambda: matrix.sum()),
-        _fastest(lambda: matrix @ matrix[0]),
-        _fastest(lambda: matrix.view(8, -1).sum(1)),
+        fastest(lambda: matrix.sum()),
+        fastest(lambda: matrix @ matrix[0]),
+        fastest(lambda: matrix.view(8, -1).sum(1)),
     )
     return matrix.nbytes / seconds
 
 
-def _matmul_flops(hardware: Hardware, side: int) -> float:
-    square = torch.rand(side, side, device=hardware.device, dtype=getattr(torch, hardware.dtype))
-    return 2 * side**3 / _fastest(lambda: square @ square)
+def matmul_flops(device: str, dtype: str, side: int) -> float:
+    square = torch.rand(side, side, device=device, dtype=getattr(torch, dtype))
+    return 2 * side**3 / fastest(lambda: square @ square)
 
 
-def _fastest(work: Callable[[], torch.Tensor]) -> float:
+def fastest(work: Callable[[], torch.Tensor]) -> float:
     def once() -> float:
         started = time.perf_counter()
         work().flatten()[0].item()  # waits for the device

@@ -1,4 +1,4 @@
-"""Start a new backend, or check one against the reference."""
+"""Start a new backend, check one against the reference, or validate one on its hardware."""
 
 import argparse
 import json
@@ -13,10 +13,13 @@ from rich.console import Console
 from rich.table import Table
 
 from xllm.backend import API_VERSION
+from xllm.backend.discovery import discover, select
 from xllm.cli.flags import Parser
 from xllm.config import EngineConfig
 from xllm.console import progress_bar
 from xllm.errors import ConfigError
+from xllm.validation.runner import STAGE_SECONDS, STAGES, validate
+from xllm.validation.stage import Job
 
 if TYPE_CHECKING:
     from xllm.conformance import Result
@@ -45,6 +48,32 @@ def add_arguments(parser: Parser) -> None:
     check.add_argument("--no-timing", action="store_true", help="skip the comparison of speed")
     check.add_argument("--json", action="store_true", help="print a list of objects")
     check.set_defaults(action=_check)
+    _add_validate(actions.add_parser("validate", help="test and time a backend on its hardware"))
+
+
+def _add_validate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("device", metavar="NAME[:INDEX]")
+    parser.add_argument("--dtype", default="auto", help="default: bfloat16 if the backend has it")
+    parser.add_argument("--plugin-options", metavar="JSON", help="as for `xllm serve`")
+    parser.add_argument("--small", action="store_true", help="use tiny models, to try it all")
+    parser.add_argument(
+        "--stages", metavar="NAME,NAME,...", help=f"default: all of {', '.join(STAGES)}"
+    )
+    parser.add_argument(
+        "--stage-timeout",
+        type=float,
+        default=STAGE_SECONDS,
+        metavar="SECONDS",
+        help=f"a stage is killed after this (default: {STAGE_SECONDS})",
+    )
+    parser.add_argument(
+        "--report",
+        type=Path,
+        default=Path("xllm-validation.json"),
+        metavar="FILE",
+        help="where the JSON report goes (default: xllm-validation.json)",
+    )
+    parser.set_defaults(action=_validate)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -93,6 +122,26 @@ def _check(arguments: argparse.Namespace) -> int:
     else:
         _print_table(results)
     return int(any(result.status == "failed" for result in results))
+
+
+def _validate(arguments: argparse.Namespace) -> int:
+    names = arguments.stages.split(",") if arguments.stages else list(STAGES)
+    if unknown := [name for name in names if name not in STAGES]:
+        raise ConfigError(f"there is no stage {unknown[0]!r}; there are: {', '.join(STAGES)}")
+    if not 0 < arguments.stage_timeout < 1e6:
+        raise ConfigError("--stage-timeout must be above 0 and below a million seconds")
+
+    options = arguments.plugin_options or {}
+    config = EngineConfig(model="", dtype=arguments.dtype, plugin_options=options)
+    plugin, index = select(discover(), arguments.device, options=config.plugin_options)
+    job = Job(
+        device=f"{plugin.name}:{index}",
+        dtype=config.dtype,
+        plugin_options=dict(config.plugin_options),
+        small=arguments.small,
+    )
+    stages = {name: stage for name, stage in STAGES.items() if name in names}
+    return int(not validate(job, stages, arguments.report, arguments.stage_timeout))
 
 
 def _print_table(results: list["Result"]) -> None:

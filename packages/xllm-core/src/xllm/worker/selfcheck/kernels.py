@@ -25,7 +25,7 @@ Settle = Callable[[str, Any], Any]
 
 _ROW_COUNTS = (1, 16, 128, 1024)
 _FEW_ROW_COUNTS = (1, 37)  # where arithmetic is dear, or each shape costs a compilation
-_TIMINGS = 5
+_TIMINGS = 3
 _GAIN_TO_SWITCH = 1.03  # a smaller one may be noise, so the earlier candidate stays
 
 
@@ -72,7 +72,7 @@ class KernelChooser:
                 self._cache.write(subject, verdict)
 
         self.verdicts[subject] = self._agreed(subject, offer, verdict)
-        _report(offer, self.verdicts[subject])
+        self._report(offer, self.verdicts[subject])
         return self.verdicts[subject]
 
     def _agreed(self, subject: str, offer: Offer, own: Verdict) -> Verdict:
@@ -86,6 +86,17 @@ class KernelChooser:
                 f"and wrong on another's: {first.wrong | own.wrong}"
             )
         return first
+
+    def _report(self, offer: Offer, verdict: Verdict) -> None:
+        op = {"op": offer.spec.name, "plugin": offer.provider.name}
+        for kernel, reason in verdict.wrong.items():
+            self._backend.failed_checks.add(offer.spec.name)
+            named = {} if kernel == offer.provider.name else {"kernel": kernel}
+            log.warning(
+                "an op failed its start-up check, and is replaced", **op, **named, reason=reason
+            )
+        if len(offer.candidates.kernels) > 1:
+            log.debug("kernels chosen", **op, spec=offer.spec, from_rows=dict(verdict.chosen))
 
     def _signature(self, weight: object) -> object:
         if isinstance(weight, Tensor):
@@ -200,14 +211,3 @@ def _by_rows(ops: dict[int, Any]) -> Any:
 
     uncapturable = (op for op in kernels if not getattr(op, "capturable", True))
     return WrappedOp(next(uncapturable, kernels[0]), {"__call__": call})
-
-
-def _report(offer: Offer, verdict: Verdict) -> None:
-    op = {"op": offer.spec.name, "plugin": offer.provider.name}
-    for kernel, reason in verdict.wrong.items():
-        named = {} if kernel == offer.provider.name else {"kernel": kernel}
-        log.warning(
-            "an op failed its start-up check, and is replaced", **op, **named, reason=reason
-        )
-    if len(offer.candidates.kernels) > 1:
-        log.debug("kernels chosen", **op, spec=offer.spec, from_rows=dict(verdict.chosen))

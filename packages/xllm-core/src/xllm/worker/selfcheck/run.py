@@ -58,6 +58,7 @@ class SelfCheck:
 
         if reason := next(filter(None, self._gather(verdict.wrong.get("graphs"))), None):
             log.warning("graphs failed their start-up check, so steps run eagerly", reason=reason)
+            self._backend.failed_checks.add("graphs")
             for runner in runners:
                 runner.free_graphs()
                 runner.graphs = None
