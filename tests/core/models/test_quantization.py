@@ -4,15 +4,19 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.checkpoints import PROSE, edit_json, logprob_errors, write_checkpoint
 from support.families import FAMILIES
 from support.quantized import SCHEMES, SIZES, compressed, quantize_checkpoint
 from xllm import LLM
+from xllm.backend.ops.quantize import QuantizerSpec, TorchQuantizer
 from xllm.checkpoint.quantize import quantize
 from xllm.errors import CheckpointError
 from xllm.models.families import llama
 from xllm.worker import loader
+from xllm_cpu.kernels.quantize import KernelQuantizer
+from xllm_cpu.launcher import Launcher
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -54,6 +58,46 @@ def test_quantizing_at_load_gives_the_same_model_on_each_backend(tmp_path, kind,
     reference = prompt_error("reference")
     assert bound / 100 < reference < bound
     assert prompt_error("cpu") == pytest.approx(reference, abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_the_cpus_quantizer_rounds_as_the_references_does(kind):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(70, 75, generator=generator).bfloat16()
+    weight[0] = 0
+    multipliers, importance = torch.rand(2, 75, generator=generator) + 0.5
+    kernel = KernelQuantizer(Launcher(1), QuantizerSpec(kind=kind))
+    reference = TorchQuantizer(QuantizerSpec(kind=kind))
+
+    got = kernel(weight, multipliers, importance)
+    expected = reference(weight, multipliers, importance)
+    assert got.codes.equal(expected.codes)
+    assert got.zeros.equal(expected.zeros)
+    torch.testing.assert_close(got.scales, expected.scales, rtol=1e-4, atol=1e-20)
+    torch.testing.assert_close(kernel.column_squares(weight), reference.column_squares(weight))
+
+
+@pytest.mark.parametrize("factor", [2.0**16, 2.0**-16])
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_outlier_channels_cost_a_quantized_model_no_accuracy(tmp_path, kind, factor):
+    model = write_checkpoint(tmp_path)
+
+    def prompt_error():
+        with LLM(model, device="cpu", quantization=kind, max_cache_size=2**22) as llm:
+            return logprob_errors(llm, model, PROSE[:300])[0]
+
+    without_outliers = prompt_error()
+    tensors = load_file(model / "model.safetensors")
+    for name, tensor in tensors.items():
+        if "norm" in name:
+            tensor[3::10] *= factor
+        elif (
+            any(f"{each}_proj" in name for each in ("q", "k", "v", "gate", "up")) or "head" in name
+        ):
+            tensor[:, 3::10] /= factor
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+
+    assert prompt_error() < 1.3 * without_outliers
 
 
 def test_the_quantized_copy_shares_the_models_design_and_reader(tiny):

@@ -4,7 +4,8 @@
 loaded either in this process or in one of its own.
 """
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, cast
@@ -24,13 +25,14 @@ from xllm.distributed.placement import placement_of
 from xllm.distributed.rank_group import RankGroup
 from xllm.engine.cache.pages import PagePool
 from xllm.engine.client import EngineClient
-from xllm.engine.commands import Executor
+from xllm.engine.commands import Build, Executor
 from xllm.engine.core import Engine
 from xllm.engine.loop import EngineLoop
 from xllm.engine.protocol import EngineInfo, ImageMarkers
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup, Proposer
 from xllm.engine.speculation.speculator import Speculator
+from xllm.engine.stats import DeviceStats
 from xllm.errors import ConfigError
 from xllm.frontend.text.reasoning import reasoning_format
 from xllm.frontend.text.tokenizer import Tokenizer
@@ -38,7 +40,7 @@ from xllm.frontend.text.tokenizer_files import load_tokenizer
 from xllm.frontend.text.tool_formats import tool_format
 from xllm.models.checkpoint import Checkpoint
 from xllm.params import SamplingParams
-from xllm.worker.executor import LocalExecutor
+from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import host_growth
 from xllm.worker.worker import Worker, load_worker, return_memory, starting_backend
 
@@ -91,15 +93,15 @@ def start(plan: Plan) -> EngineService:
     if config.tp_size == 1 or is_mesh:
         with starting_backend(config, checkpoint, plugin, index) as backend:
             worker = load_worker(config, checkpoint, backend)
-            service = _start_engine(plan, worker, list(map(LocalExecutor, worker.runners)))
+            service = _start_engine(plan, worker, worker.executors())
         service.loop.on_exit = partial(_shut_down, backend, None)
         return service
 
     rank_group = RankGroup(config, plugin, index, placement_of(config))
     with rank_group.loading(checkpoint) as worker:
         executors = [
-            DistributedExecutor(rank_group, number, LocalExecutor(runner))
-            for number, runner in enumerate(worker.runners)
+            DistributedExecutor(rank_group, number, own)
+            for number, own in enumerate(worker.executors())
         ]
         service = _start_engine(plan, worker, executors)
     service.loop.on_exit = partial(_shut_down, worker.backend, rank_group)
@@ -132,7 +134,8 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
     policy = _policy(config)
     scheduler = Scheduler(_page_pool(worker), policy, worker.models.main.model.cache.windows)
     info = _describe(plan, worker, scheduler)
-    for executor, runner in zip(executors, worker.runners, strict=True):
+    late = worker.models.late
+    for executor, runner in zip(executors[:1] if late else executors, worker.runners, strict=False):
         groups = len(runner.model.attentions)  # a draft model may have fewer than the model
         one_page_each = Scheduler(PagePool(groups), policy, [None] * groups)
         _warm_up(Engine(one_page_each, executor), info, checkpoint)
@@ -153,7 +156,23 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
 
     _log_loaded(worker, checkpoint, info, list(proposers))
     engine = Engine(scheduler, executors[0], overlap=overlap, speculator=speculator)
-    return EngineService(info, EngineLoop(engine), worker, plan.tokenizer)
+    worker.stats.building_draft = late is not None
+    chores = _build_copy(late, executors[1], worker.stats) if late else None
+    return EngineService(info, EngineLoop(engine, chores), worker, plan.tokenizer)
+
+
+def _build_copy(late: LateWeights, executor: Executor, stats: DeviceStats) -> Iterator[None]:
+    """Has all ranks build the quantized copy, and pauses after each matrix."""
+    started = time.monotonic()
+    while late.ops:
+        yield
+        executor.submit(Build())
+
+    if late.failure:
+        log.warning("cannot build the quantized copy, so it will not draft", reason=late.failure)
+    else:
+        log.info("draft ready", seconds=round(time.monotonic() - started, 2))
+    stats.building_draft = False
 
 
 def _policy(config: EngineConfig) -> Policy:
@@ -247,6 +266,7 @@ def _draft_proposer(worker: Worker, executor: Executor, policy: Policy) -> Draft
             reading=draft.bytes / main.bytes,
             arithmetic=(draft.size.body + draft.size.head) / (main.size.body + main.size.head),
         ),
+        is_ready=lambda: draft.late is None or draft.late.is_ready,
     )
 
 

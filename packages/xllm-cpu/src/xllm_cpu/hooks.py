@@ -32,6 +32,8 @@ from xllm.backend import (
     host_memory,
 )
 from xllm.backend.ops.mrope import MropeSpec
+from xllm.backend.ops.quantize import QuantizerSpec
+from xllm.backend.ops.scale_columns import ScaleColumnsSpec
 from xllm.backend.ops.select_rows import SelectRowsSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm_cpu.collectives import collectives_for
@@ -42,9 +44,11 @@ from xllm_cpu.kernels.linear import Experts, Projection
 from xllm_cpu.kernels.mrope import MultimodalRotary
 from xllm_cpu.kernels.norm import RmsNorm
 from xllm_cpu.kernels.packing import can_pack
+from xllm_cpu.kernels.quantize import KernelQuantizer
 from xllm_cpu.kernels.rope import Rotary
 from xllm_cpu.kernels.routing import TopKRouter
 from xllm_cpu.kernels.sampler import RowSampler
+from xllm_cpu.kernels.scale_columns import scale_columns
 from xllm_cpu.kernels.select_rows import select_rows
 from xllm_cpu.kernels.soft_cap import soft_cap
 from xllm_cpu.launcher import Launcher
@@ -139,6 +143,10 @@ class CpuHooks:
         match spec:
             case MropeSpec():
                 return MultimodalRotary(self._launch, spec.axes, weights["table"])
+            case QuantizerSpec():
+                return KernelQuantizer(self._launch, spec)
+            case ScaleColumnsSpec():
+                return partial(scale_columns, self._launch, weights["factors"])
             case SelectRowsSpec():
                 return partial(select_rows, self._launch)
             case SoftCapSpec():

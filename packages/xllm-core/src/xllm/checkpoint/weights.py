@@ -61,7 +61,10 @@ class Weights(ABC):
             yield
         finally:
             self._on_read = None
-            self._staging.clear()
+            self.free_buffers()
+
+    def free_buffers(self) -> None:
+        self._staging.clear()
 
     def read(self, parts: list[Part], dtype: torch.dtype | None = None) -> Matrix:
         """Their rows one below the other, valid until the next read of that many dimensions."""

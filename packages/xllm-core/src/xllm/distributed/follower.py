@@ -14,14 +14,13 @@ from xllm.config import EngineConfig
 from xllm.console import configure_logging, log
 from xllm.distributed.placement import Placement
 from xllm.distributed.serialization import damaged
-from xllm.engine.commands import Forward
+from xllm.engine.commands import Draft, Sample
 from xllm.worker import heap
 from xllm.worker.executor import LocalExecutor
 
 if TYPE_CHECKING:
     from xllm.distributed.channel import CommandChannel
     from xllm.distributed.rank_group import RankGroup
-    from xllm.worker.model_runner import ModelRunner
 
 
 def follow(config: EngineConfig, placement: Placement) -> None:
@@ -40,7 +39,7 @@ def follow(config: EngineConfig, placement: Placement) -> None:
             rank_group.rendezvous.heartbeat.on_failure = partial(_abandon, rank_group)
             worker = stack.enter_context(rank_group.loading(checkpoint))
         log.info("following rank 0", rank=placement.rank)
-        _run_commands(rank_group.commands, worker.runners)
+        _run_commands(rank_group.commands, worker.executors())
     rank_group.close()
     worker.backend.close()
 
@@ -51,15 +50,14 @@ def _abandon(rank_group: "RankGroup", failure: str) -> NoReturn:
     os._exit(1)  # the main thread may be stuck in a collective
 
 
-def _run_commands(commands: "CommandChannel", runners: list["ModelRunner"]) -> None:
-    executors = [LocalExecutor(runner) for runner in runners]
+def _run_commands(commands: "CommandChannel", executors: list[LocalExecutor]) -> None:
     uncollected = None
     while message := commands.receive():
         if message.model >= len(executors):
             raise damaged(f"there is no model {message.model}")
         executor = executors[message.model]
 
-        if not isinstance(message.command, Forward):
+        if isinstance(message.command, Sample | Draft):
             if uncollected:
                 uncollected.collect()  # for the device's status
             uncollected = executor

@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 
 from xllm.backend import BatchLayout, SampleBatch
 from xllm.codec import Codec, DamagedMessageError
-from xllm.engine.commands import Command, Draft, Forward, Sample, Step
+from xllm.engine.commands import Build, Command, Draft, Forward, Sample, Step
 from xllm.engine.sampling import ROW_COLUMNS
 from xllm.errors import RankError
 
-_CODEC = Codec[Command](Forward, Sample, Draft)
+_CODEC = Codec[Command](Forward, Sample, Draft, Build)
 
 
 class Message(NamedTuple):

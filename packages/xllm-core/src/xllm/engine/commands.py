@@ -84,7 +84,11 @@ class Draft(NamedTuple):
     """Whether the device's ops are complete when they return, so that reading costs no wait."""
 
 
-Command = Forward | Sample | Draft
+class Build(NamedTuple):
+    """The command to build the next matrix of a model that is still loading."""
+
+
+Command = Forward | Sample | Draft | Build
 
 
 @define

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
 
@@ -20,7 +20,8 @@ CLOSE_SECONDS = 10.0
 class EngineLoop:
     """Runs an engine on a thread of its own. Its methods are safe on any thread."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, chores: Iterator[None] | None = None) -> None:
+        """`chores` is work in short pieces. It gets idle time, and half the time when busy."""
         self.engine = engine
         """Deleted when the thread ends, which frees the model and its cache."""
         self.failure: str | None = None
@@ -33,6 +34,9 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.RLock()  # the garbage collector may close a loop at any point
         self._step_started: float | None = None
+        self._chores = chores
+        self._chore_seconds = 0.0
+        """How long chores may run before the next step."""
         self.thread = threading.Thread(target=self._run, name="xllm-engine", daemon=True)
         self.thread.start()
 
@@ -74,7 +78,7 @@ class EngineLoop:
 
     def _run(self) -> None:
         cleanly = self._step_until_ended()
-        del self.engine
+        del self.engine, self._chores
         self.on_exit(cleanly)
 
     def _step_until_ended(self) -> bool:
@@ -83,6 +87,7 @@ class EngineLoop:
             while self._read_inbox():
                 self._step_started = time.monotonic()
                 events = self.engine.step()
+                self._chore_seconds += self.step_seconds
                 self._step_started = None
                 if events:
                     self.on_report(StepEvents(events, self._finished(events)))
@@ -100,11 +105,25 @@ class EngineLoop:
     def _read_inbox(self) -> bool:
         """Sleeps until there is a step to run. False once the loop has ended."""
         while not self.failure:
-            if self.engine.requests and self._inbox.empty():
+            is_busy = bool(self.engine.requests)
+            has_chore = self._chores and (self._chore_seconds > 0 or not is_busy)
+            if has_chore and self._inbox.empty():
+                self._do_chore()
+            elif is_busy and self._inbox.empty():
                 return True
-            if command := self._inbox.get():
+            elif command := self._inbox.get():
                 command()
         return False
+
+    def _do_chore(self) -> None:
+        assert self._chores
+        started = time.monotonic()
+        try:
+            next(self._chores)
+        except StopIteration:
+            self._chores = None
+        if self.engine.requests:
+            self._chore_seconds -= time.monotonic() - started
 
     def _add(self, requests: list[Request]) -> None:
         self.engine.add(*requests)

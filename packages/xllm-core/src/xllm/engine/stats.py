@@ -29,6 +29,8 @@ class DeviceStats:
     stream_waits: int = 0
     stream_wait_seconds: float = 0.0
     stream_errors: int = 0
+    building_draft: bool = False
+    """Whether the quantized copy is still being built."""
     draft_tokens: Counter[str] = Factory(Counter)
     """By proposer."""
     accepted_tokens: Counter[str] = Factory(Counter)

@@ -2,11 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar, cast
 
+import numpy as np
 import torch
 from attrs import Factory, evolve, frozen
+from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import (
@@ -22,10 +25,15 @@ from xllm.backend import (
     RouterSpec,
 )
 from xllm.backend.active import Backend
-from xllm.checkpoint.quantize import Matrix, arranged, quantize, widened
+from xllm.backend.ops.quantize import QuantizerSpec
+from xllm.backend.ops.scale_columns import ScaleColumnsSpec
+from xllm.checkpoint.quantize import Matrix, arranged, quantize_with, widened
 from xllm.checkpoint.weights import Part, Weights
 from xllm.errors import CheckpointError
+from xllm.models.balancing import Balanced, balance
 from xllm.models.sharding import RowParallel, Shard, Split, VocabParallel
+
+_Op = TypeVar("_Op")
 
 Size = int | Split
 """The length of an axis: whole on every rank, or split among them."""
@@ -59,6 +67,8 @@ class Builder:
     collectives: Collectives | None = None
     """`None` with one rank."""
     prefix: str = ""
+    input_sizes: NDArray[np.float64] | None = None
+    """The root mean square of each input of the matrix that is built, if it was measured."""
 
     def within(self, name: str) -> "Builder":
         return evolve(self, prefix=f"{self.prefix}{name}.")
@@ -79,12 +89,14 @@ class Builder:
 
     def embedding(self, name: str, vocab_size: int, width: int) -> Embedding:
         """A table that is split by vocabulary."""
-        rows = self.backend.embedding(self._table(name, vocab_size, width))
+        table = self._table(name, vocab_size, width)
+        may_balance = self.collectives is None  # they look tokens up in the backend's own op
+        rows = self._op(self.backend.embedding, table, self._table_kind, may_balance=may_balance)
         return self._vocab_parallel(rows, vocab_size)
 
     def head(self, name: str, vocab_size: int, width: int) -> Linear:
         """Likewise. Every rank gets all the logits."""
-        rows = self.backend.linear(self._table(name, vocab_size, width))
+        rows = self._op(self.backend.linear, self._table(name, vocab_size, width), self._table_kind)
         return self._vocab_parallel(cast(Embedding, rows), vocab_size)
 
     def linear(
@@ -109,7 +121,7 @@ class Builder:
             weight = arranged(weight, lambda rows: rows[order])
             biases = None if biases is None else biases[order]
 
-        op = self.backend.linear(self._stored(weight, self.quantization), biases)
+        op = self._op(partial(self.backend.linear, bias=biases), weight, self.quantization)
         return RowParallel(op, collectives) if collectives else op
 
     def experts(
@@ -137,9 +149,9 @@ class Builder:
         else:
             weight = self._read({f"{names[0]}.weight": count}, outputs, inputs)
 
-        partial = len(held) < _length(count)
-        weight = self._stored(weight, self.quantization)
-        return self.backend.grouped_matmul(weight, activation, partial)
+        is_partial = len(held) < _length(count)
+        make = partial(self.backend.grouped_matmul, activation=activation, partial=is_partial)
+        return self._op(make, weight, self.quantization)
 
     def router(self, spec: RouterSpec, bias: str | None) -> Router:
         if bias is None:
@@ -161,26 +173,58 @@ class Builder:
         return self.weights.read(parts, dtype)
 
     def _table(self, name: str, vocab_size: int, width: int) -> Matrix:
+        return self._read({f"{name}.weight": self.shard.vocabulary(vocab_size)}, width)
+
+    @property
+    def _table_kind(self) -> Code | None:
         """Never below 8 bits, since its errors go straight into the logits."""
-        table = self._read({f"{name}.weight": self.shard.vocabulary(vocab_size)}, width)
-        return self._stored(table, "int8" if self.quantization else None)
+        return "int8" if self.quantization else None
 
     def _vocab_parallel(self, rows: Embedding, vocab_size: int) -> Embedding:
         if self.collectives is None:
             return rows
         return VocabParallel(rows, vocab_size, self.shard, self.collectives)
 
-    def _stored(self, weight: Matrix, kind: Code | None) -> Matrix:
-        """The form that the backend gets. Small floats are widened if it cannot hold them."""
+    def _op(
+        self,
+        make: Callable[[Matrix], _Op],
+        weight: Matrix,
+        kind: Code | None,
+        *,
+        may_balance: bool = True,
+    ) -> _Op:
+        """A matrix's op. Small floats are widened if the backend cannot hold them."""
         dtype = self.backend.target.dtype
         not_held = {"fp8", "mxfp4"} - self.backend.capabilities.features
         if isinstance(weight, Quantized) and weight.kind in not_held:
             weight = weight.widened().to(dtype)
+        factors = None
         if kind and isinstance(weight, Tensor):
-            weight = quantize(weight, kind)
+            weight, factors = self._quantize(weight, kind, may_balance=may_balance)
 
         self.weights.bytes_saved += math.prod(weight.shape) * dtype.itemsize - weight.nbytes
-        return weight
+        if factors is None:
+            return make(weight)
+        scale_columns = self.backend.make(ScaleColumnsSpec(), factors=factors)
+        return cast(_Op, Balanced(make(weight), scale_columns))
+
+    def _quantize(
+        self, weight: Tensor, kind: Code, *, may_balance: bool
+    ) -> tuple[Quantized, Tensor | None]:
+        """The matrix, and the factors for its inputs if it was balanced.
+
+        That costs a launch, which an accelerator spends only where the columns are far from even.
+        """
+        quantizer = self.backend.make(QuantizerSpec(kind=kind))
+        columns = balance(quantizer.column_squares(weight.flatten(end_dim=-2)), self.input_sizes)
+        is_cheap_and_pays = kind == "int4" and self.backend.capabilities.on_host
+        pays = is_cheap_and_pays or self.input_sizes is not None or not columns.is_nearly_even
+        if may_balance and pays:
+            quantized = quantize_with(quantizer, weight, 1 / columns.factors, columns.importance)
+            return quantized, columns.factors
+
+        ones = torch.ones(weight.shape[-1])
+        return quantize_with(quantizer, weight, ones, ones), None
 
 
 def _suffixed(sizes: Mapping[str, Size], suffix: str) -> dict[str, Size]:

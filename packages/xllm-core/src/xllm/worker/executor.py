@@ -1,6 +1,8 @@
 """The executor that runs commands in this process."""
 
-from xllm.engine.commands import Command, Draft, Forward, Results, Sample
+from collections.abc import Callable
+
+from xllm.engine.commands import Build, Command, Draft, Forward, Results, Sample
 from xllm.worker.draft_loop import DraftLoop
 from xllm.worker.runner import Runner
 
@@ -8,8 +10,9 @@ from xllm.worker.runner import Runner
 class LocalExecutor:
     """An `Executor` over one model's runner."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, build_next: Callable[[], None] = lambda: None) -> None:
         self.runner = runner
+        self._build_next = build_next
         self._draft_loop: DraftLoop | None = None
 
     def submit(self, command: Command) -> None:
@@ -21,6 +24,8 @@ class LocalExecutor:
             case Draft():
                 self._draft_loop = DraftLoop(self.runner, command)
                 self._draft_loop.run()
+            case Build():
+                self._build_next()
 
     def collect(self) -> Results:
         draft_loop = self._draft_loop

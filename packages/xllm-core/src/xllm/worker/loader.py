@@ -1,5 +1,6 @@
 """Loads this rank's part of the model, and of a draft model if there is to be one."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -17,15 +18,19 @@ from xllm.errors import CheckpointError, ConfigError, describe
 from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.decoder import Decoder, cache_specs
+from xllm.models.deferred import DeferringBuilder
 from xllm.models.kv_cache import KVCache, Role
 from xllm.models.layers.experts import Mixture
 from xllm.models.model import Model
 from xllm.models.sharding import Shard
 from xllm.models.vision import Vision
+from xllm.worker.calibration import calibrate
+from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import count_pages, has_room
 
 _COPY_PAYS_FROM = 1 << 27  # bytes of weights; a smaller model's steps are not spent on reading them
 _VOCABULARY_PADDING = 1024
+_BYTES_PER_WEIGHT = {"int8": 8.5 / 8, "int4": 5 / 8}
 
 
 class Ranks(NamedTuple):
@@ -55,6 +60,8 @@ class LoadedModel(NamedTuple):
     bytes: int
     """Of its weights on this rank."""
     vision: Vision | None = None
+    late: LateWeights | None = None
+    """Of a copy that is built after serving begins. It must not run until they are ready."""
 
 
 class Models(NamedTuple):
@@ -63,6 +70,10 @@ class Models(NamedTuple):
     main: LoadedModel
     draft: LoadedModel | None
     pages: int
+
+    @property
+    def late(self) -> LateWeights | None:
+        return self.draft.late if self.draft else None
 
 
 class _Source(NamedTuple):
@@ -104,7 +115,7 @@ class Loader:
         if draft_source:
             draft = self._build(draft_source, quantization)
         elif all(self._of_each_rank(self._wants_copy(checkpoint, main, memory))):
-            draft = self._build(source, "int4" if quantization else "int8")
+            draft = self._copy(source, main)
 
         weight_bytes = main.bytes + (draft.bytes if draft else 0)
         pages = pages_beside(weight_bytes // self.backend.target.devices)
@@ -170,29 +181,61 @@ class Loader:
         return source.weights.stored * bits // 8 // self.config.tp_size
 
     def _build(self, source: _Source, quantization: Code | None) -> LoadedModel:
-        checkpoint, cache, weights = source
-        collectives = self.ranks.collectives if self.ranks else None
-        build = Builder(self.backend, weights, quantization, self._shard, collectives)
-        own_head = not (weights.tied or checkpoint.pooling)
+        weights = source.weights
+        own_head = _has_own_head(source)
+        calibrates = quantization and self.backend.capabilities.on_host
+        build = (DeferringBuilder if calibrates else Builder)(
+            *self._builder_fields(source, quantization)
+        )
 
         with progress_bar(show=self._shard.rank == 0) as bar:
             expected = weights.stored // self.config.tp_size
             task = bar.add_task("Loading weights", total=expected or None)
             with weights.counting(lambda loaded: bar.update(task, completed=loaded)):
-                model = Decoder(
-                    checkpoint.design,
-                    checkpoint.layers,
-                    checkpoint.images,
-                    build,
-                    cache,
-                    own_head=own_head,
-                )
+                model = _decoder(source, build)
+                if isinstance(build, DeferringBuilder):
+                    calibrate(model, cast(int, self.config.block_size))
+                    build.build_all()
 
         held_bytes = weights.loaded * weights.itemsize - weights.bytes_saved
         table = model.vocab_size * model.hidden_size
         tables = 2 * table if own_head else table
         body = sum(self._of_each_rank(weights.loaded)) - tables - model.idle_parameters
         return LoadedModel(model, ModelSize(body, table, held_bytes / weights.loaded), held_bytes)
+
+    def _copy(self, source: _Source, main: LoadedModel) -> LoadedModel:
+        """The quantized copy. A backend that has one by default gets 4 bits, and gets them late.
+
+        It needs no calibration: reading the model's exact keys and values makes up for that.
+        """
+        config = self.config
+        is_usual = "quantized" in self.backend.capabilities.proposers
+        kind: Code = "int4" if is_usual or config.quantization else "int8"
+
+        # A table that is only looked up, or has 8 bits already, gains nothing from a copy.
+        shares_table = _has_own_head(source) or config.quantization
+        table = cast(Decoder, main.model).embedding if shares_table else None
+        build = DeferringBuilder(*self._builder_fields(source, kind), table=table)
+        model = _decoder(source, build)
+
+        body = main.size.body + main.model.idle_parameters
+        head = main.size.head if _has_own_head(source) or not shares_table else 0
+        all_bytes = body * _BYTES_PER_WEIGHT[kind] + head * _BYTES_PER_WEIGHT["int8"]
+        size = evolve(main.size, bytes_per_parameter=_BYTES_PER_WEIGHT[kind])
+        copy = LoadedModel(model, size, int(all_bytes / self._shard.size))
+
+        if is_usual and config.enable_adaptive_speculation and not config.enable_warm_up:
+            late = LateWeights(deque(build.deferred), source.weights, self._of_each_rank)
+            return copy._replace(late=late)
+        with source.weights.counting():
+            build.build_all()
+        return copy
+
+    def _builder_fields(
+        self, source: _Source, quantization: Code | None
+    ) -> tuple[Backend, Weights, Code | None, Shard, Collectives | None]:
+        collectives = self.ranks.collectives if self.ranks else None
+        return self.backend, source.weights, quantization, self._shard, collectives
 
     def _check_expert_parallelism(self, checkpoint: Checkpoint, main: LoadedModel) -> None:
         ep_size = self.config.ep_size
@@ -241,3 +284,19 @@ class Loader:
         if main.model.idle_parameters:  # several tokens use more experts, so checking is dear
             return False
         return main.bytes >= _COPY_PAYS_FROM and has_room(config, memory, 3 * main.bytes)
+
+
+def _has_own_head(source: _Source) -> bool:
+    return not (source.weights.tied or source.checkpoint.pooling)
+
+
+def _decoder(source: _Source, build: Builder) -> Decoder:
+    checkpoint = source.checkpoint
+    return Decoder(
+        checkpoint.design,
+        checkpoint.layers,
+        checkpoint.images,
+        build,
+        source.cache,
+        own_head=_has_own_head(source),
+    )

@@ -20,6 +20,7 @@ from xllm.errors import ConfigError
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.model import Model
 from xllm.models.rope import longest_context, usual_context
+from xllm.worker.executor import LocalExecutor
 from xllm.worker.graph_budget import GraphBudget
 from xllm.worker.graph_runner import CaptureVerdict, GraphRunner
 from xllm.worker.loader import Loader, Models, Ranks, gatherer
@@ -47,6 +48,13 @@ class Worker(NamedTuple):
         models = self.models
         own_draft = models.draft if self.config.draft_model else None
         return sum(each.model.cache.bytes_per_page for each in (models.main, own_draft) if each)
+
+    def executors(self) -> list[LocalExecutor]:
+        """One for each runner."""
+        executors = [LocalExecutor(runner) for runner in self.runners]
+        if late := self.models.late:
+            executors[1] = LocalExecutor(self.runners[1], late.build_next)
+        return executors
 
     def free_graphs(self) -> None:
         """Once the device has finished what is queued."""

@@ -1,5 +1,6 @@
 """The sources of draft tokens: prompt lookup, and a draft model."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -96,8 +97,11 @@ class DraftModel:
     """As in `Draft`."""
     chance: float
     cost: Cost
+    is_ready: Callable[[], bool] = lambda: True
 
     def offer(self, sequence: Sequence) -> Offer | None:
+        if not self.is_ready():
+            return None
         if self.shares_cache or self._is_worth_reading(sequence):
             return Offer(_UNLIMITED, self.chance)
         return None
