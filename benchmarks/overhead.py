@@ -7,6 +7,7 @@ from typing import Any
 from harness import print_header, print_row
 from xllm import SamplingParams
 from xllm.engine.admission import Admission
+from xllm.engine.cache.layout import CacheLayout, GroupSpec
 from xllm.engine.cache.pages import PagePool
 from xllm.engine.commands import Results
 from xllm.engine.core import Engine
@@ -43,7 +44,8 @@ class NullDevice:
 def microseconds_per_token(requests: int) -> float:
     """Scheduling, building steps and making events, with all requests queued at the start."""
     rng = random.Random(0)
-    engine = Engine(Scheduler(PagePool(20_000), POLICY), LocalExecutor(NullDevice()), overlap=True)
+    layout = CacheLayout([GroupSpec(PagePool(20_000))])
+    engine = Engine(Scheduler(layout, POLICY), LocalExecutor(NullDevice()), overlap=True)
     admission = Admission(
         vocab_size=VOCAB_SIZE,
         context=8192,

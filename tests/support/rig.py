@@ -8,8 +8,11 @@ from itertools import chain
 import numpy as np
 
 from xllm import SamplingParams
+from xllm.backend import state_plan
 from xllm.engine.admission import Admission
+from xllm.engine.cache.layout import CacheLayout, GroupSpec
 from xllm.engine.cache.pages import PagePool
+from xllm.engine.cache.states import StateStore
 from xllm.engine.commands import Results
 from xllm.engine.core import Engine
 from xllm.engine.messages import Score
@@ -20,6 +23,8 @@ from xllm.engine.stats import DeviceStats
 from xllm.worker.executor import LocalExecutor
 
 PAGE = 4
+LOG_ROWS = 4
+TURN_END = 9
 
 
 def successor(tokens):
@@ -40,6 +45,8 @@ class StandIn:
         self.drafts = drafts
         """A draft model may fill a shared page for two sequences at once."""
         self.slots = {}
+        self.states = {}
+        """For each slot of a recurrent state: the tokens that are settled, and those logged."""
         self.steps = []
         """For each step, the tokens of each sequence."""
         self.calls = []
@@ -57,6 +64,36 @@ class StandIn:
         groups = enumerate(zip(step.layouts, self.windows, strict=True))
         seen = [self._read(group, layout, window) for group, (layout, window) in groups]
         self.contexts = [list(chain.from_iterable(of_row)) for of_row in zip(*seen, strict=True)]
+        if state_plan.STATE_PLAN in step.named:
+            self._recur(step)
+
+    def _recur(self, step):
+        """A state is all the tokens that it has seen, which must be those that attention sees."""
+        plan = step.named[state_plan.STATE_PLAN].values.tolist()
+        read = {}
+        written = []
+        for first in step.layouts[0].query_starts[:-1].tolist():
+            rows = plan[first : first + plan[first][state_plan.LATER] + 1]
+            source, replayed, target, settled, early, early_after = rows[0][state_plan.SOURCE :]
+            before, log = self.states[source] if source else ([], [])
+            run = log[:replayed] + step.tokens[first : first + len(rows)].tolist()
+            assert len(run) == replayed + len(rows)
+            assert settled >= replayed or (settled == 0 and source == target)
+            assert len(run) - settled <= LOG_ROWS
+            assert len(before + run) == step.layouts[0].positions[first] + len(rows)
+            last_context = self.contexts[first + len(rows) - 1]
+            assert visible(before + run, self.windows) == last_context
+
+            copies = [(early, early_after)]
+            copies += [(row[state_plan.SNAPSHOT], replayed + i) for i, row in enumerate(rows, 1)]
+            written += [(slot, (before + run[:after], [])) for slot, after in copies if slot]
+            written.append((target, (before + run[:settled], run[settled:])))
+            if source != target:
+                read[source] = None
+
+        assert len(dict(written)) == len(written)
+        assert not dict(written).keys() & {0, *read}
+        self.states.update(written)
 
     def _store(self, group, layout, tokens):
         assert len(layout.slots) > 0
@@ -133,6 +170,7 @@ class Rig:
         proposers=None,
         adaptive=False,
         windows=(None,),
+        slots=0,
         **pacing,
     ):
         self.policy = Policy(
@@ -144,7 +182,18 @@ class Rig:
             max_prompt_beside_streams=beside_streams,
         )
         self.executor = executor or StandIn(windows=windows)
-        self.scheduler = Scheduler(PagePool(pages, growth), self.policy, windows)
+        self.pool = PagePool(pages, growth)
+        self.states = None
+        if slots:
+            self.states = StateStore(
+                pool=PagePool(slots, growth),
+                page_size=PAGE,
+                log_rows=LOG_ROWS,
+                takes_snapshots=prefix_cache,
+                turn_ends=[TURN_END],
+            )
+        groups = [GroupSpec(self.pool, window) for window in windows]
+        self.scheduler = Scheduler(CacheLayout(groups, self.states), self.policy)
         self.stats = DeviceStats()
 
         speculator = None
@@ -193,7 +242,10 @@ class Rig:
         running = [sequence for queue in queues for sequence in queue.running]
         tables = [table for sequence in running for table in sequence.tables]
         held = Counter(page for table in tables for page in set(table))
-        assert self.scheduler.pool.holders == held
+        assert self.pool.holders == held
+        if self.states:
+            slots = Counter(slot for sequence in running for slot in sequence.state.held)
+            assert self.states.pool.holders == slots
         assert not any(sequence.tables for queue in queues for sequence in queue.line)
         return [event.request_id for event in events]
 

@@ -59,7 +59,7 @@ def test_a_request_that_can_no_longer_fit_fails_alone(overlap, prompt, max_token
     rig.finish()
     assert "too little free memory" in last_event(rig, large).error
     assert last_event(rig, small).finish_reason == "length"
-    assert not rig.scheduler.pool.holders
+    assert not rig.pool.holders
 
 
 def test_memory_is_measured_once_for_several_pages():

@@ -73,7 +73,7 @@ def test_the_default_cache_stops_growing_when_another_program_takes_the_memory(i
     plugin = "free = 2**30\n@hookimpl\ndef xllm_memory_info(): return MemoryInfo(free, 2**30)"
     install("acme", plugin)
     with LLM(tiny, device="acme") as llm:
-        pool = llm.internals.scheduler.pool
+        [pool] = llm.internals.scheduler.cache.pools
         pool.capacity = 8  # as if the pages that it has been granted so far were few
         sys.modules["plugin_acme"].free = 2**20
         assert all(llm.generate([first] * 100, SHORT)[0].finished for first in range(5, 9))

@@ -20,6 +20,9 @@ def perfect_draft(rig, synchronous=True):
     is_copy = any(runner.windows)
     if is_copy:
         runner.slots = rig.executor.slots
+        runner.states = rig.executor.states
+    elif rig.states:
+        rig.states.serves_draft_model = True
     draft = DraftModel(
         executor=LocalExecutor(runner),
         policy=rig.policy,
@@ -69,6 +72,7 @@ rigs = st.builds(
     make_rig,
     spare_pages=st.integers(0, 21),
     windows=st.sampled_from([(None,), (None,), (1,), (6,), (None, 5, 5), (10, 3)]),
+    slots=st.sampled_from([0, 0, 0, 2, 3, 7, 30]),
     max_tokens=st.integers(1, 40),
     max_sequences=st.integers(1, 12),
     max_chunk=st.none() | st.integers(1, 40),
@@ -103,7 +107,7 @@ def check_answer(rig, request):
         assert rig.events[request.id, 0][0].prompt_scores == scores
 
 
-@settings(max_examples=400)
+@settings(max_examples=500)
 @given(rigs, st.lists(st.tuples(calls, st.integers(0, 4), victims), min_size=1, max_size=8))
 def test_every_request_gets_its_own_answer_and_no_page_leaks(rig, script):
     requests = []
@@ -115,7 +119,7 @@ def test_every_request_gets_its_own_answer_and_no_page_leaks(rig, script):
             rig.scheduler.finish(requests.pop(victim).id)
     rig.finish()
 
-    assert not rig.scheduler.pool.holders
+    assert not rig.pool.holders
     assert not rig.scheduler.preempted
     assert rig.scheduler.waiting == 0
     assert not any(queue.jobs or queue.line for queue in rig.scheduler.queues.values())

@@ -52,7 +52,7 @@ def test_decoding_holds_one_window_in_each_sliding_group():
     rig.add(TEXT[:41], 10)
     rig.step()
     rig.step()
-    assert len(rig.scheduler.pool.holders) == 11 + 3 + 3
+    assert len(rig.pool.holders) == 11 + 3 + 3
 
 
 def test_a_prompt_takes_whole_chunks_while_there_is_room():

@@ -112,7 +112,7 @@ def test_a_plugin_that_serves_only_some_groups_is_refused(models, install):
     )
     install("partial", source, capabilities=f"features={reference.xllm_detect().features}")
     with pytest.raises(BackendError, match="all of a model's groups"):
-        LLM(models["gemma"], device="partial")
+        LLM(models["gemma"], device="partial", enable_self_check=False)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ from xllm.console import log, size
 from xllm.distributed.executor import DistributedExecutor
 from xllm.distributed.placement import placement_of
 from xllm.distributed.rank_group import RankGroup
+from xllm.engine.cache.layout import CacheLayout, GroupSpec
 from xllm.engine.cache.pages import PagePool
+from xllm.engine.cache.states import StateStore
 from xllm.engine.client import EngineClient
 from xllm.engine.commands import Build, Executor
 from xllm.engine.core import Engine
@@ -39,6 +41,7 @@ from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.frontend.text.tokenizer_files import load_tokenizer
 from xllm.frontend.text.tool_formats import tool_format
 from xllm.models.checkpoint import Checkpoint
+from xllm.models.kv_cache import KVCache
 from xllm.params import SamplingParams
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import host_growth
@@ -132,12 +135,11 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
     config = worker.config
     checkpoint = plan.checkpoint
     policy = _policy(config)
-    scheduler = Scheduler(_page_pool(worker), policy, worker.models.main.model.cache.windows)
+    scheduler = Scheduler(_cache_layout(plan, worker), policy)
     info = _describe(plan, worker, scheduler)
     late = worker.models.late
     for executor, runner in zip(executors[:1] if late else executors, worker.runners, strict=False):
-        groups = len(runner.model.attentions)  # a draft model may have fewer than the model
-        one_page_each = Scheduler(PagePool(groups), policy, [None] * groups)
+        one_page_each = Scheduler(_least_layout(runner.model.model.cache, policy), policy)
         _warm_up(Engine(one_page_each, executor), info, checkpoint)
 
     proposers = {} if checkpoint.pooling else _proposers(worker, executors, policy)
@@ -187,15 +189,44 @@ def _policy(config: EngineConfig) -> Policy:
     )
 
 
-def _page_pool(worker: Worker) -> PagePool:
-    config = worker.config
+def _cache_layout(plan: Plan, worker: Worker) -> CacheLayout:
     models = worker.models
+    cache = models.main.model.cache
+    pools = list(map(partial(_page_pool, worker), models.pool_sizes, models.budget.unit_bytes))
+    groups = [
+        GroupSpec(pools[pool], window)
+        for pool, window in zip(cache.group_pools, cache.windows, strict=True)
+    ]
+    if not cache.bytes_per_slot:
+        return CacheLayout(groups)
+
+    states = StateStore(
+        pool=pools[-1],
+        page_size=cast(int, worker.config.block_size),
+        log_rows=cache.log_rows,
+        takes_snapshots=worker.config.enable_prefix_cache,
+        turn_ends=plan.checkpoint.eos_tokens | plan.tokenizer.eos_tokens,
+        serves_draft_model=bool(models.draft and models.draft.model.cache.bytes_per_slot),
+    )
+    return CacheLayout(groups, states)
+
+
+def _least_layout(cache: KVCache, policy: Policy) -> CacheLayout:
+    """With room for one token."""
+    pools = [PagePool(cache.group_pools.count(pool)) for pool in range(cache.page_pools)]
+    states = StateStore(pool=PagePool(1), page_size=policy.page_size, log_rows=0)
+    groups = [GroupSpec(pools[pool]) for pool in cache.group_pools]
+    return CacheLayout(groups, states if cache.bytes_per_slot else None)
+
+
+def _page_pool(worker: Worker, pages: int, page_bytes: int) -> PagePool:
+    config = worker.config
     if not worker.backend.capabilities.on_host:
-        return PagePool(models.pages)
+        return PagePool(pages)
 
     ranks_here = config.tp_size // config.nnodes
-    growth = host_growth(config, worker.backend.memory_info, worker.page_bytes * ranks_here)
-    return PagePool(models.pages, growth)
+    growth = host_growth(config, worker.backend.memory_info, page_bytes * ranks_here)
+    return PagePool(pages, growth)
 
 
 def _describe(plan: Plan, worker: Worker, scheduler: Scheduler) -> EngineInfo:

@@ -7,7 +7,7 @@ from attrs import Factory, define, frozen
 from numpy.typing import NDArray
 
 from xllm.backend import BatchLayout, SampleBatch
-from xllm.engine.cache.tables import PageTables
+from xllm.engine.cache.tables import PageTables, StateTables
 from xllm.engine.messages import Score
 
 
@@ -82,6 +82,8 @@ class Draft(NamedTuple):
     """At most."""
     synchronous: bool
     """Whether the device's ops are complete when they return, so that reading costs no wait."""
+    states: StateTables | None = None
+    """For the first round, if the draft model is recurrent."""
 
 
 class Build(NamedTuple):

@@ -6,14 +6,13 @@ within a priority it is shared between the jobs: their next tokens, and chunks o
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from collections.abc import Sequence as Series
 from itertools import chain
 from typing import NamedTuple
 
 from attrs import Factory, define, frozen
 
-from xllm.engine.cache.manager import CacheManager
-from xllm.engine.cache.pages import PagePool
+from xllm.engine.cache.layout import CacheLayout
+from xllm.engine.cache.manager import CacheManager, PageCounts
 from xllm.engine.mask_budget import MaskBudget
 from xllm.engine.messages import Request
 from xllm.engine.queues import Choices, Job, Queue, round_robin
@@ -63,11 +62,7 @@ class _Step:
 class Scheduler:
     """Continuous batching with priorities, chunked prefill, prefix caching and preemption."""
 
-    def __init__(
-        self, pool: PagePool, policy: Policy, windows: Series[int | None] = (None,)
-    ) -> None:
-        """`windows` has the sliding window of each cache group."""
-        self.pool = pool
+    def __init__(self, layout: CacheLayout, policy: Policy) -> None:
         self.policy = policy
         self.queues = {
             (offline, level): Queue(offline=offline)
@@ -84,9 +79,8 @@ class Scheduler:
         self._unfinished = 0
         self._step = _Step(0, 0, 0)
         self.cache = CacheManager(
-            pool,
+            layout,
             policy.page_size,
-            windows,
             prefix_cache=policy.prefix_cache,
             chunked_prefill=policy.max_chunk is not None,
             running=[queue.running for queue in self.queues.values()],
@@ -299,15 +293,13 @@ class Scheduler:
         self.cache.match_prefix(sequence)
         pending = sequence.pending
         is_too_long = self.policy.max_chunk is None and pending > self._step.budget
-        if not pending or (is_too_long and not is_first):
+        if not pending or (is_too_long and not is_first) or self.cache.should_wait(sequence):
             self.cache.free(sequence)
             return False
 
-        missing = self.cache.missing_pages(sequence)
         # Filling the pool to the brim would only have the latest sequences preempted again.
         watermark = len(sequence.job.running) // 2 if sequence.job.is_bulk else 0
-        watermark *= len(self.cache.groups)
-        victims = self._choose_victims(sequence, self.cache.shortage(missing + watermark))
+        victims = self._choose_victims(sequence, self.cache.shortage(sequence, watermark))
         if victims is None:
             self.cache.free(sequence)
             sequence.job.queue.found_no_room(sequence)
@@ -320,7 +312,7 @@ class Scheduler:
         self.cache.allocate(sequence)
         return True
 
-    def _choose_victims(self, newcomer: Sequence, pages: int) -> list[Sequence] | None:
+    def _choose_victims(self, newcomer: Sequence, pages: PageCounts) -> list[Sequence] | None:
         """Whom to preempt for a seat and so many pages. `None` if that would not be enough."""
         needs_seat = self.running >= self.policy.max_sequences
         if not pages and not needs_seat:

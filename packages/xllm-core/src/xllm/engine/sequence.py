@@ -11,6 +11,7 @@ from xllm.engine.messages import Request, Score
 from xllm.engine.sampling import SamplingState
 
 if TYPE_CHECKING:
+    from xllm.engine.cache.states import SequenceState
     from xllm.engine.queues import Job
 
 
@@ -41,6 +42,8 @@ class Sequence:
 
         self.tables: list[array[int]] = []
         """Its page table in each cache group, while it runs."""
+        self.state: SequenceState | None = None
+        """Its recurrent state, while it runs, if the model has any."""
         self.capacity = 0
         """The leading tokens that every group has given pages."""
         self.computed = 0

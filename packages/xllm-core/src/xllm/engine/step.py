@@ -7,7 +7,8 @@ from attrs import Factory, define
 from numpy.typing import NDArray
 
 from xllm.backend.graphs import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
-from xllm.engine.cache.tables import page_tables
+from xllm.backend.state_plan import STATE_PLAN
+from xllm.engine.cache.tables import StateTables, page_tables, state_tables
 from xllm.engine.commands import NamedRows, Sample, Sampling, Step
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
@@ -41,7 +42,8 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
             carried_rows.append(rows - 1)
             carried_indices.append(sequence.in_flight)
 
-    tables = page_tables([chunk.sequence for chunk in chunks], page_size, draft=draft)
+    sequences = [chunk.sequence for chunk in chunks]
+    tables = page_tables(sequences, page_size, draft=draft)
     layouts = [group.layout(query_starts, ends) for group in tables]
 
     positions = layouts[0].positions
@@ -51,9 +53,20 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
         positions = mrope_positions[0]  # outside images, the axes agree
         if named:
             named[MROPE_POSITIONS] = NamedRows(np.arange(rows), mrope_positions.T)
+    named |= state_inputs(state_tables(sequences, draft=draft), query_starts, ends)
 
     carried = np.array([carried_rows, carried_indices], np.int32)
     return Step(np.frombuffer(tokens, np.int32), positions, layouts, carried, named)
+
+
+def state_inputs(
+    states: StateTables | None, query_starts: list[int], ends: list[int]
+) -> dict[str, NamedRows]:
+    """The named input that a recurrent model needs in every step."""
+    if states is None:
+        return {}
+    plan = states.plan(query_starts, ends)
+    return {STATE_PLAN: NamedRows(np.arange(len(plan)), plan)}
 
 
 def _image_inputs(chunks: list[tuple[int, Chunk]]) -> dict[str, NamedRows]:

@@ -6,7 +6,7 @@ These names are what a package that adds a model imports.
 from xllm.models.builder import Builder
 from xllm.models.families.llama import llama
 from xllm.models.registry import Architecture, hookimpl
-from xllm.models.spec import CacheSpec, Design, LayerSpec, RotarySpec, usual_layer
+from xllm.models.spec import CacheSpec, Design, LayerSpec, RotarySpec, SharedCache, usual_layer
 
 __all__ = [
     "Architecture",
@@ -15,6 +15,7 @@ __all__ = [
     "Design",
     "LayerSpec",
     "RotarySpec",
+    "SharedCache",
     "hookimpl",
     "llama",
     "usual_layer",

@@ -4,35 +4,30 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from attrs import evolve
 from torch import Tensor, nn
 
-from xllm.backend import Rope, StepInputs, StepOutputs
+from xllm.backend import Rope, StepInputs, StepOutputs, state_plan
 from xllm.backend.graphs import IMAGE_MASK, MROPE_POSITIONS
 from xllm.backend.ops.mrope import AXES, MropeSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm.errors import CheckpointError
 from xllm.models.builder import Builder
 from xllm.models.kv_cache import KVCache
-from xllm.models.layers.context import Context
+from xllm.models.layers.context import Context, SharedKeys
 from xllm.models.layers.images import ImageMerger
 from xllm.models.layers.norm import rms_norm
 from xllm.models.model import NamedInput
 from xllm.models.rope import rope_table
 from xllm.models.sharding import Shard
-from xllm.models.spec import CacheSpec, Design, ImageSpec, LayerSpec, RotarySpec
+from xllm.models.spec import Design, ImageSpec, LayerCacheSpec, LayerSpec, RotarySpec
 
 
-def cache_specs(layers: Sequence[LayerSpec], shard: Shard) -> list[CacheSpec | None]:
+def cache_specs(layers: Sequence[LayerSpec], shard: Shard) -> list[LayerCacheSpec | None]:
     """Each layer's cache, with the heads that this rank has."""
-
-    def on_this_rank(layer: LayerSpec) -> CacheSpec | None:
-        if layer.cache is None or not layer.splits_heads:
-            return layer.cache
-        heads, kv_heads = shard.heads(layer.cache.heads, layer.cache.kv_heads)
-        return evolve(layer.cache, heads=len(heads), kv_heads=len(kv_heads))
-
-    return [on_this_rank(layer) for layer in layers]
+    return [
+        layer.cache.on_rank(shard) if layer.cache and layer.splits_heads else layer.cache
+        for layer in layers
+    ]
 
 
 class _Ropes(NamedTuple):
@@ -42,8 +37,40 @@ class _Ropes(NamedTuple):
     multimodal: Rope | None = None
 
 
+class Branch(nn.Module):
+    """A mixer or an MLP between its norms. The first of those adds up the residual stream."""
+
+    def __init__(
+        self,
+        design: Design,
+        build: Builder,
+        module: nn.Module,
+        before: str | None,
+        after: str | None,
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.before = rms_norm(design, build, before) if before else None
+        self.after = rms_norm(design, build, after) if after else None
+        self.scale = design.residual_scale
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, *context: Context
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden state comes and goes as two terms, which the next norm adds."""
+        if self.before:
+            x, residual = self.before(x, residual)
+        else:
+            x = residual = x if residual is None else x + residual
+
+        x = self.module(x, *context)
+        if self.after:
+            x, _ = self.after(x, None)
+        return _scaled(x, self.scale), residual
+
+
 class Block(nn.Module):
-    """A mixer and an MLP, each after a norm that also adds up the residual stream."""
+    """One layer: a mixer and an MLP, or only one of the two."""
 
     def __init__(
         self,
@@ -55,39 +82,32 @@ class Block(nn.Module):
         cache: KVCache,
     ) -> None:
         super().__init__()
+        design = spec.design or design
         self.rope = ropes.plain
         self.mrope = ropes.multimodal
         self.cache = cache.for_layer(index, ropes.plain)
-        self.residual_scale = design.residual_scale
-
-        build_mixer = build if spec.splits_heads else build.replicated()
-        self.mixer = spec.mixer(design, build_mixer.within("self_attn"))
-        self.mlp = spec.mlp(design, build, index)
+        self.first_state = cache.first_state(index)
 
         names = design.norms
-        self.before_mixer = rms_norm(design, build, names.before_attention)
-        self.before_mlp = rms_norm(design, build, names.before_mlp)
-        self.after_mixer, self.after_mlp = (
-            rms_norm(design, build, name) if name else None
-            for name in (names.after_attention, names.after_mlp)
-        )
+        self.mixer = self.mlp = None
+        if spec.mixer:
+            build_mixer = build if spec.splits_heads else build.replicated()
+            mixer = spec.mixer(design, build_mixer.within(spec.mixer_name))
+            self.mixer = Branch(design, build, mixer, names.before_attention, names.after_attention)
+        if spec.mlp:
+            mlp = spec.mlp(design, build, index)
+            self.mlp = Branch(design, build, mlp, names.before_mlp, names.after_mlp)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, step: StepInputs
-    ) -> tuple[Tensor, Tensor]:
-        mrope = self.mrope if MROPE_POSITIONS in step.named else None
-        context = Context(step, self.rope, mrope, self.cache)
-
-        x, residual = self.before_mixer(x, residual)
-        x = self.mixer(x, context)
-        if self.after_mixer:
-            x, _ = self.after_mixer(x, None)
-
-        x, residual = self.before_mlp(_scaled(x, self.residual_scale), residual)
-        x = self.mlp(x)
-        if self.after_mlp:
-            x, _ = self.after_mlp(x, None)
-        return _scaled(x, self.residual_scale), residual
+        self, x: Tensor, residual: Tensor | None, step: StepInputs, shared: SharedKeys
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.mixer:
+            mrope = self.mrope if MROPE_POSITIONS in step.named else None
+            context = Context(step, self.rope, mrope, self.cache, shared, self.first_state)
+            x, residual = self.mixer(x, residual, context)
+        if self.mlp:
+            x, residual = self.mlp(x, residual)
+        return x, residual
 
 
 class Decoder(nn.Module):
@@ -118,7 +138,7 @@ class Decoder(nn.Module):
             Block(design, body.within(f"layers.{index}"), index, layer, ropes[layer.rope], cache)
             for index, layer in enumerate(layers)
         )
-        self.norm = rms_norm(design, body, "norm")
+        self.norm = rms_norm(design, body, design.norms.final)
         self.head = (
             build.head("lm_head", self.vocab_size, self.hidden_size) if own_head else self.embedding
         )
@@ -126,6 +146,8 @@ class Decoder(nn.Module):
         self.soft_cap = build.backend.make(SoftCapSpec(cap=cap)) if cap else None
 
         self.named_inputs: dict[str, NamedInput] = {}
+        if cache.bytes_per_slot:
+            self.named_inputs[state_plan.STATE_PLAN] = NamedInput(state_plan.COLUMNS, torch.int32)
         if images:
             self.images = ImageMerger(build, self.hidden_size, images.deepstack_layers)
             self.named_inputs |= self.images.named_inputs
@@ -141,8 +163,9 @@ class Decoder(nn.Module):
             x = self.images.embed(x, step)
 
         residual = None
+        shared: SharedKeys = {}
         for index, block in enumerate(self.blocks):
-            x, residual = block(x, residual, step)
+            x, residual = block(x, residual, step, shared)
             if has_images:
                 x = self.images.after_layer(index, x, step)
 
@@ -155,7 +178,7 @@ class Decoder(nn.Module):
 
     @property
     def idle_parameters(self) -> int:
-        return sum(getattr(block.mlp, "idle_parameters", 0) for block in self.blocks)
+        return sum(getattr(module, "idle_parameters", 0) for module in self.blocks.modules())
 
     def _make_ropes(
         self, build: Builder, spec: RotarySpec | None, images: ImageSpec | None

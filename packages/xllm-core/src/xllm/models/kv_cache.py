@@ -1,21 +1,25 @@
 """The one place where a model's layers meet the backend's attention, its caches and its plans.
 
-Like layers form cache groups, each with its own attention and page table. All groups have the same
-number of layers, so their pages have one size and come from one pool: layer `i` of every group
-uses cache `i`, and a page belongs to one group at a time.
+Like layers form cache groups, each with its own attention and page table. Groups with one shape of
+heads have the same number of layers, so their pages have one size and come from one pool: layer `i`
+of each uses the pool's cache `i`, and a page belongs to one group at a time.
+
+A step's `caches` are those of each pool in turn, and then the recurrent layers' states.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import torch
 from attrs import evolve
 from torch import Tensor, nn
 
-from xllm.backend import AttentionSpec, Rope, StepInputs, ceil_div
+from xllm.backend import Attention, AttentionSpec, Rope, StepInputs, ceil_div
 from xllm.backend.active import Backend
-from xllm.errors import BackendError, CheckpointError
-from xllm.models.spec import CacheSpec
+from xllm.errors import BackendError, CheckpointError, ConfigError
+from xllm.models.spec import CacheSpec, LayerCacheSpec, SharedCache, StateSpec
 
 Role = Literal["alone", "target", "draft"]
 """A draft model keeps its keys under the page numbers of its target's first group.
@@ -34,73 +38,152 @@ class LayerPlace(NamedTuple):
 
 
 class KVCache:
-    """The backend's attention for one model's layers. It is made before any weight is read."""
+    """What one model's layers keep between steps. It is made before any weight is read."""
 
     def __init__(
         self,
         backend: Backend,
-        layers: Sequence[CacheSpec | None],
+        layers: Sequence[LayerCacheSpec | None],
         page_size: int,
         max_context: int,
         role: Role = "alone",
+        cache_dtype: Literal["int8"] | None = None,
+        log_rows: int = 0,
     ) -> None:
+        """`log_rows` is the most draft tokens that a recurrent state must be able to roll back."""
         self.backend = backend
+        self.layers = layers
         self.max_context = max_context
+        self.log_rows = log_rows
 
-        cached = {index: layer for index, layer in enumerate(layers) if layer}
-        whole = _attention_spec(backend, list(cached.values()), page_size, max_context)
-        specs = [whole]
-        places = [LayerPlace(0, layer) for layer in range(whole.layers)]
-        if role != "draft" and _can_split(backend, whole):
-            specs, places = split_into_groups(whole)
-        self._places = dict(zip(cached, places, strict=True))
-
-        self.windows = [spec.widest_window for spec in specs]
+        self.attentions: list[Attention] = []
+        """One for each group."""
+        self.windows: list[int | None] = []
         """For each group, how many tokens it must keep. `None` is all."""
+        self.group_pools: list[int] = []
+        """For each group, the index of its pool."""
+        self.unit_bytes: list[int] = []
+        """Of a page of each pool, and then of a state slot if there are recurrent layers."""
+        self._allocators: list[Attention] = []
+        self._places: dict[int, LayerPlace] = {}
+        self._first_caches = [0]  # of each pool in a step's `caches`, and then of the states
+
+        shapes = _layers_by_shape(layers, max_context)
+        if role == "draft" and len(shapes) > 1:
+            raise ConfigError("a draft_model whose layers differ in their heads is not supported")
+        for alike in shapes:
+            whole = _attention_spec(backend, list(alike.values()), page_size, max_context)
+            whole = _stored_as(backend, evolve(whole, shares_caches=len(shapes) > 1), cache_dtype)
+            self._add_pool(list(alike), whole, may_split=role != "draft")
         if role == "target":
             self.windows[0] = None
 
-        self.attentions = [backend.attention(spec) for spec in specs]
-        """One for each group."""
-        self.bytes_per_page = self.attentions[0].bytes_per_page
-        if len({(type(each), each.bytes_per_page) for each in self.attentions}) > 1:
+        self._state_shapes = {
+            index: layer.shapes(log_rows)
+            for index, layer in enumerate(layers)
+            if isinstance(layer, StateSpec)
+        }
+        values = sum(math.prod(each) for shapes in self._state_shapes.values() for each in shapes)
+        self.bytes_per_slot = values * torch.float32.itemsize
+        if self.bytes_per_slot:
+            self.unit_bytes.append(self.bytes_per_slot)
+
+    @property
+    def bytes_per_page(self) -> int:
+        """Of the first pool, which for most models is the only one."""
+        return self.unit_bytes[0]
+
+    @property
+    def page_pools(self) -> int:
+        return len(self._allocators)
+
+    def allocate(self, sizes: int | Sequence[int]) -> list[Any]:
+        """A step's `caches`, with so many pages or slots in each pool, or in every one."""
+        if isinstance(sizes, int):
+            sizes = [sizes] * len(self.unit_bytes)
+        caches = []
+        for attention, pages in zip(self._allocators, sizes, strict=False):
+            caches += attention.allocate(pages)
+
+        device = self.backend.target.device
+        for shapes in self._state_shapes.values():
+            for shape in shapes:
+                caches.append(torch.empty(sizes[-1], *shape, dtype=torch.float32, device=device))
+        return caches
+
+    def for_layer(self, layer: int, rope: Rope | None) -> "LayerCache | None":
+        spec = self.layers[layer]
+        owner = spec.layer if isinstance(spec, SharedCache) else layer
+        place = self._places.get(owner)
+        if place is None:
+            return None
+        first_cache = self._first_caches[self.group_pools[place.group]]
+        is_shared = SharedCache(owner) in self.layers
+        return LayerCache(self, place, first_cache, rope, owner if is_shared else None)
+
+    def first_state(self, layer: int) -> int:
+        """The index in a step's `caches` at which a recurrent layer's states begin."""
+        earlier = (shapes for index, shapes in self._state_shapes.items() if index < layer)
+        return self._first_caches[-1] + sum(map(len, earlier))
+
+    def _add_pool(self, layers: list[int], whole: AttentionSpec, *, may_split: bool) -> None:
+        backend = self.backend
+        specs = [whole]
+        places = [LayerPlace(0, layer) for layer in range(whole.layers)]
+        if may_split and _can_split(backend, whole):
+            specs, places = split_into_groups(whole)
+
+        attentions = [backend.attention(spec) for spec in specs]
+        if len({(type(each), each.bytes_per_page) for each in attentions}) > 1:
             raise BackendError(
                 f"backend {backend.name} lists the feature cache_groups, so it must serve all of a "
                 "model's groups alike, or decline them all"
             )
 
-    def allocate(self, pages: int) -> list[Any]:
-        """The caches that all groups share."""
-        return self.attentions[0].allocate(pages)
-
-    def for_layer(self, layer: int, rope: Rope | None) -> "LayerCache | None":
-        place = self._places.get(layer)
-        return LayerCache(self, place, rope) if place else None
+        for layer, place in zip(layers, places, strict=True):
+            self._places[layer] = LayerPlace(len(self.attentions) + place.group, place.layer)
+        self.windows += [spec.widest_window for spec in specs]
+        self.group_pools += [self.page_pools] * len(specs)
+        self.attentions += attentions
+        self.unit_bytes.append(attentions[0].bytes_per_page)
+        self._allocators.append(attentions[0])
+        self._first_caches.append(self._first_caches[-1] + specs[0].layers)
 
 
 class LayerCache(nn.Module):
     """One layer's attention over its cache. Its methods replace that cache in `step.caches`."""
 
-    def __init__(self, cache: KVCache, place: LayerPlace, rope: Rope | None) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        place: LayerPlace,
+        first_cache: int,
+        rope: Rope | None,
+        shared_from: int | None,
+    ) -> None:
         super().__init__()
         self.group = place.group
         self.index = place.layer
+        self.cache_index = first_cache + place.layer
+        self.shared_from = shared_from
+        """If several layers read this cache: the one that computes its keys and values."""
         self.attention = cache.attentions[place.group]
         if rope is not None:
             self.fused = cache.backend.rotary_attention(self.attention, rope)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, step: StepInputs) -> Tensor:
-        index = self.index
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, step: StepInputs, *sinks: Tensor) -> Tensor:
+        cache = step.caches[self.cache_index]
         plan = step.plans[self.group]
-        out, step.caches[index] = self.attention.attend(index, q, k, v, step.caches[index], plan)
+        out, cache = self.attention.attend(self.index, q, k, v, cache, plan, *sinks)
+        step.caches[self.cache_index] = cache
         return out
 
     def rotate_and_attend(self, q: Tensor, k: Tensor, v: Tensor, step: StepInputs) -> Tensor:
         """With the RoPE that it was given, at `step.positions`."""
-        index = self.index
+        cache = step.caches[self.cache_index]
         plan = step.plans[self.group]
-        cache = step.caches[index]
-        out, step.caches[index] = self.fused(index, q, k, v, step.positions, cache, plan)
+        out, cache = self.fused(self.index, q, k, v, step.positions, cache, plan)
+        step.caches[self.cache_index] = cache
         return out
 
 
@@ -140,14 +223,54 @@ def _can_split(backend: Backend, whole: AttentionSpec) -> bool:
     return len(set(whole.windows)) > 1 and _has_feature(backend, whole, shares_caches=True)
 
 
+def _layers_by_shape(
+    layers: Sequence[LayerCacheSpec | None], max_context: int
+) -> list[dict[int, CacheSpec]]:
+    """The layers that differ only in their windows, by index. The widest window comes first."""
+    shapes: dict[CacheSpec, dict[int, CacheSpec]] = defaultdict(dict)
+    for index, layer in enumerate(layers):
+        if isinstance(layer, CacheSpec):
+            shapes[evolve(layer, window=None, chunked=False)][index] = layer
+        elif isinstance(layer, SharedCache):
+            owner = layers[layer.layer] if 0 <= layer.layer < index else None
+            if not isinstance(owner, CacheSpec):
+                raise CheckpointError(
+                    f"layer {index} reads the KV cache of layer {layer.layer}, "
+                    "which is not an earlier layer that has one"
+                )
+    if not shapes:
+        raise CheckpointError("a model needs at least one attention layer")
+
+    def widest_window(alike: dict[int, CacheSpec]) -> int:
+        return max(layer.window or max_context for layer in alike.values())
+
+    return sorted(shapes.values(), key=widest_window, reverse=True)
+
+
+def _stored_as(
+    backend: Backend, spec: AttentionSpec, cache_dtype: Literal["int8"] | None
+) -> AttentionSpec:
+    spec = evolve(spec, cache_dtype=cache_dtype)
+    if cache_dtype and not backend.supports(spec):
+        raise ConfigError(
+            f"kv_cache_dtype is {cache_dtype}, but backend {backend.name} has no such cache "
+            "for this model; use auto"
+        )
+    return spec
+
+
 def _attention_spec(
     backend: Backend, layers: list[CacheSpec], page_size: int, max_context: int
 ) -> AttentionSpec:
     """Of all layers as one group. Without latent attention, the vector is both key and value."""
-    if len({evolve(layer, window=None) for layer in layers}) != 1:
-        raise CheckpointError("the layers' caches must differ in their windows only")
     first = layers[0]
-    windows = [layer.window for layer in layers]
+    windows = [
+        each.window if each.window and each.window < max_context else None for each in layers
+    ]
+    are_chunks = {each.chunked for each, window in zip(layers, windows, strict=True) if window}
+    if len(are_chunks) > 1:
+        raise CheckpointError("a model cannot have both sliding windows and chunks")
+
     spec = AttentionSpec(
         heads=first.heads,
         kv_heads=first.kv_heads,
@@ -156,7 +279,9 @@ def _attention_spec(
         soft_cap=first.soft_cap,
         page_size=page_size,
         max_context=max_context,
-        windows=tuple(window if window and window < max_context else None for window in windows),
+        windows=tuple(windows),
+        chunked=any(are_chunks),
+        sinks=first.sinks,
     )
     if _has_feature(backend, spec, latent_size=first.latent_size):
         return evolve(spec, latent_size=first.latent_size)

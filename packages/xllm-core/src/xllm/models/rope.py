@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xllm.checkpoint.saved import derived
 from xllm.errors import CheckpointError
-from xllm.models.spec import RotarySpec
+from xllm.models.spec import RotarySpec, rope_parameters
 
 # `dynamic` changes its frequencies as a sequence grows, which would outdate cached keys.
 _SCHEMES = ("default", "linear", "llama3", "yarn", "longrope")
@@ -25,7 +25,7 @@ def longest_context(config: Any) -> int:
     `max_position_embeddings` to match.
     """
     declared = int(config.max_position_embeddings)
-    rope = config.rope_parameters
+    rope = rope_parameters(config)
     if rope.get("rope_type") != "yarn" or not rope.get("factor"):
         return declared
     return max(declared, int(rope["original_max_position_embeddings"] * rope["factor"]))
@@ -36,7 +36,7 @@ def usual_context(config: Any) -> int:
 
     LongRoPE has other frequencies past its original length, and an engine can use only one set.
     """
-    if config.rope_parameters.get("rope_type") == "longrope":
+    if rope_parameters(config).get("rope_type") == "longrope":
         return int(config.rope_parameters["original_max_position_embeddings"])
     return longest_context(config)
 
@@ -99,4 +99,4 @@ def _scaled_frequencies(
 
 
 def _rotating_channels(config: Any, size: int) -> int:
-    return int(size * config.rope_parameters.get("partial_rotary_factor", 1))
+    return int(size * rope_parameters(config).get("partial_rotary_factor", 1))

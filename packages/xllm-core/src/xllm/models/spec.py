@@ -1,13 +1,15 @@
 """What a family declares: a design for the whole decoder, and from that a spec for each layer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from attrs import Factory, frozen
+from attrs import Factory, evolve, field, frozen
 from torch import nn
 
 from xllm.errors import CheckpointError
 from xllm.models.builder import Builder
+from xllm.models.sharding import Shard
 
 Mixer = Callable[["Design", Builder], nn.Module]
 """Makes the module that mixes tokens, which is called with its input and a `Context`."""
@@ -28,8 +30,41 @@ class CacheSpec:
     soft_cap: float | None = None
     window: int | None = None
     """How many keys a query sees, its own included. `None` is all."""
+    chunked: bool = False
+    """Whether windows are chunks, which start at multiples of their size."""
     latent_size: int | None = None
     """For latent attention, in which a value is so many leading channels of its key."""
+    sinks: bool = False
+    """Whether the mixer passes `attend` a learned logit for each head."""
+
+    def on_rank(self, shard: Shard) -> "CacheSpec":
+        heads, kv_heads = shard.heads(self.heads, self.kv_heads)
+        return evolve(self, heads=len(heads), kv_heads=len(kv_heads))
+
+
+@frozen
+class SharedCache:
+    """The KV cache of an earlier layer, whose heads, window and RoPE this one must have too."""
+
+    layer: int
+
+    def on_rank(self, shard: Shard) -> "SharedCache":
+        return self
+
+
+class StateSpec(ABC):
+    """A layer's recurrent state: float32 arrays with a slot for each sequence."""
+
+    @abstractmethod
+    def shapes(self, log_rows: int) -> list[tuple[int, ...]]:
+        """Of a slot in each array, with room to log so many draft tokens."""
+
+    @abstractmethod
+    def on_rank(self, shard: Shard) -> "StateSpec":
+        """This rank's part."""
+
+
+LayerCacheSpec = CacheSpec | SharedCache | StateSpec
 
 
 @frozen(kw_only=True)
@@ -55,12 +90,17 @@ class ImageSpec:
 class LayerSpec:
     """One block of the decoder."""
 
-    mixer: Mixer
-    mlp: MlpFactory
-    cache: CacheSpec | None
+    mixer: Mixer | None
+    mlp: MlpFactory | None
+    """A block may lack either, and then the norms around it too."""
+    cache: LayerCacheSpec | None
     """`None` if the mixer keeps nothing between steps."""
     rope: RotarySpec | None
     """`None` if it has no positional embedding (NoPE)."""
+    mixer_name: str = "self_attn"
+    """The mixer's name in the checkpoint."""
+    design: "Design | None" = field(default=None, eq=False, repr=False)
+    """What the block is built from, if it differs from the model's, as in its heads."""
 
     @property
     def splits_heads(self) -> bool:
@@ -71,16 +111,22 @@ class LayerSpec:
         return bool(getattr(self.mixer, "__dict__", {}).get("splits_heads"))
 
 
+def layer_type_of(config: Any, index: int, *known: str) -> str:
+    """What the config's `layer_types` says of a layer, which must be one of those known."""
+    layer_types = getattr(config, "layer_types", None)
+    layer_type = layer_types[index] if layer_types else "full_attention"
+    if layer_type not in known:
+        raise CheckpointError(
+            f"layer {index} has the type {layer_type!r}, which xllm does not run in a "
+            f"{config.model_type} model; it runs: {', '.join(known)}"
+        )
+    return layer_type
+
+
 def usual_layer(design: "Design", index: int) -> LayerSpec:
     """Full or sliding-window attention with RoPE, and the design's MLP."""
     config = design.config
-    layer_types = getattr(config, "layer_types", None)
-    layer_type = layer_types[index] if layer_types else "full_attention"
-    if layer_type not in _LAYER_TYPES:
-        raise CheckpointError(
-            f"layer {index} has the type {layer_type!r}, which xllm does not run in a "
-            f"{config.model_type} model; it runs: {', '.join(_LAYER_TYPES)}"
-        )
+    layer_type = layer_type_of(config, index, *_LAYER_TYPES)
 
     cache = CacheSpec(
         heads=design.heads,
@@ -90,21 +136,27 @@ def usual_layer(design: "Design", index: int) -> LayerSpec:
         soft_cap=design.soft_cap,
         window=design.windows[index],
     )
-    one_rope_for_all = "rope_type" in config.rope_parameters
+    one_rope_for_all = "rope_type" in rope_parameters(config)
     rope = RotarySpec(
         head_size=design.rope_size or design.head_size,
         layer_type=None if one_rope_for_all else layer_type,
     )
-    return LayerSpec(mixer=design.attention, mlp=design.mlp, cache=cache, rope=rope)
+    return LayerSpec(mixer=design.attention, mlp=design.mlp, cache=cache, rope=rope, design=design)
+
+
+def rope_parameters(config: Any) -> dict[str, Any]:
+    """Empty for a model without RoPE."""
+    return getattr(config, "rope_parameters", None) or {}
 
 
 class Norms(NamedTuple):
-    """The names of a block's norms in the checkpoint."""
+    """The names of the norms in the checkpoint. `None` is no norm."""
 
-    before_attention: str = "input_layernorm"
+    before_attention: str | None = "input_layernorm"
     after_attention: str | None = None
-    before_mlp: str = "post_attention_layernorm"
+    before_mlp: str | None = "post_attention_layernorm"
     after_mlp: str | None = None
+    final: str = "norm"
 
 
 @frozen(kw_only=True)
@@ -139,6 +191,8 @@ class Design:
     fused_gate_up: bool = False
 
     norms: Norms = Factory(Norms)
+    norm_eps: float | None = None
+    """`None` is the config's `rms_norm_eps`."""
     norm_offset: float = 0.0
     """Added to every norm's weight."""
     embedding_scale: float = 1.0

@@ -9,6 +9,7 @@ from xllm.engine.commands import Draft, DraftSequence, Sampling, Step
 from xllm.engine.sampling import look_ahead
 from xllm.engine.speculation.lookup import find_repeat
 from xllm.engine.speculation.proposers import MAX_HINTS
+from xllm.engine.step import state_inputs
 from xllm.worker.runner import Runner
 
 
@@ -62,6 +63,7 @@ class DraftLoop:
     def __init__(self, runner: Runner, command: Draft) -> None:
         self._runner = runner
         self._command = command
+        self._states = command.states
         self._continuations = [_Continuation(sequence) for sequence in command.sequences]
         self._unread: list[tuple[_Continuation, range]] = []
         """The indices of tokens that have been sampled and not read, in the order of sampling."""
@@ -122,6 +124,8 @@ class DraftLoop:
             ends.append(continuation.sequence.length + continuation.drafted)
             rope_shifts += [continuation.sequence.rope_shift] * continuation.pending
         layouts = [group.layout(query_starts, ends) for group in self._command.tables]
+        named = state_inputs(self._states, query_starts, ends)
+        self._states = self._states and self._states.afterwards()
 
         # After a round that is unread, row `i` takes the token that it sampled for sequence `i`.
         carried_rows = list(range(len(active))) if self._unread else []
@@ -130,6 +134,7 @@ class DraftLoop:
             positions=layouts[0].positions + np.array(rope_shifts, np.int32),
             layouts=layouts,
             carried=np.array([carried_rows, carried_rows], np.int32),
+            named=named,
         )
 
     def _read(self) -> None:

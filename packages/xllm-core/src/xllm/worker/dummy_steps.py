@@ -5,8 +5,9 @@ from itertools import accumulate
 import numpy as np
 
 from xllm.backend import StepLimits, StepShape, ceil_div
+from xllm.backend.state_plan import STATE_PLAN, Run, state_plan
 from xllm.engine.cache.tables import batch_layout
-from xllm.engine.commands import Step
+from xllm.engine.commands import NamedRows, Step
 from xllm.models.model import Model
 
 _NOTHING_CARRIED = np.zeros((2, 0), np.int32)
@@ -25,13 +26,24 @@ def scratch_step(model: Model, limits: StepLimits, shape: StepShape) -> Step:
 
     tokens_in = np.arange(shape.tokens, dtype=np.int32) % model.vocab_size
     layouts = [layout] * len(model.cache.attentions)
-    return Step(tokens_in, layout.positions, layouts, _NOTHING_CARRIED)
+    return Step(tokens_in, layout.positions, layouts, _NOTHING_CARRIED, _no_states(model, counts))
 
 
 def sequence_step(model: Model, page_size: int, tokens: list[int], end: int) -> Step:
     """A step with the last tokens of a sequence of length `end`, in a real page of each group."""
+    pools = model.cache.group_pools
+    pages = [pools[: group + 1].count(pool) for group, pool in enumerate(pools)]
     layouts = [
         batch_layout([0, len(tokens)], [end], [0, 1], np.array([page], np.int32), page_size)
-        for page in range(1, len(model.cache.attentions) + 1)
+        for page in pages
     ]
-    return Step(np.array(tokens, np.int32), layouts[0].positions, layouts, _NOTHING_CARRIED)
+    named = _no_states(model, [len(tokens)])
+    return Step(np.array(tokens, np.int32), layouts[0].positions, layouts, _NOTHING_CARRIED, named)
+
+
+def _no_states(model: Model, counts: list[int]) -> dict[str, NamedRows]:
+    """For a recurrent model: sequences with so many rows, which start afresh and store nothing."""
+    if STATE_PLAN not in model.named_inputs:
+        return {}
+    plan = state_plan([Run(rows, source=0, replayed=0, target=0, settled=rows) for rows in counts])
+    return {STATE_PLAN: NamedRows(np.arange(len(plan)), plan)}

@@ -24,6 +24,7 @@ from xllm.models.layers.experts import Mixture
 from xllm.models.model import Model
 from xllm.models.sharding import Shard
 from xllm.models.vision import Vision
+from xllm.worker.cache_budget import CacheBudget, least_sizes, log_rows
 from xllm.worker.calibration import calibrate
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import count_pages, has_room
@@ -69,7 +70,9 @@ class Models(NamedTuple):
 
     main: LoadedModel
     draft: LoadedModel | None
-    pages: int
+    pool_sizes: list[int]
+    """The pages in each pool of the cache, and then a recurrent model's state slots."""
+    budget: CacheBudget
 
     @property
     def late(self) -> LateWeights | None:
@@ -101,11 +104,11 @@ class Loader:
         source = self._open(checkpoint, "target" if draft_checkpoint else "alone")
         draft_source = self._open(draft_checkpoint, "draft") if draft_checkpoint else None
 
-        caches = [each.cache for each in (source, draft_source) if each]
-        page_bytes = sum(cache.bytes_per_page for cache in caches)
-        groups = len(source.cache.windows)
-        pages_beside = partial(count_pages, config, memory, groups, page_bytes)
-        pages_beside(self._expected_bytes(source))  # refuses before reading what cannot fit
+        budget = CacheBudget(config, source.cache, draft_source.cache if draft_source else None)
+        page_bytes = budget.unit_bytes[0]
+        pages_beside = partial(count_pages, config, memory, budget.pages_per_position, page_bytes)
+        expected_pages = pages_beside(self._expected_bytes(source))
+        budget.divide(expected_pages)  # both refuse before reading what cannot fit
 
         main = self._build(source, quantization)
         self._check_expert_parallelism(checkpoint, main)
@@ -119,7 +122,8 @@ class Loader:
 
         weight_bytes = main.bytes + (draft.bytes if draft else 0)
         pages = pages_beside(weight_bytes // self.backend.target.devices)
-        return Models(main, draft, min(self._of_each_rank(pages)))
+        sizes = least_sizes(self._of_each_rank(budget.divide(pages)))
+        return Models(main, draft, sizes, budget)
 
     @property
     def _shard(self) -> Shard:
@@ -162,6 +166,7 @@ class Loader:
             page_size=cast(int, self.config.block_size),
             max_context=cast(int, self.config.max_model_len),
             role=role,
+            log_rows=log_rows(self.config, self.backend.capabilities),
         )
 
         dtype = self.backend.target.dtype

@@ -20,6 +20,7 @@ from xllm.errors import ConfigError
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.model import Model
 from xllm.models.rope import longest_context, usual_context
+from xllm.worker.cache_budget import least_sizes
 from xllm.worker.executor import LocalExecutor
 from xllm.worker.graph_budget import GraphBudget
 from xllm.worker.graph_runner import CaptureVerdict, GraphRunner
@@ -41,13 +42,6 @@ class Worker(NamedTuple):
     models: Models
     runners: list[ModelRunner]
     """The model's, and then the draft's if there is one."""
-
-    @property
-    def page_bytes(self) -> int:
-        """Of a page, with the part of a draft model that has its own cache."""
-        models = self.models
-        own_draft = models.draft if self.config.draft_model else None
-        return sum(each.model.cache.bytes_per_page for each in (models.main, own_draft) if each)
 
     def executors(self) -> list[LocalExecutor]:
         """One for each runner."""
@@ -111,9 +105,10 @@ def load_worker(
 
     if _profiles(backend) and not config.max_cache_size:
         with_graphs = graphs is not None and config.enable_graph
-        pages = min(gather(_profiled_pages(worker, checkpoint, with_graphs=with_graphs)))
-        worker = worker._replace(models=models._replace(pages=min(pages, models.pages)))
-    _allocate(worker, worker.models.pages)
+        profiled = _profiled_sizes(worker, checkpoint, with_graphs=with_graphs)
+        sizes = least_sizes([models.pool_sizes, *gather(profiled)])
+        worker = worker._replace(models=models._replace(pool_sizes=sizes))
+    _allocate(worker, worker.models.pool_sizes)
 
     for runner in worker.runners:
         runner.model.graphs = graphs
@@ -185,19 +180,20 @@ def _runner(
     return ModelRunner(forward, head, sampler, stream, backend.capabilities.static_shapes)
 
 
-def _allocate(worker: Worker, pages: int) -> None:
+def _allocate(worker: Worker, pool_sizes: list[int]) -> None:
     """Give each runner its caches. A quantized copy shares the model's."""
     main = worker.runners[0].model
+    with_scratch = [size + 1 for size in pool_sizes]
     for runner in worker.runners:
         forward = runner.model
         if forward is main or worker.config.draft_model:
             with forward.stream.scope():
-                forward.caches = forward.model.cache.allocate(pages + 1)  # with the scratch page
+                forward.caches = forward.model.cache.allocate(with_scratch)
         else:
             forward.caches = main.caches
 
 
-def _profiled_pages(worker: Worker, checkpoint: Checkpoint, *, with_graphs: bool) -> int:
+def _profiled_sizes(worker: Worker, checkpoint: Checkpoint, *, with_graphs: bool) -> list[int]:
     """Run the largest step eagerly on the scratch page alone, and see what memory it leaves."""
     config = worker.config
     limits = worker.runners[0].model.limits
@@ -209,7 +205,7 @@ def _profiled_pages(worker: Worker, checkpoint: Checkpoint, *, with_graphs: bool
             run_largest_step(runner, tokens, kinds)
 
     try:
-        _allocate(worker, 0)
+        _allocate(worker, [0] * len(worker.models.pool_sizes))
         with worker.runners[0].stream.scope():
             free = worker.backend.free_at_peak(work)
     except torch.OutOfMemoryError as error:
@@ -218,10 +214,12 @@ def _profiled_pages(worker: Worker, checkpoint: Checkpoint, *, with_graphs: bool
             "lower max_tokens_per_batch, and keep enable_chunked_prefill on"
         ) from error
     if free is None:
-        return worker.models.pages
+        return worker.models.pool_sizes
 
-    groups = len(worker.models.main.model.cache.attentions)
-    return pages_after_profile(config, free, groups, worker.page_bytes, with_graphs=with_graphs)
+    budget = worker.models.budget
+    groups = budget.pages_per_position
+    pages = pages_after_profile(config, free, groups, budget.unit_bytes[0], with_graphs=with_graphs)
+    return budget.divide(pages)
 
 
 def _sampling_kinds(backend: Backend, checkpoint: Checkpoint) -> list[SampleRow]:

@@ -20,7 +20,7 @@ class CacheGroup:
     """
 
     def __init__(self, pool: PagePool, number: int, window: int | None, page_size: int) -> None:
-        self._pool = pool
+        self.pool = pool
         self._suffix = b"/" * number  # groups keep different values for the same tokens
         self.window_pages = window_pages(window, page_size)
 
@@ -36,20 +36,20 @@ class CacheGroup:
     def first_miss(self, hashes: list[bytes], start: int, end: int) -> int:
         """The first page from `start` on that a hit up to `end` needs and cannot have, or `end`."""
         for index in range(max(start, self.first_kept(end)), end):
-            if not self._pool.is_cached(hashes[index] + self._suffix):
+            if not self.pool.is_cached(hashes[index] + self._suffix):
                 return index
         return end
 
     def take_cached(self, table: "array[int]", hashes: list[bytes], start: int, end: int) -> None:
         """Put the prefix cache's pages in place of these entries. `slide` must follow."""
         first = max(start, self.first_kept(end))
-        shared = [self._pool.share(page_hash + self._suffix) for page_hash in hashes[first:end]]
-        self._pool.release(table[start:end])
+        shared = [self.pool.share(page_hash + self._suffix) for page_hash in hashes[first:end]]
+        self.pool.release(table[start:end])
         table[start:end] = array("i", [_NO_PAGE] * (first - start) + shared)
 
     def publish(self, table: "array[int]", hashes: list[bytes], start: int, end: int) -> None:
         for index in range(start, end):
-            self._pool.publish(table[index], hashes[index] + self._suffix)
+            self.pool.publish(table[index], hashes[index] + self._suffix)
 
     def slide(self, table: "array[int]", was_filled: int, filled: int) -> None:
         """Free the pages that have left the window.
@@ -60,5 +60,5 @@ class CacheGroup:
         first = self.first_kept(filled)
         if first:
             behind = table[self.first_kept(was_filled) : first]
-            self._pool.release(page for page in behind if page != _NO_PAGE)
+            self.pool.release(page for page in behind if page != _NO_PAGE)
             table[:first] = table[first : first + 1] * first

@@ -1,37 +1,41 @@
-"""The pages of each sequence: match a prefix, allocate, commit and free."""
+"""The pages and the recurrent state of each sequence: match a prefix, allocate, commit and free."""
 
 from array import array
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Collection, Iterator
-from collections.abc import Sequence as Series
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from itertools import chain
 
 from xllm.backend import ceil_div
 from xllm.engine.cache.groups import CacheGroup
+from xllm.engine.cache.layout import CacheLayout
 from xllm.engine.cache.pages import PagePool
 from xllm.engine.sequence import Sequence
 
+PageCounts = Counter[PagePool]
+"""So many pages of each pool. A state's slot is a page of its own pool."""
+
 
 class CacheManager:
-    """Keeps each sequence's page tables, one for each cache group, over one pool of pages."""
+    """Keeps each sequence's page tables, one for each cache group, and its recurrent state."""
 
     def __init__(
         self,
-        pool: PagePool,
+        layout: CacheLayout,
         page_size: int,
-        windows: Series[int | None],
         *,
         prefix_cache: bool,
         chunked_prefill: bool,
         running: list[Collection[Sequence]],
     ) -> None:
+        self.pools = list(dict.fromkeys(group.pool for group in layout.groups))
         self.groups = [
-            CacheGroup(pool, number, window, page_size) for number, window in enumerate(windows)
+            CacheGroup(pool, number, window, page_size)
+            for number, (pool, window) in enumerate(layout.groups)
         ]
         self._full_groups = [group for group in self.groups if not group.window_pages]
         self._sliding_groups = [group for group in self.groups if group.window_pages]
-        self._pool = pool
+        self._states = layout.states
         self._page_size = page_size
         self._prefix_cache = prefix_cache
         self._chunked_prefill = chunked_prefill
@@ -40,24 +44,32 @@ class CacheManager:
     def longest_sequence(self, context: int) -> int:
         """The most tokens of one sequence. If windows leave no bound, at least the context."""
 
-        def pages_needed(length: int) -> int:
-            return sum(self._least_lengths(0, length))
+        def is_too_long(length: int) -> bool:
+            needed = self._by_pool(self._least_lengths(0, length))
+            return any(count > pool.size for pool, count in needed.items())
 
-        most = max(self._pool.size, ceil_div(context, self._page_size))
-        pages = bisect_right(range(1, most + 1), self._pool.size, key=pages_needed)
-        return pages * self._page_size
+        most = max(self.pools[0].size, ceil_div(context, self._page_size))
+        return bisect_left(range(1, most + 1), True, key=is_too_long) * self._page_size
 
     def match_prefix(self, sequence: Sequence) -> None:
         """Skip the tokens that the prefix cache has, taking its pages in place of our own."""
         if not sequence.tables:
             sequence.tables = [array("i") for _ in self.groups]
+            if self._states:
+                self._states.begin(sequence)
         size = self._page_size
         start = sequence.computed // size
         limit = sequence.first_needed // size
         if not self._prefix_cache or limit <= start:
             return
+
         hashes = sequence.page_hashes(limit, size)
-        end = self._longest_hit(hashes, start, limit)
+        known = limit
+        for group in self._full_groups:
+            known = group.first_miss(hashes, start, known)
+        end = self._longest_hit(hashes, start, known)
+        if state := sequence.state:
+            state.store.resume(state, hashes, end, known)
         if end == start:
             return
 
@@ -70,56 +82,63 @@ class CacheManager:
         sequence.published = end
         self._slide(sequence)
 
-    def missing_pages(self, sequence: Sequence) -> int:
-        """The pages that a waiting sequence needs to start, once its prefix has been matched."""
-        return _missing(sequence, self._starting_lengths(sequence))
+    def should_wait(self, sequence: Sequence) -> bool:
+        """Whether its prefix hit will be longer once a prompt of this step has got further."""
+        return self._states is not None and self._states.is_promised_more(sequence)
+
+    def shortage(self, sequence: Sequence, headroom: int = 0) -> PageCounts:
+        """What a waiting sequence lacks to start, with so many pages to spare in each group.
+
+        Its prefix must have been matched.
+        """
+        needed = self._missing(sequence, self._starting_lengths(sequence))
+        needed += self._by_pool([headroom] * len(self.groups))
+        if self._states:
+            needed[self._states.pool] = 1
+        return self._unavailable(needed)
 
     def allocate(self, sequence: Sequence) -> None:
-        """Give it those: pages for all its tokens, but in a sliding group for one window only."""
+        """Give it that: pages for all its tokens, but in a sliding group for one window only."""
         self._extend(sequence, self._starting_lengths(sequence))
+        if state := sequence.state:
+            state.live = state.store.pool.allocate()
 
     def add_page(self, sequence: Sequence) -> bool:
         """Raise a full sequence's capacity by a page, unless that takes more than is free."""
-        length = sequence.capacity // self._page_size + 1
-        full_tables = [table for table in sequence.tables if len(table) < length]
-        if self.shortage(len(full_tables)):
+        lengths = [sequence.capacity // self._page_size + 1] * len(self.groups)
+        if self._unavailable(self._missing(sequence, lengths)):
             return False
-        for table in full_tables:
-            table.append(self._pool.allocate())
-        sequence.capacity += self._page_size
+        self._extend(sequence, lengths)
         return True
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Add free pages for up to so many tokens beyond those computed. Returns how many fit."""
+        if state := sequence.state:
+            count = state.store.limit(sequence, state, count)
         if sequence.computed + count > sequence.capacity:
             groups = len(self.groups)
             length = ceil_div(sequence.computed + count, self._page_size)
-            missing = _missing(sequence, [length] * groups)
-            available = missing - self.shortage(missing)
-            while _missing(sequence, [length] * groups) > available:
+            missing = self._missing(sequence, [length] * groups)
+            available = missing - self._unavailable(missing)
+            while not self._missing(sequence, [length] * groups) <= available:
                 length -= 1
             self._extend(sequence, [length] * groups)
         return min(count, sequence.capacity - sequence.computed)
 
-    def shortage(self, count: int) -> int:
-        """How many of so many pages cannot be had, once the pool has grown as far as it may."""
-        if self._pool.should_grow(count):
-            unwritten = sum(
-                len(table) - sequence.computed // self._page_size
-                for sequence in chain.from_iterable(self._running)
-                for table in sequence.tables
-            )
-            self._pool.grow(count, unwritten)
-        return max(count - self._pool.free, 0)
-
-    def enough_to_free(self, candidates: list[Sequence], pages: int) -> list[Sequence] | None:
+    def enough_to_free(
+        self, candidates: list[Sequence], pages: PageCounts
+    ) -> list[Sequence] | None:
         """The fewest leading candidates, at least one, whose end would free so many pages."""
-        if sum(len(table) for each in candidates for table in each.tables) < pages:
+        in_tables = sum(len(table) for each in candidates for table in each.tables)
+        if any(pages[pool] > in_tables for pool in self.pools):
             return None
-        released: Counter[int] = Counter()
+
+        pages = pages.copy()
+        released: dict[PagePool, Counter[int]] = defaultdict(Counter)
         for count, candidate in enumerate(candidates, 1):
-            pages -= self._pool.would_free(self._held_pages(candidate), released)
-            if pages <= 0:
+            for pool in pages:
+                pages[pool] -= pool.would_free(self._held_pages(candidate, pool), released[pool])
+            if max(pages.values(), default=0) <= 0:
                 return candidates[:count]
         return None
 
@@ -133,7 +152,9 @@ class CacheManager:
         sequence.published = filled
 
     def slide_windows(self) -> None:
-        """Free the pages that no later step reads. Call it between steps."""
+        """Free the pages and slots that no later step reads. Call it between steps."""
+        if self._states:
+            self._states.start_step()
         if not self._sliding_groups:
             return
         for sequence in chain.from_iterable(self._running):
@@ -144,7 +165,10 @@ class CacheManager:
     def free(self, sequence: Sequence) -> None:
         """Give a sequence's pages back. The full ones stay in the prefix cache."""
         self.commit(sequence)
-        self._pool.release(self._held_pages(sequence))
+        for pool in self.pools:
+            pool.release(self._held_pages(sequence, pool))
+        if state := sequence.state:
+            state.store.free(sequence, state)
         sequence.tables = []
         sequence.capacity = 0
         sequence.computed = 0
@@ -155,12 +179,11 @@ class CacheManager:
             sequence.cached = 0
 
     def _longest_hit(self, hashes: list[bytes], start: int, end: int) -> int:
-        """The most pages, from `start` to `end`, after which every group could go on."""
-        for group in self._full_groups:
-            end = group.first_miss(hashes, start, end)
-
+        """The most pages, from `start` to `end`, after which states and windows could go on."""
         # A shorter hit needs an earlier window, so each miss has all these groups look again.
         while True:
+            if self._states:
+                end = self._states.last_snapshot(hashes, start, end)
             misses = (group.first_miss(hashes, start, end) for group in self._sliding_groups)
             miss = min(misses, default=end)
             if miss == end:
@@ -172,11 +195,14 @@ class CacheManager:
             group.slide(table, sequence.window_end, sequence.published)
         sequence.window_end = sequence.published
 
-    def _held_pages(self, sequence: Sequence) -> Iterator[int]:
+    def _held_pages(self, sequence: Sequence, pool: PagePool) -> Iterable[int]:
         """The last ones first, so that a prefix is evicted from its end in all groups alike."""
+        if sequence.state and pool is sequence.state.store.pool:
+            return sequence.state.held
         held = [
             (group.first_kept(sequence.window_end), table)
             for group, table in zip(self.groups, sequence.tables, strict=False)
+            if group.pool is pool
         ]
         if len(held) == 1:
             [(first, table)] = held
@@ -195,13 +221,40 @@ class CacheManager:
         return [group.least_length(filled, wanted) for group in self.groups]
 
     def _extend(self, sequence: Sequence, lengths: list[int]) -> None:
-        for table, length in zip(sequence.tables, lengths, strict=True):
+        for group, table, length in zip(self.groups, sequence.tables, lengths, strict=True):
             for _ in range(len(table), length):
-                table.append(self._pool.allocate())
+                table.append(group.pool.allocate())
         sequence.capacity = min(map(len, sequence.tables)) * self._page_size
 
+    def _missing(self, sequence: Sequence, lengths: list[int]) -> PageCounts:
+        """The pages that a sequence's tables lack to have these lengths."""
+        pairs = zip(sequence.tables, lengths, strict=True)
+        return self._by_pool([max(length - len(table), 0) for table, length in pairs])
 
-def _missing(sequence: Sequence, lengths: list[int]) -> int:
-    """The pages that a sequence's tables lack to have these lengths."""
-    pairs = zip(sequence.tables, lengths, strict=True)
-    return sum(max(length - len(table), 0) for table, length in pairs)
+    def _by_pool(self, of_each_group: list[int]) -> PageCounts:
+        counts: PageCounts = Counter()
+        for group, count in zip(self.groups, of_each_group, strict=True):
+            counts[group.pool] += count
+        return counts
+
+    def _unavailable(self, pages: PageCounts) -> PageCounts:
+        """Those that cannot be had, once the pools have grown as far as they may."""
+        unavailable: PageCounts = Counter()
+        for pool, count in pages.items():
+            if pool.should_grow(count):
+                pool.grow(count, self._unwritten(pool))
+            if count > pool.free:
+                unavailable[pool] = count - pool.free
+        return unavailable
+
+    def _unwritten(self, pool: PagePool) -> int:
+        """The pages that are held, but that no step has written yet."""
+        running = chain.from_iterable(self._running)
+        if self._states and pool is self._states.pool:
+            return sum(each.state.source != each.state.live for each in running if each.state)
+        return sum(
+            len(table) - sequence.computed // self._page_size
+            for sequence in running
+            for group, table in zip(self.groups, sequence.tables, strict=True)
+            if group.pool is pool
+        )

@@ -74,15 +74,19 @@ class PagePool:
 
         It replaces one that nobody holds, which could be evicted long before this one.
         """
-        twin = self._page_by_hash.get(page_hash)
-        if twin in self.holders:
-            return
-        if twin is not None:
-            del self._evictable[twin]
-            del self._hash_by_page[twin]
-            self._blank.append(twin)
-        self._page_by_hash[page_hash] = page
-        self._hash_by_page[page] = page_hash
+        self.forget(page_hash)
+        if page_hash not in self._page_by_hash:
+            self._page_by_hash[page_hash] = page
+            self._hash_by_page[page] = page_hash
+
+    def forget(self, page_hash: bytes) -> None:
+        """Drop the page with this content from the prefix cache, unless it is in use."""
+        page = self._page_by_hash.get(page_hash)
+        if page is not None and page not in self.holders:
+            del self._evictable[page]
+            del self._hash_by_page[page]
+            del self._page_by_hash[page_hash]
+            self._blank.append(page)
 
     def is_cached(self, page_hash: bytes) -> bool:
         return page_hash in self._page_by_hash

@@ -1,4 +1,4 @@
-"""Page tables as plain data, from which a step's layouts are made."""
+"""Page tables and state slots as plain data, from which a step's layouts are made."""
 
 from array import array
 from collections.abc import Sequence as Series
@@ -9,6 +9,8 @@ from attrs import frozen
 from numpy.typing import NDArray
 
 from xllm.backend import BatchLayout
+from xllm.backend.state_plan import Run, Snapshot, state_plan
+from xllm.engine.cache.states import StateMove
 from xllm.engine.sequence import Sequence
 
 
@@ -25,6 +27,54 @@ class PageTables:
         """Of a step in which the first `len(ends)` sequences are computed up to those lengths."""
         starts = self.starts[: len(ends) + 1]
         return batch_layout(query_starts, ends, starts, self.pages[: starts[-1]], self.page_size)
+
+
+@frozen(eq=False)
+class StateTables:
+    """How a step carries on the recurrent states of some sequences."""
+
+    moves: list[StateMove]
+
+    def plan(self, query_starts: Series[int], ends: Series[int]) -> NDArray[np.int32]:
+        """Of a step in which the first `len(ends)` sequences are computed up to those lengths."""
+        runs = []
+        snapshots = []
+        for index, (move, end) in enumerate(zip(self.moves, ends, strict=False)):
+            rows = query_starts[index + 1] - query_starts[index]
+            start = end - rows
+            base = min(move.position, start)
+            source = move.source if start else 0
+            runs.append(Run(rows, source, start - base, move.target, min(move.settled, end) - base))
+            snapshots += [Snapshot(index, at - base, slot) for at, slot in move.snapshots]
+        return state_plan(runs, snapshots)
+
+    def afterwards(self) -> "StateTables":
+        """For further rounds of draft tokens, which only add to the logs."""
+        return StateTables([_in_place(move.target, move.settled) for move in self.moves])
+
+
+def state_tables(
+    sequences: list[Sequence], *, draft: bool = False, unsettled: int = 0
+) -> StateTables | None:
+    """For the step that is built next, which must run. `None` if its model is not recurrent.
+
+    It settles the computed tokens, but for so many: a quantized copy leaves the last to the model.
+    A `draft` model with states of its own may get there in several steps.
+    """
+    moves = []
+    for sequence in sequences:
+        state = sequence.state
+        if state is None or (draft and not state.store.serves_draft_model):
+            return None
+        if draft:
+            moves.append(_in_place(state.live, sequence.computed))
+        else:
+            moves.append(state.store.advance(sequence, state, sequence.computed - unsettled))
+    return StateTables(moves)
+
+
+def _in_place(slot: int, position: int) -> StateMove:
+    return StateMove(slot, position, slot, position, [])
 
 
 def page_tables(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from attrs import frozen
 
-from xllm.engine.cache.tables import page_tables
+from xllm.engine.cache.tables import page_tables, state_tables
 from xllm.engine.commands import Draft, DraftSequence, Executor, Forward
 from xllm.engine.sampling import sample_batch
 from xllm.engine.scheduler import Chunk, Policy
@@ -178,7 +178,8 @@ class DraftModel:
             samples.append(sample)
 
         tables = page_tables(sequences, self.policy.page_size, draft=not self.shares_cache)
-        return Draft(described, tables, sample_batch(samples), rounds, self.synchronous)
+        states = state_tables(sequences, draft=not self.shares_cache, unsettled=1)
+        return Draft(described, tables, sample_batch(samples), rounds, self.synchronous, states)
 
 
 def _add_drafts(sequence: Sequence, tokens: list[int]) -> int:

@@ -13,7 +13,7 @@ from xllm.models.families.llama import llama
 from xllm.models.layers.experts import Mixture
 from xllm.models.layers.latent import LatentAttention
 from xllm.models.layers.mlp import Mlp, dense_mlp
-from xllm.models.spec import Design, LayerSpec, usual_layer
+from xllm.models.spec import CacheSpec, Design, LayerSpec, usual_layer
 
 
 def deepseek_v2(config: Any) -> Design:
@@ -75,7 +75,7 @@ def _deepseek(config: Any, router: RouterSpec, router_bias: str | None) -> Desig
 
 def _latent_layer(design: Design, index: int) -> LayerSpec:
     layer = usual_layer(design, index)
-    assert layer.cache is not None
+    assert isinstance(layer.cache, CacheSpec)
     return evolve(layer, cache=evolve(layer.cache, latent_size=design.config.kv_lora_rank))
 
 

@@ -1,22 +1,29 @@
 """What a mixer is called with."""
 
+import torch
 from attrs import define
 from torch import Tensor
 
-from xllm.backend import Rope, StepInputs
+from xllm.backend import Rope, StepInputs, state_plan
 from xllm.backend.graphs import MROPE_POSITIONS
+from xllm.backend.ops.recurrence import Recurrence
 from xllm.models.kv_cache import LayerCache
+
+SharedKeys = dict[int, tuple[Tensor, Tensor]]
+"""A step's keys and values before RoPE, of each layer whose cache later layers read."""
 
 
 @define
 class Context:
-    """One layer's way to its RoPE and its KV cache, in one step."""
+    """One layer's way to its RoPE and its KV cache or recurrent state, in one step."""
 
     step: StepInputs
     rope: Rope | None
     mrope: Rope | None
     """Takes the place of `rope` in a step whose positions have three axes."""
     cache: LayerCache | None
+    shared: SharedKeys
+    first_state: int
 
     def rotate(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if self.mrope is not None:
@@ -25,13 +32,38 @@ class Context:
             return self.rope(q, k, self.step.positions)
         return q, k
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         assert self.cache is not None, "this layer's spec declares no cache"
-        return self.cache.attend(q, k, v, self.step)
+        return self.cache.attend(q, k, v, self.step, *sinks)
 
-    def rotate_and_attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def rotate_and_attend(self, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         """Both, in one op where the backend has that."""
-        if self.cache is not None and self.rope is not None and self.mrope is None:
+        assert self.cache is not None, "this layer's spec declares no cache"
+        owner = self.cache.shared_from
+        if owner is not None and owner not in self.shared:
+            self.shared[owner] = k.clone(), v  # RoPE may overwrite its inputs
+
+        if self.rope is not None and self.mrope is None and not sinks:
             return self.cache.rotate_and_attend(q, k, v, self.step)
         q, k = self.rotate(q, k)
-        return self.attend(q, k, v)
+        return self.attend(q, k, v, *sinks)
+
+    def shared_keys_and_values(self) -> tuple[Tensor, Tensor]:
+        """For a layer with a `SharedCache`: what its owner has passed to `rotate_and_attend`.
+
+        Passing them again stores the same values, so no backend needs an attention that only reads.
+        """
+        assert self.cache is not None, "this layer's spec declares no cache"
+        assert self.cache.shared_from is not None, "this layer's cache is not shared"
+        k, v = self.shared[self.cache.shared_from]
+        return k.clone(), v
+
+    def recur(self, op: Recurrence, state: int, *inputs: Tensor) -> Tensor:
+        """Run an op on this layer's state array with that index."""
+        plan = self.step.named.get(state_plan.STATE_PLAN)
+        if plan is None:  # a made-up step, whose rows are then all padding
+            plan = self.step.tokens.new_zeros(len(inputs[0]), state_plan.COLUMNS, dtype=torch.int32)
+
+        index = self.first_state + state
+        out, self.step.caches[index] = op(plan, self.step.caches[index], *inputs)
+        return out
