@@ -36,6 +36,7 @@ BLOCK_BYTES = VALUES_OFFSET + BLOCK
 
 _LARGEST_BYTE = 127
 _LEAST_SCALE = 2.0**-100
+_FRACTION_BITS = 32
 _QUADS = BLOCK // 4
 # How many times two products with such codes can be added to a sum of 16 bits.
 _QUADS_IN_16_BITS = {"fixed4": 8, "mxfp4": 4}
@@ -90,31 +91,37 @@ class ByteTile:
         self._element = tile.panels[0].element
         self._block_vectors = BLOCK * CODE_BITS[self._element] // 32
         self._bias = 128 if BYTE_DOT_IS_SIGNED and self._element == "fixed8" else 0
-        self._group_size = group_size
+
+        blocks = builder.udiv(group_size, I64(BLOCK))
+        self._group_vectors = builder.add(builder.mul(blocks, I64(self._block_vectors)), I64(1))
+        # In fixed point and rounded up, so that the loop need not divide.
+        self._groups_per_block = builder.add(builder.udiv(I64(1 << _FRACTION_BITS), blocks), I64(1))
 
     def emit(self) -> None:
         builder = self._builder
         tile = self._tile
-        blocks = builder.udiv(self._group_size, I64(BLOCK))
-        group_vectors = builder.add(builder.mul(blocks, I64(self._block_vectors)), I64(1))
-        totals = start_totals(builder, tile)
+        totals = start_totals(builder, tile, in_memory=True)
 
-        with cgutils.for_range(builder, builder.udiv(tile.depth, self._group_size)) as group:
-            tile.prefetcher.advance(len(tile.panels))  # for the headers
-            group_offset = builder.mul(group.index, builder.mul(group_vectors, I64(WIDTH)))
-            headers = [panel.moved(group_offset) for panel in tile.panels]
+        with cgutils.for_range(builder, builder.udiv(tile.depth, I64(BLOCK))) as block:
+            header_offset, code_offset = self._offsets(block.index)
+            tile.prefetcher.move_to(builder.mul(code_offset, I64(len(tile.panels))))
+            tile.prefetcher.advance((self._block_vectors + 1) * len(tile.panels))
 
-            with cgutils.for_range(builder, blocks) as block:
-                tile.prefetcher.advance(self._block_vectors * len(tile.panels))
-                blocks_before = builder.add(builder.mul(group.index, blocks), block.index)
-                rows = [
-                    row.moved(builder.mul(blocks_before, I64(BLOCK_BYTES))) for row in tile.rows
-                ]
-                code_offset = builder.mul(block.index, I64(self._block_vectors * WIDTH))
-                codes = [header.moved(I64(WIDTH)).moved(code_offset) for header in headers]
-                self._add_to_totals(totals, self._sum_block(rows, codes), rows, headers)
+            rows = [row.moved(builder.mul(block.index, I64(BLOCK_BYTES))) for row in tile.rows]
+            sums = self._sum_block(rows, [panel.moved(code_offset) for panel in tile.panels])
+            headers = [panel.moved(header_offset) for panel in tile.panels]
+            self._add_to_totals(totals, sums, rows, headers)
 
         finish_totals(builder, tile, totals)
+
+    def _offsets(self, block: Value) -> tuple[Value, Value]:
+        """Where a panel has the headers of a block's group, and the block's codes."""
+        builder = self._builder
+        group = builder.lshr(builder.mul(block, self._groups_per_block), I64(_FRACTION_BITS))
+        headers = builder.mul(group, self._group_vectors)
+        headers_before = builder.add(group, I64(1))
+        codes = builder.add(builder.mul(block, I64(self._block_vectors)), headers_before)
+        return builder.mul(headers, I64(WIDTH)), builder.mul(codes, I64(WIDTH))
 
     def _sum_block(self, rows: list[Address], codes: list[Address]) -> dict[Cell, Value]:
         builder = self._builder

@@ -111,6 +111,9 @@ def _by_register(
 
 
 def _opaque(builder: Builder, register: Value) -> Value:
-    """A sum behind empty assembly, or LLVM would regroup the additions and run out of registers."""
+    """A sum behind empty assembly.
+
+    LLVM would otherwise regroup the additions and load ahead, and run out of registers.
+    """
     prototype = ir.FunctionType(register.type, [register.type])
-    return builder.asm(prototype, "", "=v,0", [register], side_effect=True)
+    return builder.asm(prototype, "", "=v,0,~{memory}", [register], side_effect=True)

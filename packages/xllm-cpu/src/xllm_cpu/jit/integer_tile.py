@@ -2,8 +2,8 @@
 
 Both operands are cut into groups along the depth, and each group has a scale.
 
-A row of activations holds, for each group, a float32 scale and then the integers, two to a 32-bit
-word. After the last group comes each group's sum, as a float32. `codes` describes the panels.
+A row of activations holds, for each group, a float32 scale, then the integers, two to a 32-bit
+word, and then their sum as a float32. `codes` describes the panels.
 """
 
 from llvmlite import ir
@@ -13,7 +13,6 @@ from xllm_cpu.jit.codes import CODE_BITS, Header, load_pairs
 from xllm_cpu.jit.dots import dot_pairs
 from xllm_cpu.jit.language import (
     F32,
-    FLOATS,
     I16,
     I64,
     INTS,
@@ -23,8 +22,8 @@ from xllm_cpu.jit.language import (
     Value,
     primitive,
 )
-from xllm_cpu.jit.tiles import UNROLL, Tile
-from xllm_cpu.jit.vectors import ROUNDER, broadcast, load, splat, store
+from xllm_cpu.jit.tiles import UNROLL, Cell, Tile, finish_totals, start_totals
+from xllm_cpu.jit.vectors import ROUNDER, broadcast, splat
 from xllm_cpu.machine import WIDTH
 
 
@@ -52,16 +51,14 @@ class IntegerTile:
 
         self._groups = builder.udiv(tile.depth, group_size)
         self._turns = builder.udiv(group_size, I64(2 * self._pairs_per_turn))
-        # The words that a group takes in a row and in a panel, with its scale or its headers.
-        self._row_words = builder.add(builder.udiv(group_size, I64(2)), I64(1))
+        # The words that a group takes in a row and in a panel.
+        self._row_words = builder.add(builder.udiv(group_size, I64(2)), I64(2))
         self._panel_words = builder.add(builder.mul(self._turns, I64(UNROLL * WIDTH)), I64(WIDTH))
 
     def emit(self) -> None:
         builder = self._builder
         tile = self._tile
-        with builder.if_then(builder.not_(tile.accumulate)):
-            for output in tile.outputs.values():
-                store(builder, output, FLOATS(None))
+        totals = start_totals(builder, tile, in_memory=True)
 
         with cgutils.for_range(builder, self._groups) as group:
             row_offset = builder.mul(group.index, self._row_words)
@@ -69,7 +66,9 @@ class IntegerTile:
             rows = [row.moved(row_offset) for row in tile.rows]
             panels = [panel.moved(panel_offset) for panel in tile.panels]
             self._sum_group(rows, panels)
-            self._add_to_outputs(rows, panels, group.index)
+            self._add_to_totals(totals, rows, panels)
+
+        finish_totals(builder, tile, totals)
 
     def _sum_group(self, rows: list[Address], panels: list[Address]) -> None:
         builder = self._builder
@@ -97,17 +96,18 @@ class IntegerTile:
                 activations = broadcast(builder, builder.load(row.of(I64(pair))))
                 builder.store(dot_pairs(builder, builder.load(total), weights, activations), total)
 
-    def _add_to_outputs(self, rows: list[Address], panels: list[Address], group: Value) -> None:
+    def _add_to_totals(
+        self, totals: dict[Cell, Value], rows: list[Address], panels: list[Address]
+    ) -> None:
         builder = self._builder
-        first_sum = builder.mul(self._groups, self._row_words)
+        last_word = builder.sub(self._row_words, I64(1))
         for panel_index, panel in enumerate(panels):
             header = Header.load(builder, panel)
             for row_index, row in enumerate(rows):
                 sums = builder.load(self._sums[row_index, panel_index])
                 scale = builder.load(row.of(I64(0), F32))
-                whole_row = self._tile.rows[row_index]
-                row_sum = builder.load(whole_row.of(builder.add(first_sum, group), F32))
+                row_sum = builder.load(row.of(last_word, F32))
 
-                output = self._tile.outputs[row_index, panel_index]
-                total = header.add_sums(builder, load(builder, output), sums, scale, row_sum)
-                store(builder, output, total)
+                total = totals[row_index, panel_index]
+                before = builder.load(total)
+                builder.store(header.add_sums(builder, before, sums, scale, row_sum), total)

@@ -36,6 +36,12 @@ class Prefetcher:
         self._pace = pace
         self._position = cgutils.alloca_once_value(builder, I64(0))
 
+    def move_to(self, elements: Value) -> None:
+        """Go to where it would be if the tile had read this many elements."""
+        builder = self._builder
+        paced = builder.mul(elements, self._pace)
+        builder.store(builder.udiv(paced, I64(FULL_PACE * STREAMS)), self._position)
+
     def advance(self, vectors: int) -> None:
         """The tile is about to read this many vectors: move on by `pace / FULL_PACE` as many."""
         builder = self._builder
@@ -72,9 +78,15 @@ class Tile:
     prefetcher: Prefetcher
 
 
-def start_totals(builder: Builder, tile: Tile) -> dict[Cell, Value]:
-    """A variable for each output, which starts as zero or as what the product is added to."""
+def start_totals(builder: Builder, tile: Tile, in_memory: bool = False) -> dict[Cell, Value]:
+    """A variable for each output, which starts as zero or as what the product is added to.
+
+    `in_memory` keeps them on the stack, for a tile whose registers are full of integer sums.
+    """
     totals = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in tile.outputs}
+    for total in totals.values() if in_memory else ():
+        builder.asm(ir.FunctionType(ir.VoidType(), [total.type]), "", "r", [total], True)
+
     with builder.if_then(tile.accumulate):
         for cell, output in tile.outputs.items():
             builder.store(load(builder, output), totals[cell])

@@ -7,22 +7,33 @@ import torch
 from torch import Tensor
 
 from xllm.backend import GatedActivation, Quantized
-from xllm_cpu.jit.byte_tile import BLOCK, multiplies_bytes
+from xllm_cpu.jit.byte_tile import BLOCK, BLOCK_BYTES, multiplies_bytes
+from xllm_cpu.jit.codes import panel_vectors
 from xllm_cpu.jit.compiler import ceil_div, inlined
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.matmul import FEW_ROWS, Shape, matmul
-from xllm_cpu.jit.pointers import at, every
+from xllm_cpu.jit.pointers import at, every, strided
 from xllm_cpu.jit.tiles import STREAMS
 from xllm_cpu.jit.vectors import load, store
 from xllm_cpu.kernels.heads import Heads, by_heads, head_at
 from xllm_cpu.kernels.packing import Panels
-from xllm_cpu.kernels.rounding import round_rows, round_to_bytes
+from xllm_cpu.kernels.rounding import round_rows, round_to_bytes, row_words
 from xllm_cpu.launcher import ALL_ROWS, Launcher, Task
 from xllm_cpu.machine import WIDTH
 from xllm_cpu.memory import WeightStore
 
 _PREFETCH_DISTANCE = 16 * WIDTH
+_PART_BYTES = 32 << 10
+_LEAST_TASKS_PER_THREAD = 4
 _ROWS_PER_TASK = 96
+
+
+class _Extent(NamedTuple):
+    """Some depth, and the elements that it takes in a panel and in a row of activations."""
+
+    depth: int
+    in_panel: int
+    in_row: int
 
 
 class _Weights(NamedTuple):
@@ -35,24 +46,38 @@ class _Weights(NamedTuple):
     packed: Pointer
     panels: int
     slices: int
-    depth: int
     group_size: int
+    whole: _Extent
+    part: _Extent
+    """How much of the depth all rows go through before any goes further."""
 
 
 @inlined
 def _multiply_slice(
     out: Pointer, x: Pointer, rows: int, weights: _Weights, matrix: int, index: int, add: bool
 ) -> None:
-    """The product with slice `index` of one matrix."""
-    first_panel = at(weights.packed, matrix * weights.panels + index)
-    panels = every(first_panel, weights.slices)
-    panel_count = ceil_div(weights.panels - index, weights.slices)
-    shape = Shape(panel_count, weights.slices * WIDTH, weights.depth, weights.group_size)
+    """The product with slice `index` of one matrix.
 
-    # Few rows read their panels side by side and just once; more have time to fetch the next slice.
-    next_slice = every(at(first_panel, 1), weights.slices)
-    upcoming = panels + _PREFETCH_DISTANCE if rows <= FEW_ROWS else next_slice
-    matmul(out + index * WIDTH, x, rows, panels, shape, add, upcoming)
+    Few rows read two panels side by side and just once. More rows read them part by part, and
+    fetch the next part meanwhile, so memory stays as busy as the arithmetic.
+    """
+    panels = every(at(weights.packed, matrix * weights.panels + index), weights.slices)
+    panel_count = ceil_div(weights.panels - index, weights.slices)
+    reads_once = rows <= FEW_ROWS and panel_count == STREAMS
+    part = weights.whole if reads_once else weights.part
+    distance = _PREFETCH_DISTANCE if reads_once else part.in_panel
+
+    for done in range(ceil_div(weights.whole.depth, part.depth)):
+        depth = min(part.depth, weights.whole.depth - done * part.depth)
+        shape = Shape(panel_count, weights.slices * WIDTH, depth, weights.group_size)
+        current = panels + done * part.in_panel
+        upcoming = current + distance
+        if panel_count == 1:  # its streams are the halves of one part
+            size = panel_vectors(panels, depth, weights.group_size) * WIDTH
+            upcoming = strided(upcoming, size // STREAMS)
+
+        target = out + index * WIDTH
+        matmul(target, x + done * part.in_row, rows, current, shape, add or done > 0, upcoming)
 
 
 def _project(
@@ -116,10 +141,34 @@ class _Product(ABC):
         self._weights = _Weights(
             packed=panels.packed,
             panels=panels.count,
-            slices=ceil_div(panels.count, STREAMS),
-            depth=panels.depth,
+            slices=self._slices(),
             group_size=panels.group_size,
+            whole=self._extent(panels.depth),
+            part=self._extent(self._part_depth()),
         )
+
+    def _slices(self) -> int:
+        """Slices have a panel for each stream, unless that leaves the threads too few tasks."""
+        panels = self._panels
+        slices = ceil_div(panels.count, STREAMS)
+        is_enough = panels.matrices * slices >= _LEAST_TASKS_PER_THREAD * self._launch.threads
+        return slices if is_enough else panels.count
+
+    def _part_depth(self) -> int:
+        """Whole groups that cut a panel evenly, into parts of about `_PART_BYTES`."""
+        panels = self._panels
+        unit = panels.group_size or WIDTH
+        parts = ceil_div(panels.packed.tensor[0].nbytes, _PART_BYTES)
+        return min(ceil_div(panels.depth, parts * unit) * unit, panels.depth)
+
+    def _extent(self, depth: int) -> _Extent:
+        panels = self._panels
+        in_panel = panels.packed.tensor.stride(0) * depth // panels.depth
+        if self._takes_bytes:
+            return _Extent(depth, in_panel, depth // BLOCK * BLOCK_BYTES)
+        if panels.group_size:
+            return _Extent(depth, in_panel, row_words(depth, panels.group_size))
+        return _Extent(depth, in_panel, depth)
 
     @abstractmethod
     def _multiply(self, out: Tensor, x: Tensor, counts: Tensor | None) -> None:

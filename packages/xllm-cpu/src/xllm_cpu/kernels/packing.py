@@ -97,7 +97,7 @@ def _pack_rounded(
     rounded = at(scratch.words, task.thread * WIDTH)
     square = at(scratch.square, task.thread)
     small_weights = at(census, task.start // CENSUS_ROWS)
-    words = ceil_div(inputs, group_size) * (1 + group_size // 2)  # all but the groups' sums
+    words = ceil_div(inputs, group_size) * (1 + group_size // 2)
 
     for first in range(task.start, task.stop, WIDTH):
         rows = min(WIDTH, task.stop - first)

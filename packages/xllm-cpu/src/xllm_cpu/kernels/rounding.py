@@ -48,18 +48,19 @@ def _up_to_power_of_two(scale: np.float32) -> np.float32:
 
 @function
 def round_row(
-    target: Pointer, row: Pointer, width: int, group_size: int, powers_of_two: np.bool_
+    target: Pointer, row: Pointer, width: int, group_size: int, is_weight: np.bool_
 ) -> None:
-    """With scales that are `powers_of_two`, all but a group's smallest 16-bit floats stay exact."""
-    groups = ceil_div(width, group_size)
-    group_words = 1 + group_size // 2
-    group_sums = as_floats(target) + groups * group_words
+    """Round to 16-bit integers.
 
-    for group in range(groups):
+    Weights need no sums. Their scales are powers of two, so all but a group's smallest stay exact.
+    """
+    group_words = group_size // 2 + (1 if is_weight else 2)
+
+    for group in range(ceil_div(width, group_size)):
         values = row + group * group_size
         count = min(group_size, width - group * group_size)
         scale = _least_scale(values, count)
-        if powers_of_two and math.isfinite(scale):
+        if is_weight and math.isfinite(scale):
             scale = _up_to_power_of_two(scale)
 
         words = target + group * group_words
@@ -68,7 +69,8 @@ def round_row(
             scaled = load_part(values + i, count - i) * (1.0 / scale)
             total = total + store_rounded(words + 1 + i // 2, scaled)
         as_floats(words)[0] = scale
-        group_sums[group] = sum_of(total) * scale
+        if not is_weight:
+            as_floats(words)[group_words - 1] = sum_of(total) * scale
 
 
 @function
