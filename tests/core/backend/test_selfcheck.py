@@ -4,11 +4,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from structlog.testing import capture_logs
 
 from support.families import write_family
 from xllm import LLM, SamplingParams, conformance
-from xllm.errors import ConfigError, DeviceError
+from xllm.backend.active import Backend
+from xllm.backend.discovery import discover, select
+from xllm.errors import BackendError, ConfigError, DeviceError
+from xllm.worker.selfcheck.kernels import KernelChooser
+from xllm.worker.selfcheck.verdicts import VerdictCache
 
 SEEDED = SamplingParams(temperature=2, top_p=0.5, seed=1, max_tokens=4, ignore_eos=True, logprobs=0)
 PROMPT = list(range(9, 49))
@@ -316,6 +321,29 @@ def test_kernels_that_do_not_share_their_weights_are_not_mixed(install, tiny):
     install("acme", CANDIDATES + "SHARES = False")
     with start(tiny)[0] as acme:
         assert kernels_in_use(acme) == {("few", 1), ("few", len(PROMPT))}
+
+
+def linear_on_a_rank(settled, cache_folder, monkeypatch):
+    """The kernel that serves one row on a rank with a verdict cache of its own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_folder))
+    backend = Backend(*select(discover(), "acme"))
+    backend.choose = KernelChooser(backend, VerdictCache(backend), settled.setdefault)
+    backend.linear(torch.eye(8))(torch.ones(1, 8))
+    return plugin().ran[-1][0]
+
+
+def test_ranks_take_the_first_choice_and_stop_if_only_one_is_wrong(install, cache, monkeypatch):
+    install("acme", CANDIDATES)
+    settled = {}
+    assert linear_on_a_rank(settled, cache / "0", monkeypatch) == "few"
+
+    plugin().COSTS["many"] = lambda rows: 0
+    assert linear_on_a_rank({}, cache / "1", monkeypatch) == "many"
+    assert linear_on_a_rank(settled, cache / "1", monkeypatch) == "few"
+
+    next(iter(settled.values()))["wrong"].clear()
+    with pytest.raises(BackendError, match="right on one rank's device and wrong on another's"):
+        linear_on_a_rank(settled, cache / "1", monkeypatch)
 
 
 def test_the_invariant_mode_takes_the_first_right_kernel_and_times_nothing(install, tiny):

@@ -151,7 +151,9 @@ def _kill_group(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _line(finding: Finding) -> str:
-    value = f"{finding.value:.4g}" if isinstance(finding.value, float) else finding.value
+    value = finding.value
+    if isinstance(value, float):
+        value = f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
     status = "" if finding.status == "measured" else f"[{finding.status}]"
     parts = value, finding.unit, status, finding.detail
     return f"{finding.name}: {' '.join(filter(None, parts))}"

@@ -164,7 +164,7 @@ def _with_target(job: Job, finding: Finding, target: float) -> Finding:
     """The targets are for one kind of card. Elsewhere they are only shown."""
     if not isinstance(finding.value, float):
         return finding
-    detail = f"the target on an {_TARGET_DEVICE} in bfloat16 is {target}"
+    detail = f"(the target on an {_TARGET_DEVICE} in bfloat16 is {target})"
     is_that_card = _TARGET_DEVICE in job.earlier.get("device: device", "")
     if job.small or not is_that_card or job.earlier.get("device: dtype") != "bfloat16":
         return Finding(finding.name, finding.value, detail=detail)

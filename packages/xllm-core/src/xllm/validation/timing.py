@@ -10,13 +10,15 @@ _PROMPT_TOKENS = 32
 
 
 def one_stream_rate(job: Job, subject: Subject) -> float:
-    """Tokens a second after the first, in the better of two replies."""
-    tokens = 17 if job.small else 257
+    """Tokens a second in the better of two replies.
+
+    The short prompt counts as one step. Timing from the first token would reward its late delivery.
+    """
+    tokens = 64 if job.small else 256
     rates = []
     for seed in range(2):
         timing = subject.complete(letters(random.Random(seed), _PROMPT_TOKENS), tokens)
-        seconds = timing.arrivals[-1] - timing.arrivals[0]
-        rates.append((timing.output_tokens - 1) / max(seconds, 1e-9))
+        rates.append(timing.output_tokens / (timing.arrivals[-1] - timing.started))
     return max(rates)
 
 

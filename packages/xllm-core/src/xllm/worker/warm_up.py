@@ -6,7 +6,7 @@ from itertools import cycle, islice
 import numpy as np
 from attrs import evolve
 
-from xllm.backend import StepShape
+from xllm.backend import StepLimits, StepShape
 from xllm.backend.cases import CaseData
 from xllm.console import progress_bar
 from xllm.engine.commands import NamedRows, Sampling
@@ -37,7 +37,7 @@ def warm_up(runner: ModelRunner, kinds: list[SampleRow], *, show_progress: bool)
     # Long contexts read the whole scratch page, so it must hold numbers first.
     _forward(runner, StepShape(0, (limits.page_size,)))
 
-    list_shapes = getattr(forward.graphs, "warm_up_shapes", lambda limits: ())
+    list_shapes = getattr(forward.graphs, "warm_up_shapes", _some_sizes)
     with progress_bar(show=show_progress) as bar:
         _run_shapes(runner, bar.track(list(list_shapes(limits)), description="Warming up"))
     _run_named_inputs(runner)
@@ -49,6 +49,13 @@ def warm_up(runner: ModelRunner, kinds: list[SampleRow], *, show_progress: bool)
     for rows in sorted({min(rows, most_rows) for rows in _SAMPLED_ROWS}):
         _sample(runner, kinds[:1], rows)
         _sample(runner, kinds, rows)
+
+
+def _some_sizes(limits: StepLimits) -> list[StepShape]:
+    """For a backend that lists no steps, or runs this model eagerly."""
+    sizes = {min(4**power, limits.tokens) for power in range(8)}
+    decodes = {StepShape(min(size, limits.sequences)) for size in sizes}
+    return [*sorted(decodes), *(StepShape(0, (size,)) for size in sorted(sizes))]
 
 
 def _run_shapes(runner: ModelRunner, shapes: Iterable[StepShape]) -> None:
