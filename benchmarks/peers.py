@@ -11,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from harness import timed
 from workloads import SAMPLING, WARM_UP, Workload
 
 NAMES = ("llama.cpp", "OpenVINO GenAI")
+SAME_WIDTH = {"int8": "Q8_0", "int4": "Q4_0"}
+"""For each of xllm's quantizations, the type of GGUF file that the peers run."""
 
 
 def add_peers_flag(parser: argparse.ArgumentParser) -> None:
@@ -36,14 +39,21 @@ class Peers(NamedTuple):
 
     python: str
     gguf: str
-    """The model, in f16."""
 
     def time_all(self, peer: str, workloads: dict[str, Workload]) -> dict[str, float]:
         return self._call(_time_all, peer, workloads)
 
     def quantized(self, kind: str, tokens: list[int], logits_file: str, count: int) -> float:
         """Quantize the model with llama.cpp, save its logits, and return its decoding rate."""
-        return self._call(_quantized, kind, tokens, logits_file, count)
+        with self.with_weights(kind) as peers:
+            return peers._call(_logits_and_rate, tokens, logits_file, count)
+
+    @contextmanager
+    def with_weights(self, kind: str) -> Iterator["Peers"]:
+        """The peers on a copy of the model that llama.cpp has quantized, as to `Q8_0`."""
+        with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
+            self._call(_quantize, kind, file.name)
+            yield self._replace(gguf=file.name)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         request = json.dumps([function.__name__, self.gguf, *arguments]).encode()
@@ -134,26 +144,28 @@ def _time_all(gguf: str, peer: str, workloads: dict[str, Any]) -> dict[str, floa
     return seconds
 
 
-def _quantized(gguf: str, kind: str, tokens: list[int], logits_file: str, count: int) -> float:
+def _quantize(gguf: str, kind: str, path: str) -> None:
     import llama_cpp
-    import numpy as np
 
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    with tempfile.NamedTemporaryFile() as file:
-        _llama(gguf)  # which silences the library
-        llama_cpp.llama_model_quantize(gguf.encode(), file.name.encode(), options)
+    _llama(gguf)  # which silences the library
+    llama_cpp.llama_model_quantize(gguf.encode(), path.encode(), options)
 
-        llama = _llama(file.name, logits_all=True)
-        llama.eval(tokens)
-        np.save(logits_file, llama.scores[: len(tokens)])
 
-        llama = _llama(file.name)
-        rates = []
-        for _ in range(5):
-            llama.reset()
-            llama.eval(tokens[:30])
-            rates.append(count / timed(partial(_decode, llama, tokens[:count])))
+def _logits_and_rate(gguf: str, tokens: list[int], logits_file: str, count: int) -> float:
+    import numpy as np
+
+    llama = _llama(gguf, logits_all=True)
+    llama.eval(tokens)
+    np.save(logits_file, llama.scores[: len(tokens)])
+
+    llama = _llama(gguf)
+    rates = []
+    for _ in range(5):
+        llama.reset()
+        llama.eval(tokens[:30])
+        rates.append(count / timed(partial(_decode, llama, tokens[:count])))
     return statistics.median(rates)
 
 

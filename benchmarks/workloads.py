@@ -1,4 +1,4 @@
-"""The four workloads of the race. Standard library only, since the peers import it too."""
+"""The five workloads of the race. Standard library only, since the peers import it too."""
 
 import random
 from collections.abc import Callable
@@ -57,4 +57,5 @@ def workloads(seed: int) -> dict[str, Workload]:
             clients=8,
             jobs=jobs(16, words=range(15, 41), tokens=range(32, 65), prefix=prose(rng, 700) + " "),
         ),
+        "long": Workload(clients=1, jobs=jobs(1, words=range(6600, 6601), tokens=range(128, 129))),
     }
