@@ -34,6 +34,56 @@ DEEPSEEK = {
     "head_dim": 10,
 }
 YARN = {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 0.9, **LONG}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 11,
+    "linear_value_head_dim": 19,
+    "head_dim": 24,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 1]},
+}
+QWEN_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 21,
+    "shared_expert_intermediate_size": 27,
+}
+GRANITE_HYBRID = GRANITE | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_intermediate_size": 33,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 13,
+}
+NEMOTRON = {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+    "num_hidden_layers": 4,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 19,
+    "n_groups": 3,
+    "ssm_state_size": 13,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 21,
+    "moe_shared_expert_intermediate_size": 27,
+    "routed_scaling_factor": 1.5,
+}
+LFM = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+
+RECURRENT = {
+    "qwen3_5_text": DELTA_NET | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS,
+    "qwen3_next": DELTA_NET
+    | QWEN_EXPERTS
+    | {"mlp_only_layers": [1], "norm_topk_prob": False, "rope_parameters": None},
+    "granitemoehybrid": GRANITE_HYBRID | EXPERTS,
+    "granitemoehybrid with RoPE, biases and no experts": GRANITE_HYBRID
+    | {"position_embedding_type": "rope", "num_local_experts": 0, "mamba_proj_bias": True},
+    "nemotron_h": NEMOTRON,
+    "nemotron_h with latent experts": NEMOTRON
+    | {"moe_latent_size": 23, "mlp_bias": True, "time_step_limit": (0.4, 1.1)},
+    "lfm2": LFM | {"block_multiple_of": 7, "conv_bias": True},
+}
 
 FAMILIES = {
     "llama": {},
@@ -102,6 +152,7 @@ FAMILIES = {
     "deepseek_v2 with groups and YaRN": DEEPSEEK
     | {"q_lora_rank": 26, "topk_method": "group_limited_greedy", "rope_parameters": YARN},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 26, "rope_parameters": YARN, "attention_bias": True},
+    **RECURRENT,
 }
 
 

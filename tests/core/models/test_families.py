@@ -89,7 +89,9 @@ def test_every_family_refuses_an_unknown_layer_type(tmp_path, model_type):
     if model_type.startswith("deepseek"):
         settings = FAMILIES[model_type] | settings
 
-    with pytest.raises(CheckpointError, match="layer 1 has the type 'chunked_attention'"):
+    with pytest.raises(
+        CheckpointError, match=r"(layer 1 has the type |invalid types: \{)'chunked_attention'"
+    ):
         config_only(tmp_path, model_type, **settings).design.layer_specs()
 
 

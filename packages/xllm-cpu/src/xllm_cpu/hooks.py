@@ -1,6 +1,6 @@
 """The CPU's answer to each hook."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -31,15 +31,19 @@ from xllm.backend import (
     hookimpl,
     host_memory,
 )
+from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.quantize import QuantizerSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
+from xllm.backend.ops.scan import ScanSpec
 from xllm.backend.ops.select_rows import SelectRowsSpec
+from xllm.backend.ops.short_conv import ShortConvSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm_cpu.collectives import collectives_for
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
+from xllm_cpu.kernels.gate import gate
 from xllm_cpu.kernels.linear import Experts, Projection
 from xllm_cpu.kernels.mrope import MultimodalRotary
 from xllm_cpu.kernels.norm import RmsNorm
@@ -49,7 +53,9 @@ from xllm_cpu.kernels.rope import Rotary
 from xllm_cpu.kernels.routing import TopKRouter
 from xllm_cpu.kernels.sampler import RowSampler
 from xllm_cpu.kernels.scale_columns import scale_columns
+from xllm_cpu.kernels.scan import Scan, ScanScratch
 from xllm_cpu.kernels.select_rows import select_rows
+from xllm_cpu.kernels.short_conv import ShortConv
 from xllm_cpu.kernels.soft_cap import soft_cap
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
@@ -66,6 +72,7 @@ class CpuHooks:
     def __init__(self, threads: int) -> None:
         self._launch = Launcher(threads)
         self._store = WeightStore()
+        self._scan_scratch = cache(partial(ScanScratch, threads))
 
     @hookimpl
     def xllm_shutdown(self) -> None:
@@ -141,6 +148,13 @@ class CpuHooks:
     @hookimpl
     def xllm_op(self, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
         match spec:
+            case GateSpec():
+                return partial(gate, self._launch, spec.function)
+            case ShortConvSpec():
+                return ShortConv(self._launch, spec, **weights)
+            case ScanSpec():
+                scratch = self._scan_scratch(spec.key_size, spec.value_size)
+                return Scan(self._launch, scratch, spec, **weights)
             case MropeSpec():
                 return MultimodalRotary(self._launch, spec.axes, weights["table"])
             case QuantizerSpec():

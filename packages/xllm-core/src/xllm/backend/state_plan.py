@@ -83,3 +83,8 @@ def state_plan(runs: Sequence[Run], snapshots: Iterable[Snapshot] = ()) -> NDArr
             rows[:, REPLAY_SNAPSHOT] = slot
             rows[:, REPLAY_SNAPSHOT_AFTER] = after
     return plan
+
+
+def stateless_plan(counts: Iterable[int]) -> NDArray[np.int32]:
+    """For a made-up step: sequences with so many rows, which start afresh and store nothing."""
+    return state_plan([Run(rows, source=0, replayed=0, target=0, settled=rows) for rows in counts])

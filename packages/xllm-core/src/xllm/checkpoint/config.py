@@ -73,7 +73,9 @@ class CheckpointConfig:
     @property
     def eos_tokens(self) -> frozenset[int]:
         tokens: set[int | None] = set()
-        for source in (self._generation, self.settings):
+        names_any = "eos_token_id" in self._generation | self.settings
+        text_settings = {} if names_any else self.settings.get("text_config") or {}
+        for source in (self._generation, self.settings, text_settings):
             listed = source.get("eos_token_id")
             tokens.update(listed if isinstance(listed, list) else [listed])
         return frozenset(token for token in tokens if token is not None)

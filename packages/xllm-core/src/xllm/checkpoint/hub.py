@@ -11,9 +11,14 @@ from xllm.errors import CheckpointError, describe
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt"]
 
 
+def _special_float(fields: dict[str, Any]) -> Any:
+    """Transformers writes infinity as `{"__float__": "Infinity"}`."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
     except (OSError, ValueError) as error:
         raise CheckpointError(f"cannot read {path}: {describe(error)}") from error
     if not isinstance(content, dict):

@@ -8,13 +8,18 @@ from torch import Tensor
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model)\.)+")
+_WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model|backbone)\.)+")
 _RENAMED = {
     "vision_tower.vision_model.": "vision_tower.",
     ".block_sparse_moe.": ".mlp.",
     ".mlp.router.layer.": ".mlp.router.",
     ".mlp.input_linear.weight": ".mlp.experts.gate_up_proj",
     ".mlp.output_linear.weight": ".mlp.experts.down_proj",
+    ".shared_mlp.input_linear.": ".shared_mlp.gate_up_proj.",
+    ".shared_mlp.output_linear.": ".shared_mlp.down_proj.",
+    ".self_attn.out_proj.": ".self_attn.o_proj.",
+    ".self_attn.q_layernorm.": ".self_attn.q_norm.",
+    ".self_attn.k_layernorm.": ".self_attn.k_norm.",
     ".w1.": ".gate_proj.",
     ".w3.": ".up_proj.",
     ".w2.": ".down_proj.",
@@ -25,6 +30,8 @@ _EXPERT_MATRIX = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight"
 def tensor_key(name: str) -> str:
     """The name without the modules that wrap a model, and in Transformers 5's spelling."""
     key = _WRAPPERS.sub("", name)
+    if key.startswith("embeddings."):  # Nemotron-H's
+        key = key.replace("embeddings", "embed_tokens", 1)
     for old, new in _RENAMED.items():
         key = key.replace(old, new)
     return key

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 from numpy.typing import NDArray
 
 from xllm.backend import BatchLayout, SampleBatch
+from xllm.backend.state_plan import STATE_PLAN
 from xllm.engine.cache.tables import PageTables, StateTables
 from xllm.engine.messages import Score
 
@@ -32,6 +33,13 @@ class Step:
     """`[2, count]`: rows whose token is still on the device, and its index in the latest sample."""
     named: dict[str, NamedRows] = Factory(dict)
     """Inputs that only some steps have, such as image features."""
+
+    def rehearsal(self) -> "Step":
+        """A step of the same shape that touches no recurrent state, and so may run again."""
+        if STATE_PLAN not in self.named:
+            return self
+        rows, plan = self.named[STATE_PLAN]
+        return evolve(self, named=self.named | {STATE_PLAN: NamedRows(rows[:0], plan[:0])})
 
 
 class Sampling(NamedTuple):

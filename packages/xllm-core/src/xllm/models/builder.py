@@ -158,8 +158,13 @@ class Builder:
             return self.backend.router(spec, torch.zeros(spec.experts))
         return self.backend.router(spec, self.read({bias: spec.experts}, dtype=torch.float32))
 
-    def norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
+    def norm(
+        self, name: str, width: int, eps: float, offset: float = 0.0, order: Tensor | None = None
+    ) -> Norm:
+        """`order` is that of its input's channels, if a projection has changed it."""
         weight = self.read({f"{name}.weight": width}, dtype=torch.float32) + offset
+        if order is not None:
+            weight = weight[order]
         return self.backend.norm(weight.to(self.backend.target.activation_dtype), eps)
 
     def _read(

@@ -184,6 +184,8 @@ class Design:
     out_bias: bool = False
     fused_qkv: bool = False
     qk_norm: bool = False
+    output_gate: bool = False
+    """Whether each head of `q_proj` is followed by a sigmoid gate on that head's output."""
 
     mlp: MlpFactory
     activation: str = "silu"

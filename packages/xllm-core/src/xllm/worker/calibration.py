@@ -9,6 +9,7 @@ import torch
 
 from xllm.backend import StepInputs
 from xllm.backend.graphs import GroupPlans
+from xllm.backend.state_plan import STATE_PLAN, stateless_plan
 from xllm.models.model import Model
 from xllm.worker.selfcheck.attention import Steps, step_layouts
 
@@ -34,6 +35,6 @@ def calibrate(model: Model, page_size: int) -> None:
             plans[0] if len(plans) == 1 else GroupPlans(tuple(plans)),
             cache.allocate(pages),
             layout.tokens,
-            {},
+            {STATE_PLAN: torch.from_numpy(stateless_plan([length] * _SEQUENCES))},
         )
         model(inputs)

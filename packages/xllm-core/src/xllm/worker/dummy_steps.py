@@ -5,7 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from xllm.backend import StepLimits, StepShape, ceil_div
-from xllm.backend.state_plan import STATE_PLAN, Run, state_plan
+from xllm.backend.state_plan import STATE_PLAN, stateless_plan
 from xllm.engine.cache.tables import batch_layout
 from xllm.engine.commands import NamedRows, Step
 from xllm.models.model import Model
@@ -42,8 +42,7 @@ def sequence_step(model: Model, page_size: int, tokens: list[int], end: int) -> 
 
 
 def _no_states(model: Model, counts: list[int]) -> dict[str, NamedRows]:
-    """For a recurrent model: sequences with so many rows, which start afresh and store nothing."""
     if STATE_PLAN not in model.named_inputs:
         return {}
-    plan = state_plan([Run(rows, source=0, replayed=0, target=0, settled=rows) for rows in counts])
+    plan = stateless_plan(counts)
     return {STATE_PLAN: NamedRows(np.arange(len(plan)), plan)}

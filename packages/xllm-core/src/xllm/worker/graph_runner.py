@@ -136,7 +136,8 @@ class GraphRunner:
         failure = None
         try:
             buffers = self._buffers(step, bucket.tokens, self._shared_buffer)
-            replay = graphs.capture(self.model, self._inputs(step, sampled, buffers, key), bucket)
+            inputs = self._inputs(step.rehearsal(), sampled, buffers, key)  # capturing may run it
+            replay = graphs.capture(self.model, inputs, bucket)
         except Exception as error:
             failure = describe(error)
 

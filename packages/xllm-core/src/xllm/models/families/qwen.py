@@ -25,10 +25,14 @@ def qwen3_moe(config: Any) -> Design:
     return evolve(qwen3(config), mlp=_dense_or_experts)
 
 
+def has_experts(config: Any, layer: int) -> bool:
+    is_sparse = (layer + 1) % config.decoder_sparse_step == 0
+    return is_sparse and layer not in config.mlp_only_layers
+
+
 def _dense_or_experts(design: Design, build: Builder, layer: int) -> nn.Module:
     config = design.config
-    is_sparse = (layer + 1) % config.decoder_sparse_step == 0
-    if not is_sparse or layer in config.mlp_only_layers:
+    if not has_experts(config, layer):
         return dense_mlp(design, build, layer)
 
     router = RouterSpec(

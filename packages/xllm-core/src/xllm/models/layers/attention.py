@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from xllm.backend import Norm
+from xllm.backend.ops.gate import GateSpec
 from xllm.models.builder import Builder
 from xllm.models.layers.context import Context
 from xllm.models.layers.norm import rms_norm
@@ -12,7 +13,7 @@ from xllm.models.spec import Design
 
 
 class SelfAttention(nn.Module):
-    """Grouped-query attention, with an optional norm on each query and key head."""
+    """Grouped-query attention, optionally with norms on queries and keys, and an output gate."""
 
     splits_heads = True
 
@@ -25,7 +26,12 @@ class SelfAttention(nn.Module):
         self.head_size = design.head_size
         self.sizes = [len(q), len(kv), len(kv)]
 
-        projections = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        self.output_gate = None
+        if design.output_gate:
+            self.output_gate = build.backend.make(GateSpec(function="sigmoid"))
+            self.sizes.append(len(q))
+
+        projections = {"q_proj": q * 2 if design.output_gate else q, "k_proj": kv, "v_proj": kv}
         if design.fused_qkv:
             projections = {"qkv_proj": q + kv + kv}
         order = _qkv_order(design, len(heads), len(kv_heads))
@@ -33,17 +39,22 @@ class SelfAttention(nn.Module):
 
         self.qk_norm = design.qk_norm
         if design.qk_norm:
-            self.q_norm = rms_norm(design, build, "q_norm", design.head_size)
-            self.k_norm = rms_norm(design, build, "k_norm", design.head_size)
+            order = _head_order(design, heads=1)
+            self.q_norm = rms_norm(design, build, "q_norm", design.head_size, order)
+            self.k_norm = rms_norm(design, build, "k_norm", design.head_size, order)
 
         self.out = build.linear(q, {"o_proj": width}, bias=design.out_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        q, k, v = self.qkv(x).split_with_sizes(self.sizes, dim=-1)
+        q, k, v, *gate = self.qkv(x).split_with_sizes(self.sizes, dim=-1)
         if self.qk_norm:
             q = self._each_head(self.q_norm, q)
             k = self._each_head(self.k_norm, k)
-        return self.out(context.rotate_and_attend(q, k, v))
+
+        mixed = context.rotate_and_attend(q, k, v)
+        if self.output_gate:
+            mixed = self.output_gate(gate[0], mixed)
+        return self.out(mixed)
 
     def _each_head(self, norm: Norm, x: Tensor) -> Tensor:
         normed, _ = norm(x.reshape(-1, self.head_size), None)
@@ -51,11 +62,21 @@ class SelfAttention(nn.Module):
 
 
 def _qkv_order(design: Design, heads: int, kv_heads: int) -> Tensor | None:
-    """The rows of the fused projection as RoPE wants them, or `None` if they are so already."""
+    """The fused projection's rows as q, k, v and any gate, or `None` if they are so already."""
     size = design.head_size
-    stored = torch.arange((heads + 2 * kv_heads) * size)
-    rotated = channel_order(
-        design.config, size, heads + kv_heads, interleaved=design.rope_interleaved
+    per_head = 2 * size if design.output_gate else size
+    stored = torch.arange(heads * per_head + 2 * kv_heads * size)
+    of_heads = stored[: heads * per_head].view(heads, per_head)
+    order = torch.cat(
+        [of_heads[:, :size].flatten(), stored[heads * per_head :], of_heads[:, size:].flatten()]
     )
-    order = torch.cat([rotated, stored[len(rotated) :]])
+
+    rotated = _head_order(design, heads + kv_heads)
+    order[: len(rotated)] = order[rotated]
     return None if order.equal(stored) else order
+
+
+def _head_order(design: Design, heads: int) -> Tensor:
+    """Of the channels of so many heads, as RoPE wants them."""
+    interleaved = design.rope_interleaved
+    return channel_order(design.config, design.head_size, heads, interleaved=interleaved)

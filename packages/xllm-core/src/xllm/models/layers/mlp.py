@@ -1,9 +1,10 @@
-"""The gated MLP."""
+"""MLPs."""
 
 from typing import final
 
 from torch import Tensor, nn
 
+from xllm.backend.ops.gate import GateSpec
 from xllm.models.builder import Builder, activation_named
 from xllm.models.spec import Design
 
@@ -27,6 +28,23 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.activation(self.gate_up(x)))
+
+
+@final
+class SquaredReluMlp(nn.Module):
+    """`down(relu(up(x)) ** 2)`, with the inner channels split among ranks."""
+
+    def __init__(self, design: Design, build: Builder, inner_size: int) -> None:
+        super().__init__()
+        width = design.config.hidden_size
+        inner = build.shard.channels(inner_size)
+        self.up = build.linear(width, {"up_proj": inner}, bias=design.mlp_bias)
+        self.relu_gate = build.backend.make(GateSpec(function="relu"))
+        self.down = build.linear(inner, {"down_proj": width}, bias=design.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(x)
+        return self.down(self.relu_gate(x, x))
 
 
 def dense_mlp(design: Design, build: Builder, layer: int) -> nn.Module:
