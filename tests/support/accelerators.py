@@ -16,6 +16,9 @@ ALWAYS_ON_THE_REFERENCE = (
     "mrope",
     "select_rows",
     "soft_cap",
+    "gate",
+    "scan",
+    "short_conv",
 )
 
 for_each_family = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
