@@ -63,12 +63,13 @@ def assert_matches_transformers(device, folder, family, dtype, **settings):
     with LLM(model, device=device, dtype=dtype, **settings) as llm:
         assert max(logprob_errors(llm, model, PROSE[:100], new_tokens=6)) < TOLERANCE[dtype]
         assert llm.stats().device.graph_replays >= 5
+        assert not llm.backend.failed_checks
 
 
-def assert_speculates(device, folder, dtype):
+def assert_speculates(device, folder, dtype, **settings):
     """The int8 draft shares the model's cache. A fault there shows in logprobs or acceptance."""
     model = write_checkpoint(folder, head_dim=32, num_hidden_layers=1)
-    settings = {
+    settings |= {
         "speculative_algorithm": "quantized",
         "num_speculative_tokens": 2,
         "enable_adaptive_speculation": False,
@@ -76,6 +77,7 @@ def assert_speculates(device, folder, dtype):
     with LLM(model, device=device, dtype=dtype, max_cache_size=2**23, **settings) as llm:
         assert max(logprob_errors(llm, model, PROSE[:20], new_tokens=7)) < TOLERANCE[dtype]
         assert llm.stats().device.accepted_tokens["quantized"] >= 3
+        assert not llm.backend.failed_checks
 
 
 def assert_real_greedy_text(device, dtype, **settings):

@@ -24,7 +24,7 @@ from support.checkpoints import chosen, write_checkpoint
 from support.families import write_family
 from support.vision import VISION_FAMILIES, ask, judged, picture, write_vision_checkpoint
 from xllm import LLM, SamplingParams, cli, conformance
-from xllm.backend import AttentionSpec, BackendError, Bucket, MemoryInfo, ceil_div
+from xllm.backend import AttentionSpec, BackendError, Bucket, MemoryInfo, StepLimits, ceil_div
 from xllm.backend.accelerator import Projection
 from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
@@ -39,6 +39,8 @@ from xllm_tpu.tiles import choose_tiles
 without_hardware = pytest.mark.skipif(on_hardware("tpu"), reason="the hardware runs the real thing")
 
 
+# The start-up check compiles each op by itself, so only the test of the mesh has it.
+UNCHECKED = {"enable_self_check": False}
 V6E = AbstractDevice("TPU v6 lite", 1, "tpu")
 ONE_CHIP = AbstractMesh((), (), abstract_device=V6E)
 SPEC = AttentionSpec(
@@ -82,12 +84,12 @@ def test_conformance(device, name, dtype):
 
 
 def test_speculation(device, tmp_path):
-    assert_speculates(device, tmp_path, "float32")
+    assert_speculates(device, tmp_path, "float32", **UNCHECKED)
 
 
 @for_each_family
 def test_a_model_matches_transformers(device, tmp_path, family):
-    assert_matches_transformers(device, tmp_path, family, "float32")
+    assert_matches_transformers(device, tmp_path, family, "float32", **UNCHECKED)
 
 
 needs_a_mesh = pytest.mark.skipif(jax.device_count() < 6, reason="needs six devices")
@@ -133,7 +135,7 @@ def test_quantized_experts_are_shared_out_too(device):
 def test_more_groups_than_experts_are_refused(device, tmp_path):
     model = write_family(tmp_path, "mixtral")
     with pytest.raises(BackendError, match="ep_size is 6, but the model has only 5 experts"):
-        LLM(model, device=device, tp_size=6, ep_size=6, max_cache_size=2**24)
+        LLM(model, device=device, tp_size=6, ep_size=6, max_cache_size=2**24, **UNCHECKED)
 
 
 def test_images_are_compiled_into_the_step_and_match_transformers(device, tmp_path):
@@ -141,7 +143,7 @@ def test_images_are_compiled_into_the_step_and_match_transformers(device, tmp_pa
     model = write_vision_checkpoint(tmp_path, "qwen3_vl")
     images = [picture(1), picture(2, (50, 130))]
     settings = {"dtype": "float32", "max_tokens_per_batch": 16, "max_cache_size": 2**24}
-    with LLM(model, device=device, **settings) as llm:
+    with LLM(model, device=device, **UNCHECKED, **settings) as llm:
         image_token = llm.tokenizer.token_id(VISION_FAMILIES["qwen3_vl"])
         params = SamplingParams(
             seed=0, max_tokens=3, logprobs=0, prompt_logprobs=0, logit_bias={image_token: -100}
@@ -158,12 +160,12 @@ def test_images_are_compiled_into_the_step_and_match_transformers(device, tmp_pa
 @pytest.mark.real
 def test_real_weights(device):
     one_bucket = {"max_tokens_per_batch": 16, "block_size": 16}  # and so one compilation
-    assert_real_greedy_text(device, "float32", **one_bucket)
+    assert_real_greedy_text(device, "float32", **one_bucket, **UNCHECKED)
 
 
 def test_compilations_are_counted_and_stop_once_the_buckets_are_warm(device, tiny):
     settings = {"max_cache_size": 2**25, "max_tokens_per_batch": 32, "enable_prefix_cache": False}
-    with LLM(tiny, device=device, **settings) as llm:
+    with LLM(tiny, device=device, **UNCHECKED, **settings) as llm:
 
         def compilations(lengths):
             params = [
@@ -190,7 +192,7 @@ def test_a_replay_takes_over_the_cache_instead_of_copying_it(device, tiny, monke
         return arguments(inputs)
 
     monkeypatch.setattr(graphs, "arguments", spy)
-    LLM(tiny, device=device, max_cache_size=2**23).close()
+    LLM(tiny, device=device, max_cache_size=2**23, **UNCHECKED).close()
     assert caches[-1].is_deleted()
 
 
@@ -228,7 +230,7 @@ def test_the_real_step_with_the_real_kernel_lowers_for_a_tpu(
     device, tmp_path, request, traced_steps, dtype, kv_heads
 ):
     model = write_checkpoint(tmp_path, num_key_value_heads=kv_heads)
-    LLM(model, device=device, dtype=dtype, max_cache_size=2**24).close()
+    LLM(model, device=device, dtype=dtype, max_cache_size=2**24, **UNCHECKED).close()
     step, inputs = traced_steps[0]
 
     request.getfixturevalue("real_kernels")
@@ -343,6 +345,12 @@ def test_tiles_are_wide_and_fit_vector_memory(itemsize, rows, count, inputs, out
     assert tiles.vmem_bytes(itemsize) < 16 * 2**20
 
 
+def test_warm_up_reaches_each_size_of_step():
+    shapes = graphs.JitGraphs().warm_up_shapes(StepLimits(100, 40, 4096, 64))
+    assert [shape.decodes for shape in shapes if shape.decodes] == [16, 32, 40]
+    assert [shape.tokens for shape in shapes if shape.prefills] == [16, 32, 64, 100]
+
+
 def broken():
     raise RuntimeError("not addressable")
 
@@ -371,7 +379,13 @@ def test_memory_sums_the_local_devices(second, expected):
 
 def test_bench_works(device, tiny, capsys):
     """Without hardware, also while memory is unknown."""
-    flags = ["--prompt-words=3", "--output-tokens=3", "--clients=1", "--json"]
+    flags = [
+        "--prompt-words=3",
+        "--output-tokens=3",
+        "--clients=1",
+        "--json",
+        "--enable-self-check=false",
+    ]
     assert cli.run(["bench", str(tiny), f"--device={device}", *flags]) == 0
     [run] = json.loads(capsys.readouterr().out)["runs"]
     memory_is_known = run["peak_device_memory_bytes"] is not None
