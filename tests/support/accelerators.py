@@ -58,7 +58,7 @@ def assert_conforms(device, name, dtype, fallen_back=()):
 
 
 def assert_matches_transformers(device, folder, family, dtype, **settings):
-    model = write_checkpoint(folder, family, **FAMILIES[family], head_dim=32)
+    model = write_checkpoint(folder, family, **FAMILIES[family] | {"head_dim": 32})
     settings |= {"max_tokens_per_batch": 32, "max_cache_size": 2**23}
     with LLM(model, device=device, dtype=dtype, **settings) as llm:
         assert max(logprob_errors(llm, model, PROSE[:100], new_tokens=6)) < TOLERANCE[dtype]
