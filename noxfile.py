@@ -37,6 +37,10 @@ LONGEST_FIRST = (
 )
 QUICK_TESTS = ("engine", "frontend", "server")
 SLOW_FILES = ("server/test_fuzz.py", "server/test_operations.py")
+ARM_TESTS = (
+    *("tests/arm", "tests/cpu/test_pool.py", "tests/cpu/test_collectives.py"),
+    *("tests/cpu/test_kernels.py::test_conformance", "-k", "not (-float16 or -float32)"),
+)
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENT_MODELS = (
@@ -69,7 +73,7 @@ def available(session: nox.Session) -> set[str]:
 
 @nox.session
 def everything(session: nox.Session) -> None:
-    """Every session but quick, fuzz and bench, two at a time."""
+    """Every session but quick, arm, fuzz and bench, two at a time."""
     environment = {**os.environ, "XLLM_ONE_OF_SEVERAL": "1", "OMP_NUM_THREADS": "1"}
 
     def fails(name: str) -> bool:
@@ -120,6 +124,21 @@ def cpu(session: nox.Session) -> None:
     pytest(session, "tests/cpu", *SIDE_BY_SIDE)
     options = ["--seconds=12", "--clients=40", "--cases=8", "--cache-bytes=12000000"]
     python(session, "benchmarks/soak.py", *options)
+
+
+@nox.session
+def arm(session: nox.Session) -> None:
+    """The CPU backend on aarch64 under qemu-user. `nox -s arm -- tests/cpu` runs all its tests."""
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(SMALL_MODEL, allow_patterns=MODEL_FILES, ignore_patterns="*/*")
+    emulated = ROOT / ".nox" / "arm" / "python"
+    if not emulated.exists():
+        python(session, "tests/arm/emulator.py", emulated.parent)
+
+    environment = {"XLLM_HOST_PYTHON": sys.executable, "HF_HUB_OFFLINE": "1"}
+    command = [emulated, "-m", "pytest", "--quiet", "-p", "arm.cross_compiler"]
+    session.run(*command, *(session.posargs or ARM_TESTS), env=environment)
 
 
 @nox.session

@@ -73,11 +73,17 @@ def native(body: Callable[..., None], *by_value: Any, in_memory: tuple[Any, ...]
     with global_compiler_lock:
         code = _disk_cache.read(key)
         if code is None:
-            dispatcher: Any = function(body)
-            lowered = dispatcher.get_compile_result(numba.void(*by_value, *in_memory))
-            code = pipeline.object_code(pipeline.entry_program(lowered, len(by_value)))
+            code = object_code(body, by_value, in_memory)
             _disk_cache.write(key, code)
 
         address, owner = pipeline.load(code)
         _loaded.append(owner)
         return address
+
+
+def object_code(
+    body: Callable[..., None], by_value: tuple[Any, ...], in_memory: tuple[Any, ...]
+) -> bytes:
+    dispatcher: Any = function(body)
+    lowered = dispatcher.get_compile_result(numba.void(*by_value, *in_memory))
+    return pipeline.object_code(pipeline.entry_program(lowered, len(by_value)))
