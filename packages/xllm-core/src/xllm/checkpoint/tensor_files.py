@@ -20,6 +20,18 @@ _INDEX = "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLED_BYTES = 256
 _HASHING_THREADS = 4
+_LENGTH_BYTES = 8  # of the header's length, with which a file starts
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BF16": torch.bfloat16,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (16, 32, 64)},
+}
 
 
 class Entry(NamedTuple):
@@ -28,12 +40,27 @@ class Entry(NamedTuple):
     path: Path
     name: str
     shape: tuple[int, ...]
+    dtype: str
+    start: int
+    end: int
 
     def read(self) -> Tensor:
-        """Maps the file anew, so only what is used is read, and leaves memory with the tensor."""
-        with _open(self.path) as file:
-            tensor: Tensor = file.get_tensor(self.name)
-        return tensor
+        """Maps the file anew, so only what is used is read, and leaves memory with the tensor.
+
+        safetensors would do the same, but parse the whole header again each time.
+        """
+        dtype = _DTYPES.get(self.dtype)
+        if dtype is None:
+            raise CheckpointError(f"{self.name} in {self.path} is of the unknown type {self.dtype}")
+        try:
+            file = torch.from_file(str(self.path), shared=False, size=self.end, dtype=torch.uint8)
+        except RuntimeError as error:
+            raise CheckpointError(f"cannot read {self.path}: {describe(error)}") from error
+
+        content = file[self.start :]
+        if self.start % dtype.itemsize:  # older writers did not align tensors
+            content = content.clone()
+        return content.view(dtype).view(self.shape)
 
 
 class TensorFiles:
@@ -41,13 +68,7 @@ class TensorFiles:
 
     def __init__(self, paths: Iterable[Path], key: Callable[[str], str] = str) -> None:
         self._paths = list(paths)
-        self.entries: dict[str, Entry] = {}
-        for path in self._paths:
-            with _open(path) as file:
-                names = file.keys()
-                for name in names:
-                    shape = tuple(file.get_slice(name).get_shape())
-                    self.entries[key(name)] = Entry(path, name, shape)
+        self.entries = {key(entry.name): entry for path in self._paths for entry in _entries(path)}
 
     @property
     def parameters(self) -> int:
@@ -93,6 +114,21 @@ def weight_files(location: Location, declared: str | None = None) -> list[Path]:
         if not (folder / name).exists():
             raise CheckpointError(f"{location.name} lacks {name}{hint}")
     return [folder / name for name in names]
+
+
+def _entries(path: Path) -> list[Entry]:
+    with _open(path) as checked:
+        names = checked.keys()
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(length))
+
+    entries = []
+    for name in names:
+        fields = header[name]
+        start, end = (_LENGTH_BYTES + length + offset for offset in fields["data_offsets"])
+        entries.append(Entry(path, name, tuple(fields["shape"]), fields["dtype"], start, end))
+    return entries
 
 
 def _hash_tensors(path: Path, sampled: bool) -> list[str]:

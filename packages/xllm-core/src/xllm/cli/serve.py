@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> int:
     arguments.engine_mode = arguments.engine_mode or "auto"
     with _bind(config.host, config.port) as listener:
         llm = load_model(arguments)
-        from xllm.server.process import serve
+        with heap.loading():
+            from xllm.server.process import serve
 
         failure = serve(llm, config, listener)
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -44,13 +44,18 @@ def pinned(index: int, ranks: int) -> Iterator[None]:
         return
 
     threads = torch.get_num_threads()
-    os.sched_setaffinity(0, cores_of(index, ranks, allowed))
+    _move_to(cores_of(index, ranks, allowed))
     torch.set_num_threads(min(threads, host_threads()))
     try:
         yield
     finally:
-        os.sched_setaffinity(0, allowed)
+        _move_to(allowed)
         torch.set_num_threads(threads)
+
+
+def _move_to(cpus: set[int]) -> None:
+    with suppress(OSError):  # a sandbox may refuse
+        os.sched_setaffinity(0, cpus)
 
 
 def _numa_nodes(cpus: set[int], root: Path) -> list[list[list[int]]]:

@@ -3,6 +3,7 @@
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -40,7 +41,7 @@ def vendor_group(rendezvous: Rendezvous, placement: Placement, collective: str) 
 
 def _create_gloo_group(rendezvous: Rendezvous, placement: Placement) -> Any:
     """Changes the calling thread's scheduling policy, so it gets a thread of its own."""
-    if hasattr(os, "SCHED_BATCH"):
+    with suppress(AttributeError, OSError):  # not Linux, or a sandbox
         # gloo's thread inherits this. Otherwise it takes the core from a sender that holds its
         # lock, and spins for a whole time slice: 3 ms for each exchange instead of 0.1.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
