@@ -2,14 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from xllm.server.errors import ApiError, Json, json_response
@@ -41,39 +43,47 @@ _TOKENIZER_ROUTES: dict[str, tuple[Any, Callable[[Any, Served], Json]]] = {
 
 
 def create_app(service: Service) -> ASGIApp:
-    app = FastAPI(title="xllm", docs_url=None, redoc_url=None)
+    routes = _get_routes(service)
     for path, kind in PROTOCOLS.items():
-        _add_post_route(app, path, kind, partial(GenerationHandler, service, kind))
+        routes.append(_post_route(path, partial(GenerationHandler, service, kind)))
     for path, (kind, method) in _TOKENIZER_ROUTES.items():
-        _add_post_route(app, path, kind, partial(TokenizerHandler, service, kind, method=method))
-    _add_get_routes(app, service)
+        routes.append(_post_route(path, partial(TokenizerHandler, service, kind, method=method)))
 
-    app.add_exception_handler(ApiError, _refuse)
-    app.add_exception_handler(HTTPException, _refuse)
+    app = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
     return ApiKeyMiddleware(app, service.config.api_key)
 
 
-def _add_post_route(
-    app: FastAPI, path: str, kind: Any, handler: Callable[[Request], Response]
-) -> None:
-    """FastAPI would parse the body on the event loop, so it only routes and writes the schema."""
-
-    def signature(body: kind) -> Response:
-        raise AssertionError("read for /openapi.json, and never called")
-
+def _post_route(path: str, handler: Callable[[Request], Response]) -> Route:
     async def handle(request: Request) -> Response:
         return handler(request)
 
-    class UnparsedRoute(APIRoute):
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            return handle
-
-    app.router.add_api_route(
-        path, signature, methods=["POST"], name=kind.__name__, route_class_override=UnparsedRoute
-    )
+    return Route(path, handle, methods=["POST"])
 
 
-def _add_get_routes(app: FastAPI, service: Service) -> None:
+@cache
+def _openapi_schema() -> Json:
+    """FastAPI only writes this. It is slow to import, and would parse bodies on the event loop."""
+    from fastapi import FastAPI
+
+    def with_body(kind: Any) -> Callable[..., None]:
+        def signature(body: kind) -> None: ...
+
+        return signature
+
+    app = FastAPI(title="xllm")
+    bodies = {**PROTOCOLS, **{path: kind for path, (kind, _) in _TOKENIZER_ROUTES.items()}}
+    for path, kind in bodies.items():
+        app.post(path, name=kind.__name__)(with_body(kind))
+    for path in ("/v1/models", "/health", "/metrics"):
+        app.get(path, name=path.rpartition("/")[2])(lambda: None)
+
+    @app.get("/v1/models/{name:path}")
+    def model(name: str) -> None: ...
+
+    return app.openapi()
+
+
+def _get_routes(service: Service) -> list[Route]:
     served = service.served
     card = {
         "id": served.name,
@@ -83,26 +93,33 @@ def _add_get_routes(app: FastAPI, service: Service) -> None:
         "max_model_len": served.input_processor.admission.max_length,
     }
 
-    @app.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         return json_response({"object": "list", "data": [card]})
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        served.check_name(name)
+    async def model(request: Request) -> Response:
+        served.check_name(request.path_params["name"])
         return json_response(card)
 
-    @app.get("/health")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         if service.llm.failure(service.config.step_timeout):
             return json_response({"status": "failed"}, 503)
         return json_response({"status": "ok"})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         # On a thread, since it asks the engine.
         text = await asyncio.to_thread(generate_latest, service.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def openapi(request: Request) -> Response:
+        return json_response(await asyncio.to_thread(_openapi_schema))
+
+    return [
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/openapi.json", openapi),
+    ]
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

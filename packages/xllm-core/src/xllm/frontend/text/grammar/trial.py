@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -90,7 +91,8 @@ def _limit_resources(seconds: float) -> None:
     for kind, limit in limits.items():
         soft, hard = resource.getrlimit(kind)
         if soft == resource.RLIM_INFINITY or limit < soft:
-            resource.setrlimit(kind, (limit, hard))
+            with suppress(ValueError, OSError):  # macOS refuses some; the timer still holds
+                resource.setrlimit(kind, (limit, hard))
     signal.setitimer(signal.ITIMER_PROF, seconds)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # where Rust reports a crash
 
