@@ -10,10 +10,11 @@ import sys
 from importlib.metadata import requires, version
 from pathlib import Path
 
+import tomllib
 from packaging.requirements import Requirement
 
-CHECKOUT = Path(__file__).resolve().parents[2]
-OUR_PACKAGES = ("xllm-core", "xllm-cpu")
+PACKAGES = Path(__file__).resolve().parents[2] / "packages"
+OUR_PACKAGES = (PACKAGES / "xllm-core", PACKAGES / "xllm-cpu")
 TEST_PACKAGES = ("pytest", "hypothesis")
 DEBIAN_PACKAGES = ("python3", "libstdc++6", "libgomp1")
 TORCH = "torch==2.9.1"  # newer wheels for aarch64 bring several GB of CUDA
@@ -66,7 +67,9 @@ def install_debian(state: Path, root: Path) -> None:
 
 def requirements() -> list[str]:
     """All but torch, in the versions that this environment has."""
-    lines = [line for name in (*OUR_PACKAGES, "torch") for line in requires(name) or []]
+    lines = requires("torch")
+    for package in OUR_PACKAGES:
+        lines += tomllib.loads((package / "pyproject.toml").read_text())["project"]["dependencies"]
     names = {each.name for each in map(Requirement, lines) if "extra" not in str(each.marker)}
     wanted = sorted(name for name in {*names, *TEST_PACKAGES} if not name.startswith(LEFT_OUT))
     return [f"{name}=={version(name)}" for name in wanted]
@@ -79,7 +82,7 @@ def install_wheels(site: Path, python_version: str) -> None:
     run(*pip, *requirements())
     run(*pip, "--no-deps", TORCH)  # pip would choose its dependencies for the host
 
-    editables = [f"--editable={CHECKOUT / 'packages' / name}" for name in OUR_PACKAGES]
+    editables = [f"--editable={package}" for package in OUR_PACKAGES]
     run(sys.executable, "-m", "pip", "install", "--target", site, "--no-deps", *editables)
 
 
