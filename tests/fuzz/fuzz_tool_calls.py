@@ -19,7 +19,7 @@ TRACER = "§"
 """Part of no format, so it must come out as often as it goes in."""
 FRAGMENTS = [
     *sorted({marker for form in FORMS for marker in form.markers}),
-    *(form.call.format(name="find", arguments=f'{{"q": "{TRACER}"}}') for form in FORMS),
+    *(form.write("find", f'{{"q": "{TRACER}"}}') for form in FORMS),
     *("<function=find>", "</function>", "<parameter=q>", "<parameter=n>", "</parameter>"),
     "<tool_call><function=find>\n<parameter=q>\n",
     "\n</parameter>\n</function>\n</tool_call>",

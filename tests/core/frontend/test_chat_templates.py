@@ -1,6 +1,7 @@
 """Conversations fitted to templates. Each template here makes one demand that real ones make."""
 
 import json
+import re
 
 import pytest
 
@@ -11,7 +12,7 @@ from xllm.frontend.text.chat_renderer import ChatRenderer
 from xllm.frontend.text.conversation import IMAGE_LEFT_OUT
 from xllm.frontend.text.escaping import MAX_CHARACTERS, unmark
 from xllm.frontend.text.tokenizer import Tokenizer
-from xllm.frontend.text.tool_formats import HERMES
+from xllm.frontend.text.tool_formats import FORMATS, HERMES
 
 FIND = {"name": "find", "description": "Looks up", "parameters": {"type": "object"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -65,6 +66,26 @@ ALTERNATING = refusing("(m.role == 'user') != (loop.index0 % 2 == 0)")
 def test_a_template_that_takes_anything_gets_the_conversation_as_it_is():
     prompt = render(template(), [*SYSTEMS, *LOOP], [FIND])
     assert prompt == 'find;system:a|system:b|user:q|user:q|assistant: find({"n": 1})|tool:r|'
+
+
+def test_kimi_gets_the_ids_that_it_names_functions_by():
+    source = template(check="{{ m.tool_call_id }}", arguments="c.id, c.function.arguments | tojson")
+    prompt = render(source, LOOP * 2, [FIND], FORMATS["kimi_k2"])
+    assert re.findall(r"functions\.find:(\d)", prompt) == ["0", "0", "1", "1"]
+    assert "toolu" not in prompt
+
+
+def test_a_template_without_calls_gets_them_as_its_model_writes_them():
+    source = "{% for m in messages %}{{ m.content }}|{% endfor %}"
+    prompt = render(source, LOOP, [FIND], FORMATS["lfm2"])
+    assert "<|tool_call_start|>[find(n=1)]<|tool_call_end|>" in prompt
+
+
+def test_text_stands_apart_from_a_call_if_the_template_refuses_it_with_reasoning():
+    source = refusing("m.tool_calls and m.content and m.thinking")
+    reply = {**calls('{"n":1}', content="a"), "reasoning_content": "Hm"}
+    prompt = render(source, [QUESTION, reply, result(0, "r")], [FIND])
+    assert prompt == 'find;user:q|assistant:a|assistant: find({"n": 1})|tool:r|'
 
 
 @pytest.mark.parametrize("demand", [refusing, skipping])

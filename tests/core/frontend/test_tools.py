@@ -1,6 +1,7 @@
 """A tool call comes out whole and valid, or as text, however the reply is cut into pieces."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from xllm.errors import ConfigError
 from xllm.frontend.text.tool_arguments import MAX_DEPTH, Parameters
 from xllm.frontend.text.tool_formats import BARE, FORMATS, HERMES, tool_format
 from xllm.frontend.text.tool_parser import ToolParser
+from xllm.frontend.text.tool_syntax import DSML
 
 TOOLS = {
     "find": {"properties": {"q": {"type": "string"}, "n": {"type": "integer"}}},
@@ -22,6 +24,8 @@ ONE = json.dumps(ARGUMENTS)
 FIND = f'{{"name": "find", "arguments": {ONE}}}'
 NOW = '{"name": "now", "arguments": {}}'
 BEGIN, END, CALL, SEP, CALL_END = FORMATS["deepseek"].markers
+PYTHON_FIND = r"""find(q='a } " \\', n={"x": [1]})"""
+GEMMA_FIND = '<|tool_call>call:find{q:<|"|>a } " \\<|"|>,n:{x:[1]}}<tool_call|>'
 
 
 def tagged(body):
@@ -38,6 +42,26 @@ def pairs(name, **values):
     """A call as GLM writes it."""
     lines = [f"<arg_key>{k}</arg_key>\n<arg_value>{v}</arg_value>\n" for k, v in values.items()]
     return f"<tool_call>{name}\n{''.join(lines)}</tool_call>"
+
+
+def invoke(name, **values):
+    """A call as MiniMax writes it."""
+    lines = [f'<parameter name="{key}">{value}</parameter>\n' for key, value in values.items()]
+    return f'<invoke name="{name}">\n{"".join(lines)}</invoke>'
+
+
+def dsml(calls):
+    """Such calls as DeepSeek-V3.2 writes them."""
+    typed = calls.replace('"q"', '"q" string="true"').replace('"n"', '"n" string="false"')
+    return re.sub("</?", rf"\g<0>{DSML}", f"<function_calls>\n{typed}\n</function_calls>")
+
+
+def kimi(name, arguments):
+    separator = "<|tool_call_argument_begin|>"
+    return f"<|tool_call_begin|>functions.{name}:7{separator}{arguments}<|tool_call_end|>"
+
+
+INVOKES = invoke("find", q=ARGUMENTS["q"], n='{"x": [1]}') + "\n" + invoke("now")
 
 
 def parse_pieces(form, reply, size):
@@ -85,6 +109,16 @@ def parse(name, reply):
         ("phi4_mini_json", f"functools[{FIND}, {NOW}]"),
         ("qwen3_coder", function("find", q=ARGUMENTS["q"], n='{"x": [1]}') + function("now")),
         ("glm45", pairs("find", q=ARGUMENTS["q"], n='{"x": [1]}') + "<tool_call>now</tool_call>"),
+        ("minimax_m2", f"<minimax:tool_call>\n{INVOKES}\n</minimax:tool_call>"),
+        ("deepseek_v32", dsml(INVOKES)),
+        ("kimi_k2", f"<|tool_calls_section_begin|>{kimi('find', ONE)}{kimi('now', '{}')}"),
+        ("gemma4", GEMMA_FIND + "<|tool_call>call:now{}<tool_call|>"),
+        ("nemotron", f"<TOOLCALL>[{FIND}, {NOW}]</TOOLCALL>"),
+        ("lfm2", f"<|tool_call_start|>[{PYTHON_FIND}, now()]<|tool_call_end|>"),
+        ("olmo3", f"<function_calls>{PYTHON_FIND}\nnow()</function_calls>"),
+        ("llama4", f"[{PYTHON_FIND}, now()]"),
+        ("llama4", f"<|python_start|>[{PYTHON_FIND}, now()]<|python_end|>"),
+        ("llama4", f"<|python_start|><|python_end|>{FIND}{NOW}"),
     ],
 )
 def test_each_format_gives_its_calls(form, reply):
@@ -147,6 +181,16 @@ def test_json_that_is_unusual_but_clear_is_a_call(body, call):
         ("qwen3_coder", function("find", q="a</parameter><parameter=q>b")),
         ("qwen3_coder", tagged("<function=find>cats</function>")),
         ("glm45", pairs("find", q="a", n=1).replace("</arg_value>", "", 1)),
+        ("llama4", "[find(this) in the list]"),
+        ("llama4", "[Ada(n=1)]"),
+        ("llama4", "[find(n=1 + 1)]"),
+        ("llama4", "[find(n=now())]"),
+        ("llama4", "[find(n=1, n=2)]"),
+        ("llama4", "[find(n=1e999)]"),
+        ("llama4", r"[find(q='\ud83d')]"),
+        ("llama4", "[find(n=" + "[" * 3000 + "]" * 3000 + ")]"),
+        ("gemma4", "<|tool_call>call:find{q:cats}<tool_call|>"),
+        ("deepseek_v32", dsml(invoke("find", n="many"))),
     ],
     ids=lambda value: value[:60],
 )
@@ -163,6 +207,9 @@ def test_what_is_not_a_call_is_text(form, reply):
         ("deepseek", f"{BEGIN}{CALL}find{SEP}{ONE}"),
         ("qwen3_coder", function("find", q="</function>", n=1).removesuffix("\n</tool_call>")),
         ("glm45", pairs("find", q="a", n=1)),
+        ("minimax_m2", "<minimax:tool_call>" + invoke("find", q="a", n=1)),
+        ("gemma4", GEMMA_FIND.removesuffix("<tool_call|>")),
+        ("llama4", f"[{PYTHON_FIND}"),
     ],
 )
 def test_a_reply_that_ends_anywhere_inside_a_call_is_text(form, reply):
@@ -187,6 +234,25 @@ def test_nesting_has_a_limit():
 def test_a_string_parameter_is_kept_as_it_is(value):
     assert parse("qwen3_coder", function("find", q=value)) == ("", [("find", {"q": value})])
     assert parse("glm45", pairs("find", q=value)) == ("", [("find", {"q": value})])
+    reply = "<minimax:tool_call>" + invoke("find", q=value)
+    assert parse("minimax_m2", reply) == ("", [("find", {"q": value})])
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (r"'it\'s\n\x41\u00e9 é'", "it's\nAé é"),
+        (r'"\ud83d\ude42"', "🙂"),
+        (r"'\d+'", r"\d+"),
+        ("'two\nlines'", "two\nlines"),
+        ('"""a "b" c"""', 'a "b" c'),
+        ("''", ""),
+        ("(-1.5e3, None, true, False,)", [-1500.0, None, True, False]),
+        ("{'a': {}}", {"a": {}}),
+    ],
+)
+def test_values_are_read_as_python_writes_them(text, value):
+    assert parse("llama4", f"[find(q = {text})]") == ("", [("find", {"q": value})])
 
 
 @pytest.mark.parametrize("tag", ["</parameter>\n", "<tool_call>\n"])
@@ -252,7 +318,7 @@ JSON_VALUES = st.recursive(
     st.integers(1, 9),
 )
 def test_a_format_reads_what_it_writes(form, arguments, size):
-    reply = form.call.format(name="find", arguments=json.dumps(arguments))
+    reply = form.write("find", json.dumps(arguments))
     assert parse_pieces(form, reply, size) == ("", [("find", arguments)])
 
 
@@ -267,6 +333,15 @@ def test_a_format_reads_what_it_writes(form, arguments, size):
         ("deepseek", BEGIN),
         ("granite", "<|tool_call|>"),
         ("phi4_mini_json", "<|tool|><|/tool|>"),
+        ("harmony", "<|channel|>commentary"),
+        ("gemma4", "<|tool_call>call:"),
+        ("kimi_k2", kimi("f", "")),
+        ("minimax_m2", "<minimax:tool_call>"),
+        ("deepseek_v32", dsml("")),
+        ("nemotron", "<TOOLCALL>"),
+        ("lfm2", "<|im_start|>List of tools: ["),
+        ("olmo3", "<functions><function_calls>"),
+        ("llama4", "<|header_start|>ipython"),
     ],
 )
 def test_the_format_is_picked_from_the_template(name, template):
@@ -282,4 +357,4 @@ def test_an_unknown_body_in_tool_call_tags_is_not_taken_for_hermes():
 
 def test_an_unknown_parser_is_refused():
     with pytest.raises(ConfigError, match="qwen3_coder"):
-        tool_format("pythonic", "")
+        tool_format("morse", "")

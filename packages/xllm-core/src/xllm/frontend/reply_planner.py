@@ -14,7 +14,8 @@ from xllm.errors import RequestError
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.escaping import check_unicode
 from xllm.frontend.text.grammar import Grammar, requested_grammar
-from xllm.frontend.text.reasoning import ReasoningParser, reasoning_format
+from xllm.frontend.text.harmony import HarmonyParser
+from xllm.frontend.text.reasoning import HARMONY, ReasoningParser, reasoning_format
 from xllm.frontend.text.reply import Markup
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.frontend.text.tool_formats import BARE, HERMES, tool_format
@@ -87,14 +88,13 @@ class ReplyPlanner:
         if form is None:
             return None
 
-        if grammar and prompt.rstrip().endswith(
-            form.closer
-        ):  # the template has turned reasoning off
+        is_turned_off = prompt.rstrip().endswith(form.closer)
+        if grammar and is_turned_off:
             return None
         budget = params.thinking_token_budget
         return ReasoningRule(
             opener=form.opener,
-            closer=form.closer,
+            closer=form.closer + form.answer_header if grammar else form.closer,
             already_open=already_open,
             budget=None if budget is None else min(budget, _NEVER_REACHED),
         )
@@ -102,8 +102,9 @@ class ReplyPlanner:
     def _with_reasoning(self, markup: Markup, begun: str | None) -> Markup:
         form = self._reasoning_format
         assert form
-        parser = partial(ReasoningParser, form, already_open=begun is not None, midway=bool(begun))
-        return evolve(markup, reasoning=parser, markers=markup.markers + form)
+        kind = HarmonyParser if form is HARMONY else partial(ReasoningParser, form)
+        parser = partial(kind, already_open=begun is not None, midway=bool(begun))
+        return evolve(markup, reasoning=parser, markers=markup.markers + form.markers)
 
     def _constrain(
         self, params: SamplingParams, grammar: Grammar | None, reasoning: ReasoningRule | None

@@ -92,6 +92,8 @@ class ChatRenderer:
         functions = [escape.data(function, "tools") for function in functions]
         variables = _read_variables(variables, escape)
 
+        if call_id := self._tool_format.call_id:
+            plain = history.rename_calls(plain, call_id)
         if functions and not lists_tools:
             plain = history.describe_tools(plain, functions, self._tool_format)
             functions = []

@@ -28,7 +28,7 @@ def describe_tools(
 ) -> list[Message]:
     """List the functions in the system message."""
     listing = "\n".join(map(to_json, functions))
-    example = form.call.format(name="NAME", arguments="{...}")
+    example = form.write("NAME", "{...}")
     text = f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
 
     first, *rest = messages
@@ -54,7 +54,7 @@ def _with_calls_as_text(message: Message, form: ToolFormat) -> Message:
     for call in message.get("tool_calls", ()):
         arguments = call["function"]["arguments"]
         text = arguments if isinstance(arguments, str) else to_json(arguments)
-        lines.append(form.call.format(name=call["function"]["name"], arguments=text))
+        lines.append(form.write(call["function"]["name"], text))
     return {**_without_calls(message), "content": "\n".join(lines)}
 
 
@@ -151,6 +151,26 @@ def link_results(messages: list[Message]) -> list[Message]:
             additions["name"] = message.get("name") or names.get(call_id, "unknown")
         linked.append({**message, **additions})
     return linked
+
+
+def rename_calls(messages: list[Message], call_id: str) -> list[Message]:
+    """Give calls and their results ids of this format, numbered through the conversation."""
+    numbers = count()
+    new_ids: dict[str, str] = {}
+
+    def renamed(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        new_ids[call["id"]] = call_id.format(name=call["function"]["name"], number=next(numbers))
+        return {**call, "id": new_ids[call["id"]]}
+
+    def with_new_ids(message: Message) -> Message:
+        if "tool_calls" in message:
+            return {**message, "tool_calls": list(map(renamed, message["tool_calls"]))}
+        if _is_result(message):
+            old_id = message["tool_call_id"]
+            return {**message, "tool_call_id": new_ids.get(old_id, old_id)}
+        return message
+
+    return list(map(with_new_ids, link_results(messages)))
 
 
 def wrap_broken_arguments(messages: list[Message]) -> list[Message]:

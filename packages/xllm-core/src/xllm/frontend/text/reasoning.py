@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from xllm.errors import ConfigError
+from xllm.frontend.text import harmony
 from xllm.frontend.text.scanner import Reading, Scanner, Trimmer
 
 
@@ -11,6 +12,15 @@ class ReasoningFormat(NamedTuple):
 
     opener: str
     closer: str
+    answer_header: str = ""
+    """What the model writes between its reasoning and its answer."""
+    inner_markers: tuple[str, ...] = ()
+    """The special tokens that are parts of these."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Every string of the format that may be a special token."""
+        return self.opener, self.closer, *self.inner_markers
 
     def unclosed(self, text: str) -> str | None:
         """What follows the last opener in a text, unless a closer does."""
@@ -20,22 +30,43 @@ class ReasoningFormat(NamedTuple):
 
 THINK = ReasoningFormat("<think>", "</think>")
 MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
-REASONING_MARKERS = frozenset(THINK + MISTRAL)
-_THINK_FAMILIES = ("think", "deepseek", "qwen", "glm", "step3")
+GEMMA = ReasoningFormat("<|channel>thought", "<channel|>", inner_markers=("<|channel>",))
+HARMONY = ReasoningFormat(
+    f"{harmony.CHANNEL}analysis{harmony.MESSAGE}",
+    "<|end|>",
+    answer_header=f"{harmony.START}assistant{harmony.CHANNEL}final{harmony.MESSAGE}",
+    inner_markers=harmony.TOKENS,
+)
+REASONING_MARKERS = frozenset(THINK.markers + MISTRAL.markers)
+
+_SIGNS = {  # in a chat template; the first that is found counts
+    HARMONY.opener: HARMONY,
+    GEMMA.opener: GEMMA,
+    **dict.fromkeys(THINK.markers, THINK),
+    **dict.fromkeys(MISTRAL.markers, MISTRAL),
+}
+_NAMED = {
+    "mistral": MISTRAL,
+    "gemma4": GEMMA,
+    **dict.fromkeys(["harmony", "gpt_oss", "openai_gptoss"], HARMONY),
+    "none": None,
+}
+_THINK_FAMILIES = (
+    *("think", "deepseek", "qwen", "glm", "step3"),
+    *("kimi", "minimax", "nemotron", "olmo"),
+)
 
 
 def reasoning_format(name: str, template: str) -> ReasoningFormat | None:
     """The format that the `reasoning_parser` setting names, or for `auto` the template's."""
     if name in ("auto", ""):
-        shown = (form for form in (THINK, MISTRAL) if any(marker in template for marker in form))
-        return next(shown, None)
+        return next((form for sign, form in _SIGNS.items() if sign in template), None)
     if name.startswith(_THINK_FAMILIES):
         return THINK
-    if name == "mistral":
-        return MISTRAL
-    if name == "none":
-        return None
-    raise ConfigError(f"reasoning_parser must be auto, think, mistral or none, not {name!r}")
+    if name not in _NAMED:
+        known = "auto, think, mistral, gemma4, harmony or none"
+        raise ConfigError(f"reasoning_parser must be {known}, not {name!r}")
+    return _NAMED[name]
 
 
 class ReasoningParser:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from attrs import frozen
 
 from xllm.frontend.text.detokenizer import Detokenizer
+from xllm.frontend.text.harmony import HarmonyParser
 from xllm.frontend.text.reasoning import ReasoningParser
 from xllm.frontend.text.stops import StopMatcher
 from xllm.frontend.text.tokenizer import Tokenizer
@@ -17,7 +18,7 @@ from xllm.params import SamplingParams
 class Markup:
     """How to read a reply. The default is plain text that continues the prompt."""
 
-    reasoning: Callable[[], ReasoningParser] | None = None
+    reasoning: Callable[[], ReasoningParser | HarmonyParser] | None = None
     tools: Callable[[], ToolParser] | None = None
     parallel_tool_calls: bool = True
     markers: tuple[str, ...] = ()

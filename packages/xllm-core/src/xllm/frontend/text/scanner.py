@@ -18,6 +18,12 @@ Reading: TypeAlias = Generator[None, None, T]
 _SPACE = re.compile(r"\s*")
 
 
+def require(condition: object) -> None:
+    """How a parser gives up."""
+    if not condition:
+        raise ValueError("not a tool call")
+
+
 class Scanner:
     """A cursor over a growing text. It keeps what it has read until `release` is called."""
 
@@ -67,6 +73,10 @@ class Scanner:
         yield from self.skip_space()
         return (yield from self.accept(*literals))
 
+    def expect(self, literal: str) -> Reading[None]:
+        """As `accept_word`, for what must come."""
+        require((yield from self.accept_word(literal)))
+
     def skip_space(self) -> Reading[None]:
         yield from self.read_run(_SPACE)
 
@@ -94,6 +104,12 @@ class Scanner:
             yield
             pieces.append(self.read_available(marker))
         return "".join(pieces)
+
+    def read_through(self, marker: str) -> Reading[str]:
+        """The text before a marker that must come. Reads the marker too."""
+        text = yield from self.read_until(marker)
+        yield from self.expect(marker)
+        return text
 
     def read_available(self, *markers: str) -> str:
         """The text so far that is surely before any of these markers. Does not wait for more."""

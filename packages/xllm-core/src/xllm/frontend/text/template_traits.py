@@ -121,12 +121,19 @@ class TemplateProbe:
 
         return evolve(
             style,
-            text_beside_calls=self._shows_calls(style, text="first-answer"),
+            text_beside_calls=self._shows_text_beside_calls(style),
             parallel=self._shows_calls(style, count=2),
         )
 
-    def _shows_calls(self, style: CallStyle, *, count: int = 1, text: str = "") -> bool:
-        prompt = self._render(_tool_loop(style, count, text))
+    def _shows_text_beside_calls(self, style: CallStyle) -> bool:
+        """Some templates refuse text together with reasoning, and some put it after the result."""
+        question, reply, result = _tool_loop(style)
+        reply = {**reply, "content": "first-answer", "reasoning_content": "first-thought"}
+        before, shown, after = self._render([question, reply, result]).partition("result-0")
+        return bool(shown) and "place-0" in before and "first-answer" not in after
+
+    def _shows_calls(self, style: CallStyle, *, count: int = 1) -> bool:
+        prompt = self._render(_tool_loop(style, count))
         shown = all(f"place-{i}" in prompt and f"result-{i}" in prompt for i in range(count))
         encoded_twice = r"\"place-0\"" in prompt
         as_python = "{'place': 'place-0'}" in prompt
@@ -143,7 +150,7 @@ class TemplateProbe:
             return ""
 
 
-def _tool_loop(style: CallStyle, count: int = 1, text: str = "") -> list[Message]:
+def _tool_loop(style: CallStyle, count: int = 1) -> list[Message]:
     calls = []
     results = []
     for i in range(count):
@@ -153,5 +160,5 @@ def _tool_loop(style: CallStyle, count: int = 1, text: str = "") -> list[Message
         calls.append({"id": call_id, "type": "function", "function": function})
         results.append(_message("tool", f"result-{i}", tool_call_id=call_id, name="look_up"))
 
-    content = text or (None if style.null_content else "")
+    content = None if style.null_content else ""
     return [_QUESTION, _message("assistant", content, tool_calls=calls), *results]

@@ -29,6 +29,10 @@ class ThinkingTokens:
 
         self.opener = self._spell(form.opener)
         self._closer = self._spell(form.closer)
+        first = self._closer[0]
+        is_special = first in tokenizer.special_tokens
+        self.decisive = self.text(first) if is_special else form.closer[:-1]
+        """So much of the closer can be nothing else."""
 
         mask = bytearray(b"\xff" * self._mask_size)
         for token in eos_tokens:
@@ -153,7 +157,7 @@ class ThinkingConstraint:
         self._phase = _Phase.THINKING
         self._partial = text[partial_start(text, closer) :]
         spent = self._budget is not None and self._num_thinking_tokens >= self._budget
-        # Left free, the closer's last token might run on into the answer, as `>{` does.
-        nearly_closed = self._answer is not None and self._partial == closer[:-1]
+        # Left free, the closer might run on into the answer, as `>{` does, or open another channel.
+        nearly_closed = self._answer is not None and self._partial == self._tokens.decisive
         if (spent or nearly_closed) and not self._forced:
             self._forced = self._tokens.closer(self._partial)

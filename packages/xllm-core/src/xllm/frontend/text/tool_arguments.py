@@ -38,6 +38,11 @@ def load_json(text: str) -> Any:
     return value
 
 
+def load_word(text: str) -> Any:
+    """As `load_json`, which also takes Python's words, since templates print them."""
+    return load_json(_PYTHON_WORDS.get(text, text))
+
+
 def dump_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
@@ -61,9 +66,8 @@ class Parameters:
         if types == {"string"}:
             return text
 
-        word = text.strip()
         try:
-            value = load_json(_PYTHON_WORDS.get(word, word))  # templates print Python's words
+            value = load_word(text.strip())
         except ValueError:
             return text
 

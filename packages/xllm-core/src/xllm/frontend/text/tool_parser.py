@@ -64,6 +64,7 @@ class ToolParser:
             (["{"], ['"name"'], [":"], names, [","], arguments),
             (["{"], ['"type"'], [":"], ['"function"']),
             (["{"], arguments, [":"], ["{"]),
+            (["["], [f"{name}(" for name in self._tools]),
         ]
         for words in beginnings:
             if (yield from self._comes_next(words)):

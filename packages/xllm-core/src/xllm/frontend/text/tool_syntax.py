@@ -7,7 +7,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from xllm.frontend.text.scanner import Reading, Scanner
+from xllm.frontend.text import harmony
+from xllm.frontend.text.literals import read_members
+from xllm.frontend.text.scanner import Reading, Scanner, require
 from xllm.frontend.text.tool_arguments import Parameters, load_json
 
 
@@ -24,6 +26,7 @@ CallReader = Callable[[Scanner, Tools], Reading[Call]]
 
 _NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _NAME_RUN = re.compile(r"[\w.-]*", re.ASCII)
+_SPACE_RUN = re.compile(r"\s*")
 _STRING_RUN = re.compile(r'[^"\\]*')
 _SCALAR_RUN = re.compile(r"[\s\w,:.+-]*", re.ASCII)
 _PARAMETER_TAG = re.compile(r"(?P<before>\A|</parameter>\s*|\n)<parameter=(?P<key>[^<>\n]+)>")
@@ -37,19 +40,23 @@ def deepseek_marker(name: str) -> str:
 DEEPSEEK_BEGIN = deepseek_marker("call begin")
 DEEPSEEK_SEPARATOR = deepseek_marker("sep")
 DEEPSEEK_END = deepseek_marker("call end")
+DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
+KIMI_BEGIN = "<|tool_call_begin|>"
+KIMI_SEPARATOR = "<|tool_call_argument_begin|>"
+KIMI_END = "<|tool_call_end|>"
 
 
 def read_json_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
     """`{"name": ..., "arguments": {...}}`, with its keys in any order."""
     fields = yield from _read_object(scanner)
     name = fields.pop("name", None)
-    _require(isinstance(name, str) and _NAME.fullmatch(name))
+    require(isinstance(name, str) and _NAME.fullmatch(name))
 
     arguments = fields.pop("arguments" if "arguments" in fields else "parameters", None)
-    _require(fields.keys() <= {"id", "type"})  # any other key may be a misplaced argument
+    require(fields.keys() <= {"id", "type"})  # any other key may be a misplaced argument
     if isinstance(arguments, str):
         arguments = load_json(arguments or "{}")
-    _require(isinstance(arguments, dict | None))
+    require(isinstance(arguments, dict | None))
     return Call(name, arguments or {})
 
 
@@ -68,9 +75,9 @@ def read_mistral_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
 
 def read_deepseek_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
     """V3 writes `function`, a separator, the name and fenced JSON; V3.1 the name and plain JSON."""
-    yield from _expect(scanner, DEEPSEEK_BEGIN)
+    yield from scanner.expect(DEEPSEEK_BEGIN)
     name = yield from _read_name(scanner)
-    yield from _expect(scanner, DEEPSEEK_SEPARATOR)
+    yield from scanner.expect(DEEPSEEK_SEPARATOR)
 
     yield from scanner.skip_space()
     if name == "function" and not (yield from scanner.peek("{")):
@@ -90,12 +97,12 @@ def read_qwen3_coder_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
 
     yield from scanner.accept("<function=")  # unless it was read as the opener
     name = yield from _read_name(scanner)
-    yield from _expect(scanner, ">")
+    yield from scanner.expect(">")
     yield from scanner.skip_space()
     if (yield from scanner.accept("</function>")):
         return Call(name, {})
 
-    _require((yield from scanner.peek("<parameter=")))
+    require((yield from scanner.peek("<parameter=")))
     body = yield from _read_function_body(scanner)
     return Call(name, _split_parameters(body, Parameters(tools.get(name))))
 
@@ -109,22 +116,106 @@ def read_glm_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
     parameters = Parameters(tools.get(name))
     arguments = {}
     while (yield from scanner.accept_word("<arg_key>")):
-        key = yield from _read_through(scanner, "</arg_key>")
-        yield from _expect(scanner, "<arg_value>")
-        text = yield from _read_through(scanner, "</arg_value>")
-        _require("<arg_value>" not in key + text)  # a tag was left open, and two arguments merged
-        _require(key not in arguments)
+        key = yield from scanner.read_through("</arg_key>")
+        yield from scanner.expect("<arg_value>")
+        text = yield from scanner.read_through("</arg_value>")
+        require("<arg_value>" not in key + text)  # a tag was left open, and two arguments merged
+        require(key not in arguments)
         arguments[key] = parameters.convert(key, text)
 
-    _require((yield from scanner.peek("</tool_call>")))  # only this shows that none is missing
+    require((yield from scanner.peek("</tool_call>")))  # only this shows that none is missing
     return Call(name, arguments)
+
+
+def read_python_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
+    """JSON, or `NAME(KEY=VALUE, ...)`."""
+    if (yield from scanner.peek("{")):
+        return (yield from read_json_call(scanner, tools))
+
+    name = yield from _read_name(scanner)
+    require((yield from scanner.accept("(")))
+    arguments = yield from read_members(scanner, "=", ")")
+    return Call(name, arguments)
+
+
+def read_gemma_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
+    """`call:NAME{KEY:VALUE,...}`, which may be JSON too."""
+    yield from scanner.expect("call:")
+    name = yield from _read_name(scanner)
+    yield from scanner.expect("{")
+    arguments = yield from read_members(scanner, ":", "}")
+    return Call(name, arguments)
+
+
+def read_kimi_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
+    """`functions.NAME:NUMBER`, a separator and JSON, between two markers."""
+    yield from scanner.expect(KIMI_BEGIN)
+    yield from scanner.accept_word("functions.")
+    name = yield from _read_name(scanner)
+    if (yield from scanner.accept(":")):
+        yield from _read_name(scanner)
+
+    yield from scanner.expect(KIMI_SEPARATOR)
+    arguments = yield from _read_object(scanner)
+    yield from scanner.accept_word(KIMI_END)
+    return Call(name, arguments)
+
+
+def read_harmony_call(scanner: Scanner, tools: Tools) -> Reading[Call]:
+    """`functions.NAME`, the rest of the header, and JSON."""
+    yield from scanner.accept("functions.")
+    name = yield from _read_name(scanner)
+    yield from scanner.read_through(harmony.MESSAGE)
+    arguments = yield from _read_object(scanner)
+    return Call(name, arguments)
+
+
+def read_invoke(scanner: Scanner, tools: Tools, prefix: str = "") -> Reading[Call]:
+    """JSON, or `<invoke name="NAME"><parameter name="KEY">VALUE</parameter>...</invoke>`.
+
+    DeepSeek puts a prefix into each tag, and says of each value whether it is a string.
+    """
+    if (yield from scanner.peek("{")):
+        return (yield from read_json_call(scanner, tools))
+
+    yield from scanner.expect(f'<{prefix}invoke name="')
+    name = yield from _read_name(scanner)
+    yield from scanner.expect('">')
+
+    parameters = Parameters(tools.get(name))
+    arguments = {}
+    while not (yield from scanner.accept_word(f"</{prefix}invoke>")):
+        yield from scanner.expect(f'<{prefix}parameter name="')
+        key = yield from scanner.read_through('"')
+        require(key not in arguments)
+        kind = yield from scanner.accept_word('string="true"', 'string="false"')
+        yield from scanner.expect(">")
+
+        text = yield from _read_parameter_text(scanner, prefix)
+        if not kind:
+            arguments[key] = parameters.convert(key, text)
+        else:
+            arguments[key] = text if "true" in kind else load_json(text)
+    return Call(name, arguments)
+
+
+def _read_parameter_text(scanner: Scanner, prefix: str) -> Reading[str]:
+    """The text before `</parameter>`. A value may hold that tag too, so what follows decides."""
+    closer = f"</{prefix}parameter>"
+    pieces = []
+    while True:
+        pieces.append((yield from scanner.read_through(closer)))
+        space = yield from scanner.read_run(_SPACE_RUN)
+        if (yield from scanner.peek(f'<{prefix}parameter name="', f"</{prefix}invoke>")):
+            return "".join(pieces)
+        pieces += [closer, space]
 
 
 def _read_function_body(scanner: Scanner) -> Reading[str]:
     """The text before `</function>`. A value may hold that tag too, so its neighbours decide."""
     pieces = []
     while True:
-        piece = yield from _read_through(scanner, "</function>")
+        piece = yield from scanner.read_through("</function>")
         pieces.append(piece)
         if piece.rstrip().endswith("</parameter>"):
             return "".join(pieces).rstrip().removesuffix("</parameter>")
@@ -139,13 +230,13 @@ def _split_parameters(body: str, parameters: Parameters) -> dict[str, Any]:
     for tag in _PARAMETER_TAG.finditer(body):
         key = tag["key"]
         if tag["before"] != "\n":
-            _require(key not in tags)
+            require(key not in tags)
             tags[key] = tag
         elif key in parameters and key not in tags:
             tags[key] = tag
 
     starts = [tag.start() for tag in tags.values()]
-    _require(starts and starts[0] == 0)
+    require(starts and starts[0] == 0)
 
     arguments = {}
     for (key, tag), end in zip(tags.items(), [*starts[1:], len(body)], strict=True):
@@ -156,13 +247,13 @@ def _split_parameters(body: str, parameters: Parameters) -> dict[str, Any]:
 
 def _read_object(scanner: Scanner) -> Reading[dict[str, Any]]:
     """A JSON object. Reading stops at the first character that JSON allows only in strings."""
-    yield from _expect(scanner, "{")
+    yield from scanner.expect("{")
     pieces = ["{"]
     depth = 1
     while depth:
         pieces.append((yield from scanner.read_run(_SCALAR_RUN)))
         delimiter = yield from scanner.accept('"', "{", "}", "[", "]")
-        _require(delimiter)
+        require(delimiter)
         pieces.append(delimiter)
         if delimiter == '"':
             pieces.append((yield from _read_string(scanner)))
@@ -179,7 +270,7 @@ def _read_string(scanner: Scanner) -> Reading[str]:
     while True:
         pieces.append((yield from scanner.read_run(_STRING_RUN)))
         character = yield from scanner.read_character()
-        _require(character)
+        require(character)
         pieces.append(character)
         if character == '"':
             return "".join(pieces)
@@ -188,21 +279,5 @@ def _read_string(scanner: Scanner) -> Reading[str]:
 
 def _read_name(scanner: Scanner) -> Reading[str]:
     name = yield from scanner.read_run(_NAME_RUN)
-    _require(_NAME.fullmatch(name))
+    require(_NAME.fullmatch(name))
     return name
-
-
-def _read_through(scanner: Scanner, marker: str) -> Reading[str]:
-    """The text before a marker that must come. Reads the marker too."""
-    text = yield from scanner.read_until(marker)
-    yield from _expect(scanner, marker)
-    return text
-
-
-def _expect(scanner: Scanner, literal: str) -> Reading[None]:
-    _require((yield from scanner.accept_word(literal)))
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise ValueError("not a tool call")

@@ -276,4 +276,5 @@ def effort_variables(effort: str | None) -> Json:
     """What chat templates call a reasoning effort."""
     if effort is None:
         return {}
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    thinks = effort != "none"
+    return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
