@@ -148,6 +148,7 @@ def _step_metrics(stats: DeviceStats) -> Iterator[Metric]:
     yield _counter("stream_wait_seconds", "Time waiting for the device", stats.stream_wait_seconds)
     yield _counter("stream_errors", "Errors that the device reported", stats.stream_errors)
 
+    yield _gauge("speculative_draft_building", "1 until the draft is ready", stats.building_draft)
     yield _counters("speculative_draft_tokens", "Draft tokens", "proposer", stats.draft_tokens)
     yield _counters(
         "speculative_accepted_tokens", "Accepted draft tokens", "proposer", stats.accepted_tokens
