@@ -73,13 +73,14 @@ def _run_shapes(runner: ModelRunner, shapes: Iterable[StepShape]) -> None:
 
 def _run_named_inputs(runner: ModelRunner) -> None:
     forward = runner.model
-    named = {
+    step = scratch_step(forward.model, forward.limits, StepShape(0, (2,)))
+    absent = {
         name: NamedRows(np.zeros(0, np.intp), np.zeros((0, each.width), np.float32))
         for name, each in forward.model.named_inputs.items()
+        if name not in step.named
     }
-    if named:
-        step = scratch_step(forward.model, forward.limits, StepShape(0, (2,)))
-        runner.forward(evolve(step, named=named))
+    if absent:
+        runner.forward(evolve(step, named=absent | step.named))
 
 
 def _forward(runner: ModelRunner, shape: StepShape) -> None:
