@@ -8,7 +8,7 @@ from support.checkpoints import PROSE, REAL, VOCAB
 from xllm import LLM, SamplingParams
 
 COMMON = [(7 * i) % VOCAB for i in range(330)]
-PAGE_BYTES = 5 * 32 * (20 + 32) * 4  # for pages of 32 tokens
+PAGE_BYTES = 5 * 32 * (32 + 32) * 4  # for pages of 32 tokens
 
 prompts = st.builds(
     lambda shared, own: COMMON[:shared] + own,

@@ -146,6 +146,12 @@ class EngineConfig:
         "data type of the weights and the KV cache: auto, float32, bfloat16 or float16",
         converter=dtype_name,
     )
+    kv_cache_dtype: str = setting(
+        "auto",
+        one_of("auto", "int8"),
+        "data type of the KV cache: auto, which follows dtype, or int8 for about half the memory",
+        converter=dtype_name,
+    )
     quantization: str | None = setting(
         None,
         one_of("int8", "int4"),

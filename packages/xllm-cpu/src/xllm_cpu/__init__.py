@@ -9,7 +9,15 @@ from xllm_cpu.machine import CONVERTS_FLOAT16, CPU_NAME, WIDTH
 
 API_VERSION = 1
 
-_ATTENTION_FEATURES = ("sliding_window", "soft_cap", "latent_attention", "cache_groups")
+_ATTENTION_FEATURES = (
+    "sliding_window",
+    "chunked_attention",
+    "attention_sinks",
+    "soft_cap",
+    "latent_attention",
+    "cache_groups",
+    "int8_cache",
+)
 
 _MOST_THREADS = 1024
 

@@ -139,7 +139,11 @@ class BatchLayout:
 
 
 class Attention(Protocol):
-    """One cache group's attention. Caches and plans are opaque to the core."""
+    """One cache group's attention. Caches and plans are opaque to the core.
+
+    On the host it may have `needs_calibration = True`, and a context manager `calibration()`. The
+    engine then runs one step of fixed tokens within that, before any other.
+    """
 
     @property
     def bytes_per_page(self) -> int:

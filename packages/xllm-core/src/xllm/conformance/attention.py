@@ -18,6 +18,7 @@ from xllm.worker.selfcheck.attention import (
 )
 
 _LONG = 300  # past the blocks in which kernels usually take keys
+_NARROW_TOLERANCE = 6e-3  # that of float16
 
 
 def check_attention(context: CheckContext) -> None:
@@ -90,7 +91,7 @@ def _check_groups(
         caches = ops[0].allocate(pages * len(specs))
         judge_sinks = sink_arguments(spec)
         sinks = [context.stream.to_device(each, context.target.device) for each in judge_sinks]
-    tolerance = INT8_CACHE_TOLERANCE if spec.cache_dtype else None
+    tolerance = _tolerance(context, spec)
 
     for layout in layouts:
         with context.stream.scope():
@@ -109,6 +110,14 @@ def _check_groups(
                     out, caches[layer] = op.attend(layer, q, k, v, caches[layer], plan, *sinks)
                     [got] = context.stream.fetch(out)
                 context.compare(got, expected, tolerance=tolerance, floor=0.5)
+
+
+def _tolerance(context: CheckContext, spec: AttentionSpec) -> float:
+    if spec.cache_dtype:
+        return INT8_CACHE_TOLERANCE
+    if context.backend.capabilities.narrow_products and context.target.dtype.itemsize == 2:
+        return max(context.tolerance, _NARROW_TOLERANCE)
+    return context.tolerance
 
 
 def _group_layout(layout: BatchLayout, spec: AttentionSpec, first_page: int) -> BatchLayout:

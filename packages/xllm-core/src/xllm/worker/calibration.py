@@ -1,8 +1,11 @@
-"""The forward pass at load that shows each quantized projection how large its inputs are.
+"""The forward pass at load that shows quantized projections and KV caches their channels' sizes.
 
 Random tokens serve as well as text does, and favour no language. What counts is to have several
 sequences, since a first token gives some channels massive activations.
 """
+
+from contextlib import ExitStack
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,6 +13,7 @@ import torch
 from xllm.backend import StepInputs
 from xllm.backend.graphs import GroupPlans
 from xllm.backend.state_plan import STATE_PLAN, stateless_plan
+from xllm.config import EngineConfig
 from xllm.models.model import Model
 from xllm.worker.selfcheck.attention import Steps, step_layouts
 
@@ -17,24 +21,36 @@ _SEQUENCES = 4
 _TOKENS = 16
 
 
-def calibrate(model: Model, page_size: int) -> None:
-    """Run one step on a throw-away cache. The model must be on the host."""
+def calibrate(model: Model, config: EngineConfig, *, for_weights: bool) -> None:
+    """Run one step on a throw-away cache, if anything needs it. The model must be on the host."""
     cache = model.cache
+    attentions: list[Any] = cache.attentions
+    uncalibrated = [each for each in attentions if getattr(each, "needs_calibration", False)]
+    if not uncalibrated and not for_weights:
+        return
+
+    has_int8_cache = config.kv_cache_dtype == "int8"
+    sequences = _SEQUENCES if for_weights or has_int8_cache else 1  # 16 bits forgive a rough guess
     length = min(_TOKENS, cache.max_context)
-    pages, [layout] = step_layouts(Steps([(length,) * _SEQUENCES]), page_size)
+    pages, [layout] = step_layouts(Steps([(length,) * sequences]), cast(int, config.block_size))
+
+    # Over a whole context, RoPE turns a huge channel of the keys into its partner.
+    positions = layout.positions * (cache.max_context // length if has_int8_cache else 1)
 
     # Tokenizers number the frequent tokens first, so ids are drawn by Zipf's law.
     exponents = np.random.RandomState(0).random_sample(layout.tokens)
     tokens = (model.vocab_size**exponents).astype(np.int32) - 1
 
-    with torch.no_grad(), cache.backend.stream.scope():
+    with torch.no_grad(), cache.backend.stream.scope(), ExitStack() as calibrating:
+        for attention in uncalibrated:
+            calibrating.enter_context(attention.calibration())
         plans = [attention.plan(layout, None) for attention in cache.attentions]
         inputs = StepInputs(
             torch.from_numpy(tokens),
-            torch.tensor(layout.positions),
+            torch.from_numpy(positions),
             plans[0] if len(plans) == 1 else GroupPlans(tuple(plans)),
             cache.allocate(pages),
             layout.tokens,
-            {STATE_PLAN: torch.from_numpy(stateless_plan([length] * _SEQUENCES))},
+            {STATE_PLAN: torch.from_numpy(stateless_plan([length] * sequences))},
         )
         model(inputs)

@@ -166,6 +166,7 @@ class Loader:
             page_size=cast(int, self.config.block_size),
             max_context=cast(int, self.config.max_model_len),
             role=role,
+            cache_dtype="int8" if self.config.kv_cache_dtype == "int8" else None,
             log_rows=log_rows(self.config, self.backend.capabilities),
         )
 
@@ -198,8 +199,8 @@ class Loader:
             task = bar.add_task("Loading weights", total=expected or None)
             with weights.counting(lambda loaded: bar.update(task, completed=loaded)):
                 model = _decoder(source, build)
+                calibrate(model, self.config, for_weights=bool(calibrates))
                 if isinstance(build, DeferringBuilder):
-                    calibrate(model, cast(int, self.config.block_size))
                     build.build_all()
 
         held_bytes = weights.loaded * weights.itemsize - weights.bytes_saved

@@ -31,6 +31,8 @@ ELEMENTS = {
     "float16": I16,
     "bfloat16": I16,
     "uint8": I8,
+    "int8": I8,
+    "int16": I16,
     "int32": I32,
     "int64": I64,
     # Words of fixed-point weights, as `codes` describes.
@@ -79,6 +81,11 @@ class Address:
         self.value = value
         self.element = element
         self.stride = builder.extract_value(value, _STRIDE_FIELD)
+
+    @property
+    def element_bytes(self) -> int:
+        kind = ELEMENTS[self.element]
+        return 4 if kind == F32 else int(kind.width) // 8
 
     def of(self, offset: Value, kind: Any = None) -> Value:
         """An LLVM pointer to the element at `offset`, or to a `kind` that starts there."""

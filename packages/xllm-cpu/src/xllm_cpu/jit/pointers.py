@@ -12,6 +12,7 @@ from numba import types
 from xllm_cpu.jit.language import (
     ELEMENTS,
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -19,9 +20,16 @@ from xllm_cpu.jit.language import (
     Builder,
     PointerType,
     Value,
+    call,
     primitive,
 )
 from xllm_cpu.machine import WIDTH
+
+CACHE_LINE_BYTES = 64
+
+_FOR_READING = I32(0)
+_INTO_ALL_LEVELS = I32(3)
+_AS_DATA = I32(1)
 
 
 def _same_type(pointer: PointerType, *others: Any) -> PointerType:
@@ -53,6 +61,18 @@ def strided(builder: Builder, pointer: Address, stride: Value) -> Value:
 def every(builder: Builder, pointer: Address, step: Value) -> Value:
     """The same address, with only each `step`th row."""
     return pointer.with_stride(builder.mul(pointer.stride, step)).value
+
+
+@primitive(types.int64)
+def row_stride(builder: Builder, pointer: Address) -> Value:
+    return pointer.stride
+
+
+@primitive(types.void)
+def prefetch(builder: Builder, pointer: Address) -> None:
+    """Start to fetch a cache line. Any address will do."""
+    hints = _FOR_READING, _INTO_ALL_LEVELS, _AS_DATA
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer.of(I64(0), I8), *hints)
 
 
 @primitive(PointerType("float32"))
@@ -93,7 +113,7 @@ def _get(builder: Builder, pointer: Address, index: Value) -> Value:
 @primitive(types.void, operator.setitem, (PointerType, types.Integer, types.Number))
 def _set(builder: Builder, pointer: Address, index: Value, value: Value) -> None:
     if pointer.element == "bfloat16":
-        value = _to_bfloat16(builder, value)
+        value = builder.trunc(to_bfloat16(builder, builder.bitcast(value, I32)), I16)
     elif pointer.element == "float16":
         value = builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
     elif ELEMENTS[pointer.element] == I32:
@@ -101,9 +121,9 @@ def _set(builder: Builder, pointer: Address, index: Value, value: Value) -> None
     builder.store(value, pointer.of(index))
 
 
-def _to_bfloat16(builder: Builder, value: Value) -> Value:
-    """Round to nearest, ties to even."""
-    bits = builder.bitcast(value, I32)
-    is_odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
-    rounded = builder.add(builder.add(bits, I32(0x7FFF)), is_odd)
-    return builder.trunc(builder.lshr(rounded, I32(16)), I16)
+def to_bfloat16(builder: Builder, bits: Value) -> Value:
+    """Round the bits of a float32, or of a vector, to nearest and ties to even, in the low half."""
+    constant = bits.type
+    is_odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
+    rounded = builder.add(builder.add(bits, constant(0x7FFF)), is_odd)
+    return builder.lshr(rounded, constant(16))

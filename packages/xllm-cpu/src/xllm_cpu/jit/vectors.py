@@ -4,8 +4,10 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from llvmlite import ir
 from numba import types
+from numpy.polynomial import Chebyshev, Polynomial
 
 from xllm_cpu.jit.language import (
     ELEMENTS,
@@ -23,6 +25,7 @@ from xllm_cpu.jit.language import (
     call,
     primitive,
 )
+from xllm_cpu.jit.pointers import to_bfloat16
 from xllm_cpu.machine import WIDTH
 
 ROUNDER = 1.5 * 2**23
@@ -32,6 +35,7 @@ _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
 _EXP_LIMIT = 80.0
 _EXP_DEGREE = 6
+_LEAST_EXPONENT = -64.0  # far enough from subnormals that products stay clear of them too
 _LN2_HIGH = 355 / 512  # short enough that its product with a small integer is exact
 
 
@@ -47,6 +51,28 @@ def select_lanes(builder: Builder, x: Value, lanes: range) -> Value:
 
 def concatenate(builder: Builder, low: Value, high: Value) -> Value:
     return builder.shuffle_vector(low, high, _indices(range(2 * low.type.count)))
+
+
+def shuffle(builder: Builder, x: Value, y: Value, lanes: Sequence[int]) -> Value:
+    """These lanes of `x` and `y` end to end."""
+    return builder.shuffle_vector(x, y, _indices(lanes))
+
+
+def transposed(builder: Builder, vectors: list[Value], run: int) -> list[Value]:
+    """A square matrix with a vector for each row, whose entries are runs of so many lanes."""
+    count = vectors[0].type.count
+    starts = [start + offset for start in range(0, count, run) for offset in (0, count)]
+    zipped = [start + lane for start in starts for lane in range(run)]
+
+    # Each round zips the first half of the vectors with the second.
+    half = len(vectors) // 2
+    for _ in range(half.bit_length()):
+        vectors = [
+            shuffle(builder, vectors[i], vectors[half + i], lanes)
+            for i in range(half)
+            for lanes in (zipped[:count], zipped[count:])
+        ]
+    return vectors
 
 
 def _indices(lanes: Sequence[int]) -> Value:
@@ -101,6 +127,26 @@ def store(builder: Builder, target: Address, x: Value) -> None:
     builder.store(splat(builder, x), target.of(I64(0), FLOATS), align=4)
 
 
+def narrow(builder: Builder, x: Value, element: str) -> Value:
+    """The nearest values of another type, in their own order. Integers must fit."""
+    kind = ir.VectorType(ELEMENTS[element], WIDTH)
+    if element == "float32":
+        return x
+    if element == "float16":
+        return builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), WIDTH)), kind)
+    if element == "bfloat16":
+        return builder.trunc(to_bfloat16(builder, builder.bitcast(x, INTS)), kind)
+    rounded = builder.fadd(x, splat(builder, F32(ROUNDER)))
+    return builder.trunc(builder.bitcast(rounded, INTS), kind)
+
+
+@primitive(types.void)
+def store_narrow(builder: Builder, target: Address, x: Value) -> None:
+    """Store a vector as the target's type."""
+    stored = narrow(builder, x, target.element)
+    builder.store(stored, target.of(I64(0), stored.type), align=1)
+
+
 @primitive(types.void)
 def copy(builder: Builder, target: Address, source: Address) -> None:
     """Copy a vector as it is stored."""
@@ -119,17 +165,7 @@ def transpose(builder: Builder, target: Address, source: Address) -> None:
     columns = interleaved if source.element == "bfloat16" else range(WIDTH)
     vectors = [builder.load(source.of(I64(row * WIDTH), kind), align=2) for row in columns]
 
-    # Each round zips the first half of the vectors with the second.
-    low_lanes = [i + offset for i in range(half) for offset in (0, WIDTH)]
-    high_lanes = [lane + half for lane in low_lanes]
-    for _ in range(WIDTH.bit_length() - 1):
-        vectors = [
-            builder.shuffle_vector(vectors[i], vectors[half + i], _indices(lanes))
-            for i in range(half)
-            for lanes in (low_lanes, high_lanes)
-        ]
-
-    for row, vector in zip(columns, vectors, strict=True):
+    for row, vector in zip(columns, transposed(builder, vectors, 1), strict=True):
         builder.store(vector, target.of(I64(row * WIDTH), kind), align=2)
 
 
@@ -208,6 +244,11 @@ def maximum(builder: Builder, x: Value, y: Value) -> Value:
     return _larger(builder, splat(builder, x), splat(builder, y))
 
 
+@primitive(VECTOR)
+def magnitude(builder: Builder, x: Value) -> Value:
+    return call(builder, f"llvm.fabs.v{WIDTH}f32", FLOATS, x)
+
+
 def _reduce(builder: Builder, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine the two halves of a vector until one lane is left."""
     while x.type.count > 1:
@@ -253,3 +294,41 @@ def exp(builder: Builder, x: Value) -> Value:
 
     underflows = builder.fcmp_ordered("<", x, splat(builder, F32(-_EXP_LIMIT)))
     return builder.select(underflows, FLOATS(None), result)
+
+
+@primitive(VECTOR)
+def exp2(builder: Builder, x: Value) -> Value:
+    """`2**x` to 2e-7 relative, for `x` up to 127. It is exactly 0 below -64."""
+    return _exp2(builder, x, degree=5)
+
+
+@primitive(VECTOR)
+def rough_exp2(builder: Builder, x: Value) -> Value:
+    """Likewise, to 1e-4."""
+    return _exp2(builder, x, degree=3)
+
+
+def _exp2(builder: Builder, x: Value, degree: int) -> Value:
+    rounder = splat(builder, F32(ROUNDER + _EXPONENT_BIAS))
+    rounded = builder.fadd(x, rounder)
+    remainder = builder.fsub(x, builder.fsub(rounded, rounder))
+
+    fitted = Chebyshev.interpolate(np.exp2, degree, domain=(-0.5, 0.5))
+    highest, *lower = reversed(fitted.convert(kind=Polynomial).coef.tolist())
+    series = F32(highest)
+    for coefficient in lower:
+        series = fma(builder, series, remainder, F32(coefficient))
+
+    exponent = builder.shl(builder.bitcast(rounded, INTS), INTS(_MANTISSA_BITS))
+    result = builder.fmul(series, builder.bitcast(exponent, FLOATS))
+    underflows = builder.fcmp_ordered("<", x, splat(builder, F32(_LEAST_EXPONENT)))
+    return builder.select(underflows, FLOATS(None), result)
+
+
+@primitive(types.float32)
+def power_of_two(builder: Builder, x: Value) -> Value:
+    """`2**x` for a whole number up to 127. It is 0 below -64, and for NaN."""
+    rounded = builder.fadd(x, F32(ROUNDER + _EXPONENT_BIAS))
+    exponent = builder.shl(builder.bitcast(rounded, I32), I32(_MANTISSA_BITS))
+    is_in_range = builder.fcmp_ordered(">=", x, F32(_LEAST_EXPONENT))
+    return builder.select(is_in_range, builder.bitcast(exponent, F32), F32(0))

@@ -9,7 +9,7 @@ from xllm.backend import Activation, ceil_div
 from xllm_cpu.jit.compiler import function
 from xllm_cpu.jit.language import Pointer, Vector
 from xllm_cpu.jit.pointers import at
-from xllm_cpu.jit.vectors import exp, fma, load_part, maximum, store_part, where_at_least
+from xllm_cpu.jit.vectors import exp, fma, load_part, magnitude, store_part, where_at_least
 from xllm_cpu.launcher import Launcher, Task
 from xllm_cpu.machine import WIDTH
 
@@ -21,8 +21,7 @@ _CHANNELS_PER_TASK = 1024
 @function
 def _normal_cdf(x: Vector) -> Vector:
     """From formula 7.1.26 of Abramowitz and Stegun, which gives erf to 1.5e-7."""
-    magnitude = maximum(x, 0.0 - x)
-    t = 1.0 / fma(magnitude, 0.3275911 / math.sqrt(2.0), 1.0)
+    t = 1.0 / fma(magnitude(x), 0.3275911 / math.sqrt(2.0), 1.0)
 
     series = fma(1.061405429, t, -1.453152027)
     series = fma(series, t, 1.421413741)

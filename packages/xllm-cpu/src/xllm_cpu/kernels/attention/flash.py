@@ -1,257 +1,222 @@
-"""The attention kernel: an online softmax over blocks of keys, as in FlashAttention.
+"""The attention kernel, which goes block by block as FlashAttention does, and the merge."""
 
-A task has one KV head and a span of tokens. Its queries are those tokens' heads that share the KV
-head, token by token.
-"""
-
-import math
 from typing import NamedTuple
 
 from xllm_cpu.jit.compiler import ceil_div, function, inlined
 from xllm_cpu.jit.language import Pointer
-from xllm_cpu.jit.matmul import Shape, matmul
 from xllm_cpu.jit.pointers import at, strided
-from xllm_cpu.jit.tiles import STREAMS
-from xllm_cpu.jit.vectors import (
-    copy,
-    exp,
-    load,
-    load_part,
-    max_of,
-    maximum,
-    splat,
-    store,
-    store_part,
-    sum_of,
-    transpose,
+from xllm_cpu.jit.vectors import load, load_part, magnitude, maximum, splat, store_narrow
+from xllm_cpu.kernels.attention.block import (
+    END_KEY,
+    FIRST_KEY,
+    FIRST_PARTIAL,
+    OFFSET_ROWS,
+    RANGE_COLUMNS,
+    SCORE_ROWS,
+    Keys,
+    Queries,
+    Workspace,
+    attend_block,
 )
-from xllm_cpu.kernels.attention.cache import Cache, from_head, keys_at, values_after
+from xllm_cpu.kernels.attention.cache import KEY_SCALES, Cache, of_head
 from xllm_cpu.kernels.attention.plan import (
     BLOCK,
     FIRST_PAGE,
     HAS_NEXT,
+    PARTIALS,
     POSITION,
     SPAN,
+    START_POSITION,
+    START_ROW,
+    WHOLE,
     Plan,
     share_block,
+    span_keys,
 )
+from xllm_cpu.kernels.attention.softmax import (
+    HEADER,
+    finish_result,
+    merge,
+    rounding_scale,
+    start_result,
+)
+from xllm_cpu.kernels.attention.squares import largest_integer
 from xllm_cpu.launcher import Task
-from xllm_cpu.machine import WIDTH
-
-# A query's row of scores has a block's scores, and then the softmax's running maximum and sum.
-SCORE_ROW = BLOCK + WIDTH
-_RUNNING_MAX = BLOCK
-_RUNNING_SUM = BLOCK + 1
-
-_GATHER_ABOVE = 12  # queries; for more it pays to copy a block's values into one piece
+from xllm_cpu.machine import TILE_ROWS, WIDTH
 
 
 class Scoring(NamedTuple):
     """How one layer scores its keys."""
 
+    heads: int
     queries_per_token: int
     scale: float
     window: int
+    is_chunked: int
     soft_cap: float
     """0 for none."""
+    sinks: Pointer
+    """Minus infinity for none."""
 
 
 class Scratch(NamedTuple):
-    """Room for each thread: its queries' state, and a block's values."""
+    """A row of each for every thread, as long as `scratch_sizes` says."""
 
     floats: Pointer
-    gathered: Pointer
+    operands: Pointer
+    integers: Pointer
+    transposed: Pointer
+    most_queries: int
 
 
-class _State(NamedTuple):
-    """A row of each for each query."""
+def scratch_sizes(most_queries: int, padded_head: int) -> tuple[int, int, int]:
+    """Of `floats`, `operands` and `integers`, as `_lay_out` fills them."""
+    results = (TILE_ROWS + most_queries) * (HEADER + padded_head)
+    floats = SCORE_ROWS * BLOCK + results + most_queries
+    operands = TILE_ROWS * BLOCK + most_queries * padded_head
+    integers = OFFSET_ROWS * (BLOCK // WIDTH) * (padded_head // WIDTH)
+    return floats, operands, integers + most_queries * RANGE_COLUMNS
 
-    scores: Pointer
-    queries: Pointer
-    outputs: Pointer
-    """Not yet divided by the running sum."""
+
+@inlined
+def _lay_out(scratch: Scratch, thread: int, head_size: int) -> tuple[Workspace, Queries]:
+    squares = ceil_div(head_size, WIDTH)
+    strips = BLOCK // WIDTH
+
+    scores = strided(at(scratch.floats, thread), BLOCK)
+    tile_results = strided(at(scores, SCORE_ROWS), HEADER + squares * WIDTH)
+    results = at(tile_results, TILE_ROWS)
+    scales = at(results, scratch.most_queries)
+
+    weights = strided(at(scratch.operands, thread), TILE_ROWS * WIDTH)
+    operands = strided(at(weights, strips), scratch.most_queries * WIDTH)
+    offsets = strided(at(scratch.integers, thread), strips * squares)
+    ranges = strided(at(offsets, OFFSET_ROWS), RANGE_COLUMNS)
+
+    work = Workspace(offsets, at(scratch.transposed, thread), scores, weights, tile_results)
+    return work, Queries(operands, scales, ranges, results)
 
 
-class _Keys(NamedTuple):
-    """Positions `start:end` of the sequence that has these pages."""
+@inlined
+def _first_key(position: int, scoring: Scoring) -> int:
+    if scoring.is_chunked:
+        return position // scoring.window * scoring.window
+    return max(position + 1 - scoring.window, 0)
 
-    pages: Pointer
-    start: int
-    end: int
+
+@inlined
+def _round_query(operands: Pointer, q: Pointer, cache: Cache) -> float:
+    """Store a query as it is to meet the cache's keys, and return its scale."""
+    size = cache.head_size
+    channel_scales = at(cache.channel_scales, KEY_SCALES)
+    scale = 1.0
+    if largest_integer(cache.memory):
+        peaks = splat(0.0)
+        sums = splat(0.0)
+        for i in range(0, size, WIDTH):
+            magnitudes = magnitude(load_part(q + i, size - i) * load(channel_scales + i))
+            peaks = maximum(magnitudes, peaks)
+            sums = sums + magnitudes
+        scale = rounding_scale(peaks, sums, largest_integer(cache.memory))
+
+    for i in range(0, size, WIDTH):
+        balanced = load_part(q + i, size - i) * load(channel_scales + i)
+        store_narrow(at(operands, i // WIDTH), balanced * (1.0 / scale))
+    return scale
 
 
 @function
 def _start_queries(
-    scratch: Pointer, q: Pointer, tokens: int, scoring: Scoring, head_size: int
-) -> _State:
-    """Lay out a task's state in its thread's scratch."""
-    count = tokens * scoring.queries_per_token
-    scores = strided(scratch, SCORE_ROW)
-    queries = strided(at(scores, count), ceil_div(head_size, WIDTH) * WIDTH)
-    outputs = at(queries, count)
-
-    for token in range(tokens):
-        for head in range(scoring.queries_per_token):
-            query = token * scoring.queries_per_token + head
-            source = at(q, token) + head * head_size
-            for i in range(0, head_size, WIDTH):
-                store(at(queries, query) + i, load_part(source + i, head_size - i) * scoring.scale)
-                store(at(outputs, query) + i, 0.0)
-            at(scores, query)[_RUNNING_MAX] = -3e38
-            at(scores, query)[_RUNNING_SUM] = 0.0
-    return _State(scores, queries, outputs)
-
-
-@function
-def _finish_queries(
-    out: Pointer, state: _State, tokens: int, scoring: Scoring, head_size: int
+    queries: Queries, q: Pointer, span: Pointer, first_head: int, cache: Cache, scoring: Scoring
 ) -> None:
-    for token in range(tokens):
-        for head in range(scoring.queries_per_token):
-            query = token * scoring.queries_per_token + head
-            total = at(state.scores, query)[_RUNNING_SUM]
-            target = at(out, token) + head * head_size
-            for i in range(0, head_size, WIDTH):
-                store_part(target + i, load(at(state.outputs, query) + i) / total, head_size - i)
+    query = 0
+    for index in range(span[SPAN]):
+        token = at(span, index)
+        for head in range(first_head, first_head + scoring.queries_per_token):
+            source = at(q, index) + head * cache.head_size
+            scale = _round_query(queries.operands + query * WIDTH, source, cache)
+            queries.scales[query] = scale * scoring.scale
+            start_result(at(queries.results, query), cache.value_size, scoring.sinks[head])
+
+            seen = at(queries.ranges, query)
+            seen[FIRST_KEY] = _first_key(token[POSITION], scoring)
+            seen[END_KEY] = token[POSITION] + 1
+            is_split = token[PARTIALS] != WHOLE
+            seen[FIRST_PARTIAL] = token[PARTIALS] * scoring.heads + head if is_split else WHOLE
+            query += 1
 
 
 @function
-def _cap_and_mask(scores: Pointer, count: int, visible: int, scoring: Scoring) -> None:
-    """Apply the soft cap, and hide all but the window that ends before key `visible`."""
-    cap = scoring.soft_cap
-    if cap:
-        for i in range(0, count, WIDTH):
-            exponential = exp(load(scores + i) * (2.0 / cap))
-            store(scores + i, cap - 2.0 * cap / (exponential + 1.0))  # cap * tanh(score / cap)
-
-    for i in range(min(visible - scoring.window, count)):
-        scores[i] = -math.inf
-    for i in range(max(visible, 0), count):
-        scores[i] = -math.inf
-
-
-@function
-def _update_softmax(scores: Pointer, count: int, output: Pointer, head_size: int) -> None:
-    """Turn one query's scores into weights, and rescale its output so far to the new maximum."""
-    peaks = splat(scores[_RUNNING_MAX])
-    for i in range(0, count, WIDTH):
-        peaks = maximum(load(scores + i), peaks)
-    peak = max_of(peaks)
-
-    total = splat(0.0)
-    for i in range(0, count, WIDTH):
-        weights = exp(load(scores + i) - peak)
-        store(scores + i, weights)
-        total = total + weights
-
-    if peak != scores[_RUNNING_MAX]:
-        decay = exp(splat(scores[_RUNNING_MAX] - peak))
-        for i in range(0, head_size, WIDTH):
-            store(output + i, load(output + i) * decay)
-        scores[_RUNNING_MAX] = peak
-        scores[_RUNNING_SUM] *= max_of(decay)
-    scores[_RUNNING_SUM] += sum_of(total)
+def _visible_keys(run: Pointer, tokens: int, pages: Pointer, block: int, scoring: Scoring) -> Keys:
+    """The strips of a block that any of these tokens sees. They may be none."""
+    start = block + BLOCK
+    end = block
+    for index in range(tokens):
+        position = at(run, index)[POSITION]
+        start = min(start, _first_key(position, scoring))
+        end = max(end, position + 1)
+    return Keys(
+        pages + run[FIRST_PAGE], max(start, block) // WIDTH * WIDTH, min(end, block + BLOCK)
+    )
 
 
 @inlined
-def _score_keys(state: _State, queries: int, cache: Cache, keys: _Keys) -> None:
-    """`scores = queries @ keys`, while the keys' values are fetched."""
-    shape = Shape(1, WIDTH, cache.head_size, 0)
-    for i in range(0, keys.end - keys.start, WIDTH):
-        strip = keys_at(cache, keys.pages, keys.start + i)
-        upcoming = strided(values_after(cache, strip), cache.head_size * WIDTH // STREAMS)
-        matmul(state.scores + i, state.queries, queries, strip, shape, False, upcoming)
-
-
-@inlined
-def _add_values(state: _State, queries: int, cache: Cache, keys: _Keys, next_keys: _Keys) -> None:
-    """`outputs += scores @ values` strip by strip, while the next keys are fetched."""
-    count = keys.end - keys.start
-    panels = ceil_div(cache.head_size, WIDTH)
-    for i in range(0, count, WIDTH):
-        strip = keys_at(cache, keys.pages, keys.start + i)
-        values = strided(values_after(cache, strip), WIDTH * WIDTH)
-        shape = Shape(panels, WIDTH, min(WIDTH, count - i), 0)
-
-        next_strip = keys_at(cache, next_keys.pages, min(next_keys.start + i, next_keys.end - 1))
-        upcoming = strided(next_strip, cache.head_size * WIDTH // STREAMS)
-        matmul(state.outputs, state.scores + i, queries, values, shape, True, upcoming)
-
-
-@inlined
-def _add_gathered_values(
-    state: _State, queries: int, cache: Cache, keys: _Keys, gathered: Pointer
-) -> None:
-    """`outputs += scores @ values` in one product, on a copy of the values."""
-    count = keys.end - keys.start
-    panels = ceil_div(cache.value_size, WIDTH)
-    for i in range(0, count, WIDTH):
-        strip = keys_at(cache, keys.pages, keys.start + i)
-        values = strided(values_after(cache, strip), WIDTH * WIDTH)
-        for panel in range(panels):
-            if cache.is_latent:
-                transpose(at(gathered, panel) + i * WIDTH, at(values, panel))
-                continue
-            for token in range(WIDTH):
-                copy(at(gathered, panel) + (i + token) * WIDTH, at(values, panel) + token * WIDTH)
-
-    shape = Shape(panels, WIDTH, count, 0)
-    matmul(state.outputs, state.scores, queries, gathered, shape, True, gathered)
-
-
-@function
-def _position_range(tokens: Pointer, count: int) -> tuple[int, int]:
-    """The earliest and the latest position of these tokens."""
-    earliest = tokens[POSITION]
-    latest = tokens[POSITION]
-    for i in range(1, count):
-        earliest = min(earliest, at(tokens, i)[POSITION])
-        latest = max(latest, at(tokens, i)[POSITION])
-    return earliest, latest
-
-
-@function
-def _next_keys(run: Pointer, tokens: int, pages: Pointer, block: int, end: int) -> _Keys:
-    """What is likely to be read after this block: the run's next, or the next token's first."""
-    if block + BLOCK < end:
-        return _Keys(pages + run[FIRST_PAGE], block + BLOCK, end)
-    last = at(run, tokens - 1)
+def _next_keys(last: Pointer, pages: Pointer, block: int, scoring: Scoring) -> Keys:
+    """What is likely to be read after a run's block: its next, or the next token's first."""
+    if last[POSITION] >= block + BLOCK:
+        return _visible_keys(last, 1, pages, block + BLOCK, scoring)
     following = at(last, last[HAS_NEXT])
-    return _Keys(pages + following[FIRST_PAGE], 0, following[POSITION] + 1)
+    first_block = _first_key(following[POSITION], scoring) // BLOCK * BLOCK
+    return _visible_keys(following, 1, pages, first_block, scoring)
 
 
 @inlined
-def _attend_block(
-    state: _State,
-    run: Pointer,
-    tokens: int,
-    block: int,
+def _run_length(span: Pointer, first: int, pages: Pointer, page_size: int, block: int) -> int:
+    """How many of a span's tokens, from `first` on, read the same keys in a block."""
+    end = first + 1
+    while end < span[SPAN] and share_block(at(span, first), at(span, end), pages, page_size, block):
+        end += 1
+    return end - first
+
+
+@inlined
+def _attend_runs(
+    work: Workspace,
     cache: Cache,
+    queries: Queries,
+    span: Pointer,
     pages: Pointer,
+    block: int,
     scoring: Scoring,
-    gathered: Pointer,
+    partials: Pointer,
 ) -> None:
-    """Attend to one block of keys, for a run of tokens that all read the same ones there."""
-    _, latest = _position_range(run, tokens)
-    if latest < block:
-        return
-    keys = _Keys(pages + run[FIRST_PAGE], block, min(block + BLOCK, latest + 1))
-    queries = tokens * scoring.queries_per_token
-    _score_keys(state, queries, cache, keys)
+    """Attend to one block, for each run of the span's tokens that read the same keys there."""
+    block_partials = at(partials, block // BLOCK * scoring.heads)
+    first = 0
+    while first < span[SPAN]:
+        tokens = _run_length(span, first, pages, cache.page_size, block)
+        keys = _visible_keys(at(span, first), tokens, pages, block, scoring)
+        if keys.start < keys.end:
+            attend_block(
+                work,
+                cache,
+                queries,
+                first * scoring.queries_per_token,
+                tokens * scoring.queries_per_token,
+                keys,
+                _next_keys(at(span, first + tokens - 1), pages, block, scoring),
+                scoring.soft_cap,
+                block_partials,
+            )
+        first += tokens
 
-    padded_keys = ceil_div(keys.end - block, WIDTH) * WIDTH
+
+@inlined
+def _finish_queries(out: Pointer, queries: Queries, tokens: int, heads: int, size: int) -> None:
     for token in range(tokens):
-        visible = at(run, token)[POSITION] + 1 - block
-        for head in range(scoring.queries_per_token):
-            query = token * scoring.queries_per_token + head
-            scores = at(state.scores, query)
-            _cap_and_mask(scores, padded_keys, visible, scoring)
-            _update_softmax(scores, padded_keys, at(state.outputs, query), cache.value_size)
-
-    if queries > _GATHER_ABOVE or cache.is_latent:
-        _add_gathered_values(state, queries, cache, keys, gathered)
-    else:
-        _add_values(state, queries, cache, keys, _next_keys(run, tokens, pages, block, latest + 1))
+        for head in range(heads):
+            result = at(queries.results, token * heads + head)
+            finish_result(at(out, token) + head * size, result, size)
 
 
 def attend(
@@ -260,38 +225,59 @@ def attend(
     q: Pointer,
     layer_cache: Cache,
     plan: Plan,
+    shares: int,
     scoring: Scoring,
     scratch: Scratch,
+    partials: Pointer,
 ) -> None:
-    tokens = at(plan.rows, task.start)
-    span = tokens[SPAN]
-    if span == 0:
-        return
-    cache = from_head(layer_cache, task.column)
-    first_head = task.column * scoring.queries_per_token
-    floats = at(scratch.floats, task.thread)
-    gathered = strided(at(scratch.gathered, task.thread), BLOCK * WIDTH)
-    own_queries = at(q, task.start) + first_head * cache.head_size
-    state = _start_queries(floats, own_queries, span, scoring, cache.head_size)
+    """One share of the plan for one KV head. Split spans are left to `merge_partials`."""
+    kv_head, index = divmod(task.column, shares)
+    share = at(plan.shares, index)
+    next_share = at(share, 1)
+    cache = of_head(layer_cache, kv_head)
+    first_head = kv_head * scoring.queries_per_token
+    work, queries = _lay_out(scratch, task.thread, cache.head_size)
 
-    earliest, latest = _position_range(tokens, span)
-    first_visible = max(earliest + 1 - scoring.window, 0)
-    for block in range(first_visible // BLOCK * BLOCK, latest + 1, BLOCK):
-        first = 0
-        while first < span:
-            run = at(tokens, first)
-            length = 1
-            while first + length < span and share_block(
-                run, at(run, length), plan.pages, cache.page_size, block
-            ):
-                length += 1
+    row = share[START_ROW]
+    position = share[START_POSITION]
+    while (row, position) < (next_share[START_ROW], next_share[START_POSITION]):
+        span = at(plan.rows, row)
+        start, end = span_keys(span, scoring.window)
+        if row == next_share[START_ROW]:
+            end = next_share[START_POSITION]
 
-            query = first * scoring.queries_per_token
-            run_state = _State(
-                at(state.scores, query), at(state.queries, query), at(state.outputs, query)
+        _start_queries(queries, at(q, row), span, first_head, cache, scoring)
+        for block in range(max(start, position), end, BLOCK):
+            _attend_runs(work, cache, queries, span, plan.pages, block, scoring, partials)
+        if span[PARTIALS] == WHOLE:
+            own_out = at(out, row) + first_head * cache.value_size
+            _finish_queries(
+                own_out, queries, span[SPAN], scoring.queries_per_token, cache.value_size
             )
-            _attend_block(run_state, run, length, block, cache, plan.pages, scoring, gathered)
-            first += length
 
-    own_outputs = at(out, task.start) + first_head * cache.value_size
-    _finish_queries(own_outputs, state, span, scoring, cache.value_size)
+        row += span[SPAN]
+        position = 0
+
+
+def merge_partials(
+    task: Task,
+    out: Pointer,
+    plan_rows: Pointer,
+    scoring: Scoring,
+    size: int,
+    scratch: Pointer,
+    partials: Pointer,
+) -> None:
+    """Finish one head of the tokens whose spans were split."""
+    head = task.column
+    result = at(scratch, task.thread)
+    for row in range(task.start, task.stop):
+        token = at(plan_rows, row)
+        if token[PARTIALS] == WHOLE:
+            continue
+
+        start_result(result, size, scoring.sinks[head])
+        position = token[POSITION]
+        for block in range(_first_key(position, scoring) // BLOCK, position // BLOCK + 1):
+            merge(result, at(partials, (token[PARTIALS] + block) * scoring.heads + head), size)
+        finish_result(at(out, row) + head * size, result, size)
