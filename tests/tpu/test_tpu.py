@@ -92,6 +92,10 @@ def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32", **UNCHECKED)
 
 
+def test_recurrent_states_pass_through_a_compiled_step(device, tmp_path):
+    assert_matches_transformers(device, tmp_path, "lfm2", "float32", **UNCHECKED)
+
+
 needs_a_mesh = pytest.mark.skipif(jax.device_count() < 6, reason="needs six devices")
 
 
