@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from xllm.backend import Norm
 from xllm.backend.ops.gate import GateSpec
 from xllm.models.builder import Builder
 from xllm.models.layers.context import Context
-from xllm.models.layers.norm import rms_norm
+from xllm.models.layers.norm import qk_norm
 from xllm.models.rope import channel_order
 from xllm.models.spec import Design
 
@@ -23,7 +22,6 @@ class SelfAttention(nn.Module):
         heads, kv_heads = build.shard.heads(design.heads, design.kv_heads)
         q = heads * design.head_size
         kv = kv_heads * design.head_size
-        self.head_size = design.head_size
         self.sizes = [len(q), len(kv), len(kv)]
 
         self.output_gate = None
@@ -37,28 +35,21 @@ class SelfAttention(nn.Module):
         order = _qkv_order(design, len(heads), len(kv_heads))
         self.qkv = build.linear(width, projections, bias=design.qkv_bias, order=order)
 
-        self.qk_norm = design.qk_norm
+        self.qk_norm = None
         if design.qk_norm:
-            order = _head_order(design, heads=1)
-            self.q_norm = rms_norm(design, build, "q_norm", design.head_size, order)
-            self.k_norm = rms_norm(design, build, "k_norm", design.head_size, order)
+            self.qk_norm = qk_norm(design, build, _head_order(design, heads=1))
 
         self.out = build.linear(q, {"o_proj": width}, bias=design.out_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v, *gate = self.qkv(x).split_with_sizes(self.sizes, dim=-1)
-        if self.qk_norm:
-            q = self._each_head(self.q_norm, q)
-            k = self._each_head(self.k_norm, k)
+        if self.qk_norm is not None:
+            q, k = self.qk_norm(q, k)
 
         mixed = context.rotate_and_attend(q, k, v)
         if self.output_gate:
             mixed = self.output_gate(gate[0], mixed)
         return self.out(mixed)
-
-    def _each_head(self, norm: Norm, x: Tensor) -> Tensor:
-        normed, _ = norm(x.reshape(-1, self.head_size), None)
-        return normed.view(len(x), -1)
 
 
 def _qkv_order(design: Design, heads: int, kv_heads: int) -> Tensor | None:
