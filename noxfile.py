@@ -14,7 +14,7 @@ from pathlib import Path
 import nox
 
 ACCELERATORS = {
-    "cuda": "Triton's interpreter, and compilation for sm_80 and sm_90",
+    "cuda": "Triton's interpreter, and compilation for sm_80 to sm_100",
     "npu": "a stand-in for torch_npu",
     "mlu": "a stand-in for torch_mlu and torch_mlu_ops",
     "tpu": "JAX on the CPU, and lowering for a TPU",

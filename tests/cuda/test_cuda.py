@@ -1,32 +1,28 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from support.accelerators import (
-    assert_conforms,
+    ALWAYS_ON_THE_REFERENCE,
+    TOLERANCE,
     assert_matches_transformers,
     assert_real_greedy_text,
     assert_speculates,
     for_each_family,
     on_hardware,
 )
-from xllm import conformance
+from support.checkpoints import PROSE, logprob_errors
+from support.families import write_family
+from xllm import LLM, conformance
 
 HARDWARE = on_hardware("cuda")
+SERVED = {"head_linear", "mrope", "select_rows", "soft_cap"}
 SLOW_CHECKS = ("attention", "model", "graphs", "sampler")
-MATMUL_KERNELS = {"attend", "_grouped_matmul", "_quantized_matmul"}
-OTHER_KERNELS = {"merge_splits", "_rotate_and_store", "_rms_norm", "_gated_activation", "_sample"}
 
 
 def dtypes_for(check):
-    """The interpreter is slow, and has no bfloat16."""
-    if HARDWARE:
-        return ("float16", "float32", "bfloat16")
-    return ("float16",) if check in SLOW_CHECKS else ("float16", "float32")
+    """The interpreter is slow."""
+    if check in SLOW_CHECKS and not HARDWARE:
+        return ("bfloat16",)
+    return ("bfloat16", "float16", "float32")
 
 
 CASES = [(check, dtype) for check in conformance.CHECKS for dtype in dtypes_for(check)]
@@ -34,7 +30,9 @@ CASES = [(check, dtype) for check in conformance.CHECKS for dtype in dtypes_for(
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_conformance(device, name, dtype):
-    assert_conforms(device, name, dtype)
+    expected = "fallen back" if name in set(ALWAYS_ON_THE_REFERENCE) - SERVED else "passed"
+    result = conformance.check(device, name, dtype=dtype)
+    assert result.status == expected, result.detail
 
 
 def test_speculation(device, tmp_path):
@@ -46,22 +44,20 @@ def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32")
 
 
+def test_latent_attention_and_experts_run_in_graphs(device, tmp_path):
+    model = write_family(tmp_path, "deepseek_v3")
+    with LLM(model, device=device, dtype="float32", max_cache_size=2**23) as llm:
+        errors = logprob_errors(llm, model, PROSE[:30], new_tokens=4)
+        stats = llm.stats().device
+
+        assert not llm.backend.fallbacks
+        assert not llm.backend.failed_checks
+    assert max(errors) < TOLERANCE["float32"]
+    assert stats.graph_replays >= 4
+    assert not stats.eager_steps["unsupported"]
+
+
 @pytest.mark.real
 @pytest.mark.skipif(not HARDWARE, reason="too slow under the interpreter")
 def test_real_weights(device):
     assert_real_greedy_text(device, "bfloat16")
-
-
-@pytest.mark.parametrize(("architecture", "shared_memory_kb"), [(80, 99), (90, 227)])
-def test_every_kernel_compiles_and_fits_any_ampere(architecture, shared_memory_kb):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(architecture)]
-    lines = subprocess.check_output(command, env=environment).splitlines()
-    variants = [json.loads(line) for line in lines]
-
-    assert {variant["kernel"] for variant in variants} == MATMUL_KERNELS | OTHER_KERNELS
-    for variant in variants:
-        uses_tensor_cores = variant["kernel"] in MATMUL_KERNELS and variant["dtype"] != "*fp32"
-        assert variant["cubin"]
-        assert variant["shared"] <= shared_memory_kb * 1024, variant
-        assert variant["mma"] == uses_tensor_cores, variant

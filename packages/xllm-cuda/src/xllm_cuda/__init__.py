@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from attrs import evolve, field, frozen, validators
+
 from xllm.backend import BackendError, Capabilities, Detection, Runtime, hookimpl, system_files
 
 API_VERSION = 1
@@ -13,9 +15,14 @@ CAPABILITIES = Capabilities(
     tokens_per_batch=8192,
     collective="nccl",
     features=frozenset(
-        {"sliding_window", "soft_cap", "cache_groups", "int4", "int8", "fp8", "expert_parallel"}
+        {
+            *("sliding_window", "chunked_attention", "attention_sinks", "soft_cap"),
+            *("latent_attention", "cache_groups", "qk_norm", "expert_parallel"),
+            *("int4", "int8", "fp8", "mxfp4"),
+        }
     ),
     asynchronous=True,
+    invariant_mode=True,
 )
 _RUNTIME = Runtime(
     hardware="NVIDIA GPU",
@@ -26,6 +33,14 @@ _RUNTIME = Runtime(
     ),
     visibility=("CUDA_VISIBLE_DEVICES",),
 )
+
+
+@frozen(kw_only=True)
+class Options:
+    """What `plugin_options` may say for this backend."""
+
+    fp8_activations: bool = field(default=False, validator=validators.instance_of(bool))
+    """Whether activations are rounded to FP8 beside FP8 weights (W8A8), for twice the rate."""
 
 
 def _torch_has_cuda() -> bool:
@@ -40,18 +55,19 @@ def _torch_has_cuda() -> bool:
 def xllm_detect() -> Detection:
     gpus = system_files("dev/nvidia[0-9]*") or system_files("usr/lib/wsl/lib/libcuda.so.1")
     problem = None if _torch_has_cuda() else "this torch was built without CUDA"
-    return _RUNTIME.detect(len(gpus), priority=100, capabilities=CAPABILITIES, problem=problem)
+    found = _RUNTIME.detect(len(gpus), priority=100, capabilities=CAPABILITIES, problem=problem)
+    return evolve(found, options=Options)
 
 
 @hookimpl
-def xllm_activate(index: int) -> object:
+def xllm_activate(index: int, options: Options) -> object:
     import torch
 
     _RUNTIME.load("triton")
     from xllm_cuda.hooks import CudaHooks
 
-    hooks = CudaHooks(torch.cuda, index)
-    if torch.cuda.get_device_capability(index) < (8, 0):
+    hooks = CudaHooks(torch.cuda, index, options)
+    if hooks.gpu.architecture < 80:
         raise BackendError(
             "its kernels need compute capability 8.0 (Ampere) or later; use --device cpu"
         )

@@ -1,9 +1,8 @@
 """Plans steps for the paged attention kernel, and launches it.
 
-A step is cut into tiles, each some consecutive tokens of one sequence. Sequences with one new token
-go to a decode launch, which uses split-KV (flash decoding) when there are too few tiles to fill the
-GPU. The others go to a prefill launch, with tall tiles. The grids depend on the bucket alone, and
-all lengths are read on the device, so mixed steps replay as graphs too.
+Sequences with a few new tokens go to a decode launch, whose keys are split in proportion to their
+contexts (flash decoding). The others go to a prefill launch, with tall tiles. The grids depend on
+the bucket alone, and the tasks are read on the device, so one graph serves every context.
 """
 
 from typing import NamedTuple
@@ -13,89 +12,124 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm.backend import AttentionSpec, BatchLayout, Bucket, Target
-from xllm.backend.accelerator import PLAN_WORDS, Sender, padded_tokens, power_above
+from xllm.backend import AttentionSpec, BatchLayout, Bucket, Target, ceil_div, power_above
+from xllm.backend.accelerator import PLAN_WORDS, Sender, padded_tokens
+from xllm_cuda import tasks
+from xllm_cuda.gpu import Gpu
+from xllm_cuda.kernels import MIN_DOT_SIZE, Variants
 from xllm_cuda.kernels import attention as kernels
 from xllm_cuda.kernels.rope import CacheWrite, Rotation, rotate_and_store
 
 _MAX_HEAD_SIZE = 256
-_MAX_QUERY_HEADS_PER_KV_HEAD = 32
-_MAX_KV_SPLITS = 32
-_MIN_DOT_SIZE = 16  # of each side of a `tl.dot`
-_PLAN_WORDS_PER_TOKEN = 16  # more than its slot and its tiles take
+_MAX_LATENT_SIZE = 512
+_MAX_REST_SIZE = 64
+_MAX_GRAPH_TOKENS = 1024  # a larger step takes longer than its launches do
+_MAX_DECODE_TILES = 4  # for one sequence, which has several tokens if they are drafts
+_UNBOUNDED = 1 << 30
 
 
 def supports(spec: AttentionSpec) -> bool:
-    return (
-        spec.head_size <= _MAX_HEAD_SIZE
-        and spec.head_size % 2 == 0
-        and spec.heads <= _MAX_QUERY_HEADS_PER_KV_HEAD * spec.kv_heads
-    )
+    if spec.latent_size:
+        rest = spec.head_size - spec.latent_size
+        return spec.latent_size <= _MAX_LATENT_SIZE and rest <= _MAX_REST_SIZE
+    return spec.head_size <= _MAX_HEAD_SIZE and spec.head_size % 2 == 0
 
 
 def bucket_of(layout: BatchLayout) -> Bucket | None:
-    """A step's bucket, whose variant bounds how many sequences decode and how many prefill."""
+    """A step's bucket, whose variant says whether any sequence has several new tokens."""
     tokens = padded_tokens(layout.tokens)
-    if len(layout.pages) + _PLAN_WORDS_PER_TOKEN * tokens > PLAN_WORDS // 2:
+    if tokens > _MAX_GRAPH_TOKENS or len(layout.pages) > PLAN_WORDS // 2:
         return None
-
-    decodes = int(_is_decoding(layout).sum())
-    prefills = layout.sequences - decodes
-    if not prefills:
-        return Bucket(tokens, (tokens, 0))
-    max_decodes = power_above(decodes, 4, least=16) if decodes else 0
-    max_prefills = power_above(prefills, 4, least=4)
-    return Bucket(tokens, (max_decodes, max_prefills))
+    return Bucket(tokens, (int(layout.tokens > layout.sequences),))
 
 
 class Plan(NamedTuple):
-    """A step's layout on the device. `kernels.attention` describes a table of tiles."""
+    """A step's layout on the device."""
 
     slots: Tensor
-    decode_tiles: Tensor
-    prefill_tiles: Tensor
+    decode_tasks: Tensor
+    merges: Tensor
+    prefill_tasks: Tensor
     pages: Tensor
 
 
+class _Tile(NamedTuple):
+    """A program's queries, the keys that it takes at once, and the means that it has."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    """The loop's stages are shared between the loads of page numbers and of the pages."""
+
+
+def _tiles(gpu: Gpu, dtype: torch.dtype, block_value: int) -> tuple[_Tile, _Tile]:
+    """For decoding and for prefill."""
+    if dtype == torch.float32:
+        only = _Tile(rows=16, keys=16, warps=8, stages=1)
+        return only, only
+    deep = 5 if gpu.is_hopper_class else 3
+    return {
+        64: (_Tile(16, 64, 4, 5), _Tile(128, 64, 8, 5)),
+        128: (_Tile(16, 64, 4, 5), _Tile(128, 64 if gpu.is_hopper_class else 32, 8, 5)),
+        256: (_Tile(16, 32, 4, 5), _Tile(64, 32, 8, deep)),
+        512: (_Tile(16, 32, 8, 5), _Tile(16, 32, 8, 5)),
+    }[block_value]
+
+
 class PagedAttention:
-    """Paged attention in Triton. A layer's cache is `[slots, 2, kv_heads, head_size]`."""
+    """Paged attention in Triton.
 
-    def __init__(self, target: Target, spec: AttentionSpec, send: Sender, processors: int) -> None:
-        self._target = target
-        self._spec = spec
-        self._send = send
-        self._processors = processors
-        self._group = spec.heads // spec.kv_heads
-        self._block_head = power_above(spec.head_size, least=_MIN_DOT_SIZE)
+    A layer's cache is `[slots, 2, kv_heads, head_size]`, and for latent attention has a 1 there.
+    """
+
+    def __init__(self, gpu: Gpu, target: Target, spec: AttentionSpec, send: Sender) -> None:
+        self.spec = spec
         self.bytes_per_page = spec.page_values * target.dtype.itemsize
+        self._target = target
+        self._send = send
+        self._group = spec.heads // spec.kv_heads
+        self._block_value = power_above(spec.value_size, least=kernels.MERGE_CHANNELS.value)
+        self._no_sinks = torch.full((spec.heads,), -torch.inf, device=target.device)
 
-        # A program then needs at most the 99 KB of shared memory that every Ampere GPU has.
-        head_bytes = self._block_head * target.dtype.itemsize
-        self._prefill_rows = min(128, 32768 // head_bytes)
-        self._decode_rows = power_above(self._group, least=_MIN_DOT_SIZE)
-        self._block_keys = min(64, 16384 // head_bytes)
+        self._decode, self._prefill = _tiles(gpu, target.dtype, self._block_value)
+        self._most_decode_tokens = _MAX_DECODE_TILES * self._tokens_in(self._decode)
+        tilings = {tile: self._constants(tile) for tile in (self._decode, self._prefill)}
+        if target.batch_invariant:  # one compiled kernel for every row, and no splits
+            self._most_decode_tokens = 0
+            tilings = {self._prefill: tilings[self._prefill]}
+        self._variants = Variants(kernels.attend, tilings)
+        self._shares = ceil_div(gpu.full_grid, self._programs_per_task(self._decode))
 
     def allocate(self, pages: int) -> list[Tensor]:
-        spec = self._spec
-        shape = (pages * spec.page_size, 2, spec.kv_heads, spec.head_size)
+        spec = self.spec
+        vectors = 1 if spec.latent_size else 2
+        shape = (pages * spec.page_size, vectors, spec.kv_heads, spec.head_size)
         return [
             torch.empty(shape, dtype=self._target.dtype, device=self._target.device)
             for _ in range(spec.layers)
         ]
 
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
-        tokens_per_tile = self._prefill_rows // self._group
-        decode_grid = prefill_grid = 0
-        if bucket:
-            decode_grid, max_prefills = bucket.variant
-            if max_prefills:  # each may end in a tile that is not full
-                prefill_grid = bucket.tokens // tokens_per_tile + max_prefills
+        return self.plan_for(np.ones(layout.sequences, np.bool_), layout, bucket)
 
-        decoding = _is_decoding(layout)
-        decode_tiles = _tiles(layout, decoding, 1, decode_grid)
-        prefill_tiles = _tiles(layout, ~decoding, tokens_per_tile, prefill_grid)
+    def plan_for(
+        self, chosen: NDArray[np.bool_], layout: BatchLayout, bucket: Bucket | None
+    ) -> Plan:
+        """A plan that stores every row, and attends for the chosen sequences."""
+        most_decodes, most_merges, most_prefills = self._table_sizes(bucket)
+        decoding = np.diff(layout.query_starts) <= self._most_decode_tokens
+
+        short = tasks.tiles_of(layout, chosen & decoding, self._tokens_in(self._decode))
+        splits = tasks.split_counts(short, self.spec.widest_window or _UNBOUNDED, self._shares)
+        tall = tasks.tiles_of(layout, chosen & ~decoding, self._tokens_in(self._prefill))
         on_device = self._send(
-            layout.slots, decode_tiles, prefill_tiles, layout.pages, persistent=bucket is not None
+            layout.slots,
+            tasks.task_table(short, splits, most_decodes),
+            tasks.merge_table(short, splits, most_merges),
+            tasks.task_table(tall, np.ones_like(tall.first_rows), most_prefills),
+            layout.pages,
+            persistent=bucket is not None,
         )
         return Plan(*on_device)
 
@@ -107,94 +141,91 @@ class PagedAttention:
         v: Tensor,
         cache: Tensor,
         plan: Plan,
+        sinks: Tensor | None = None,
         rotation: Rotation | None = None,
     ) -> tuple[Tensor, Tensor]:
         """With a `rotation`, RoPE is applied in the pass that writes the cache."""
-        rotate_and_store(q, k, self._spec.head_size, rotation, CacheWrite(v, cache, plan.slots))
+        spec = self.spec
+        if spec.latent_size:
+            cache.flatten(1)[plan.slots] = k
+        else:
+            rotate_and_store(q, k, spec.head_size, rotation, CacheWrite(v, cache, plan.slots))
 
-        out = q.new_empty(q.shape)
-        if len(plan.decode_tiles):
-            tiles = plan.decode_tiles
-            splits = self._kv_splits(len(tiles))
-            self._launch(layer, out, q, cache, plan.pages, tiles, self._decode_rows, splits)
-        if len(plan.prefill_tiles):
-            tiles = plan.prefill_tiles
-            self._launch(layer, out, q, cache, plan.pages, tiles, self._prefill_rows, splits=1)
+        # A split tile has at least two tasks, so those are at most twice as many as are added.
+        out = q.new_empty(len(q), spec.heads * spec.value_size)
+        split_tokens = 2 * self._shares * self._tokens_in(self._decode)
+        partial_size = self._block_value + kernels.PARTIAL_EXTRA.value
+        partials = q.new_empty((split_tokens, spec.heads, partial_size), dtype=torch.float32)
+
+        window = spec.windows[layer] or _UNBOUNDED
+        for tile, table in (self._decode, plan.decode_tasks), (self._prefill, plan.prefill_tasks):
+            if len(table):
+                self._variants.launch(
+                    tile,
+                    (len(table) * self._programs_per_task(tile),),
+                    out=out,
+                    partials=partials,
+                    q=q,
+                    q_stride=q.stride(0),
+                    cache=cache,
+                    pages=plan.pages,
+                    tasks=table,
+                    sinks=self._no_sinks if sinks is None else sinks,
+                    scale=float(spec.scale),
+                    soft_cap=float(spec.soft_cap or 0),
+                    window=window,
+                    chunk=window if spec.chunked else _UNBOUNDED,
+                    kv_heads=spec.kv_heads,
+                    group=self._group,
+                )
+        self._merge(out, partials, plan.merges)
         return out, cache
 
-    def _kv_splits(self, tiles: int) -> int:
-        """Enough for about two programs on each multiprocessor."""
-        programs = tiles * self._spec.kv_heads
-        return min(power_above(2 * self._processors // programs), _MAX_KV_SPLITS)
-
-    def _launch(
-        self,
-        layer: int,
-        out: Tensor,
-        q: Tensor,
-        cache: Tensor,
-        pages: Tensor,
-        tiles: Tensor,
-        block_rows: int,
-        splits: int,
-    ) -> None:
-        spec = self._spec
-        split_tiles = len(tiles) if splits > 1 else 1
-        partial_size = self._block_head + kernels.PARTIAL_EXTRA.value
-        partials = q.new_empty((split_tiles, spec.heads, splits, partial_size), dtype=torch.float32)
-        shapes = {
-            "HEADS": spec.heads,
-            "HEAD_SIZE": spec.head_size,
-            "BLOCK_HEAD": self._block_head,
-            "SPLITS": splits,
-        }
-        kernels.attend[len(tiles), spec.kv_heads, splits](
+    def _merge(self, out: Tensor, partials: Tensor, merges: Tensor) -> None:
+        spec = self.spec
+        channel_blocks = ceil_div(spec.value_size, kernels.MERGE_CHANNELS.value)
+        kernels.merge_splits[len(merges), spec.heads, channel_blocks](
             out=out,
             partials=partials,
-            q=q,
-            q_stride=q.stride(0),
-            cache=cache,
-            pages=pages,
-            tiles=tiles,
-            scale=spec.scale,
-            **shapes,
-            GROUP=self._group,
-            PAGE_SIZE=spec.page_size,
-            WINDOW=spec.windows[layer] or 0,
-            SOFT_CAP=float(spec.soft_cap or 0),
-            BLOCK_ROWS=block_rows,
-            BLOCK_KEYS=self._block_keys,
-            num_warps=8 if block_rows * self._block_head >= 128 * 128 else 4,
-            num_stages=2,
+            merges=merges,
+            tokens_per_task=self._tokens_in(self._decode),
+            VALUE_SIZE=spec.value_size,
+            BLOCK_VALUE=self._block_value,
         )
-        if splits > 1:
-            grid = (len(tiles), spec.heads)
-            kernels.merge_splits[grid](out=out, partials=partials, tiles=tiles, **shapes)
 
+    def _table_sizes(self, bucket: Bucket | None) -> tuple[int, int, int]:
+        """The most decode tasks, merges and prefill tasks that a step of the bucket can have."""
+        if bucket is None:
+            return 0, 0, 0
+        tokens = bucket.tokens
+        if not self._most_decode_tokens:
+            return 0, 0, tokens
 
-def _is_decoding(layout: BatchLayout) -> NDArray[np.bool_]:
-    """For each sequence, whether it has exactly one new token."""
-    decoding: NDArray[np.bool_] = np.diff(layout.query_starts) == 1
-    return decoding
+        [is_mixed] = bucket.variant
+        tokens_per_tile = self._tokens_in(self._decode) if is_mixed else 1
+        merges = min(tokens, self._shares * tokens_per_tile)
+        prompts = tokens // (self._most_decode_tokens + 1) if is_mixed else 0
+        full_tiles = tokens // self._tokens_in(self._prefill) if prompts else 0
+        return tokens + self._shares, merges, full_tiles + prompts
 
+    def _tokens_in(self, tile: _Tile) -> int:
+        return max(tile.rows // self._group, 1)
 
-def _tiles(
-    layout: BatchLayout, chosen: NDArray[np.bool_], tokens_per_tile: int, min_tiles: int
-) -> NDArray[np.int32]:
-    """The table of tiles for the chosen sequences, the longest contexts first."""
-    query_lengths = np.diff(layout.query_starts)
-    tile_counts = (query_lengths + tokens_per_tile - 1) // tokens_per_tile * chosen
-    first_tiles = np.cumsum(tile_counts) - tile_counts
+    def _programs_per_task(self, tile: _Tile) -> int:
+        return self.spec.kv_heads * ceil_div(self._group, tile.rows)
 
-    # From here on, arrays have an element for each tile.
-    sequences = np.repeat(np.arange(layout.sequences), tile_counts)
-    offsets = (np.arange(len(sequences)) - first_tiles[sequences]) * tokens_per_tile
-    first_rows = layout.query_starts[sequences] + offsets
-    token_counts = np.minimum(query_lengths[sequences] - offsets, tokens_per_tile)
-    first_positions = layout.positions[first_rows]
-    page_starts = layout.page_starts[sequences]
-    used = np.stack([first_rows, token_counts, first_positions, page_starts], axis=1)
-
-    table = np.zeros((max(len(used), min_tiles), kernels.TILE_FIELDS.value), np.int32)
-    table[: len(used)] = used[np.argsort(-first_positions)]
-    return table
+    def _constants(self, tile: _Tile) -> dict[str, int]:
+        spec = self.spec
+        return {
+            "HEAD_SIZE": spec.head_size,
+            "VALUE_SIZE": spec.value_size,
+            "LATENT": bool(spec.latent_size),
+            "PAGE_SIZE": spec.page_size,
+            "BLOCK_VALUE": self._block_value,
+            "BLOCK_REST": power_above(spec.head_size - spec.value_size, least=MIN_DOT_SIZE),
+            "BLOCK_KEYS": tile.keys,
+            "BLOCK_ROWS": tile.rows,
+            "SPLIT_KV": tile == self._decode,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+        }

@@ -4,21 +4,32 @@ import triton.language as tl
 from torch import Tensor
 
 from xllm.backend import Activation, ceil_div
-from xllm_cuda.kernels import kernel
+from xllm_cuda.kernels import Varying, kernel
 
-_BLOCK = 1024
+ACTIVATION_CODES = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+"""Kernels choose the activation as they run, so that they have fewer variants."""
+
+_SILU = tl.constexpr(ACTIVATION_CODES["silu"])
+_GELU = tl.constexpr(ACTIVATION_CODES["gelu"])
 _ROOT_OF_8_OVER_PI = tl.constexpr(1.5957691216057308)
+_BLOCK = 1024
 
 
 @kernel
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "silu":
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@kernel
+def gate(x: tl.tensor, up: tl.tensor, activation: tl.tensor) -> tl.tensor:
+    """The activation of `x`, times `up`."""
+    if activation == _SILU:
         factor = tl.sigmoid(x)
-    elif ACTIVATION == "gelu":
+    elif activation == _GELU:
         factor = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
     else:  # gelu_tanh, where (1 + tanh(y)) / 2 is sigmoid(2y)
         factor = tl.sigmoid(x * _ROOT_OF_8_OVER_PI * (1 + 0.044715 * x * x))
-    return x * factor
+    return x * factor * up
 
 
 @kernel
@@ -26,25 +37,32 @@ def _gated_activation(
     out: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    width: tl.tensor,
+    activation: Varying,
+    INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = columns < WIDTH
+    mask = columns < width
 
-    pointers = x + row * x_stride + columns
-    gate = tl.load(pointers, mask).to(tl.float32)
-    up = tl.load(pointers + WIDTH, mask).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, activate(gate, ACTIVATION) * up, mask)
+    x += row * x_stride
+    if INTERLEAVED:
+        both = tl.program_id(1) * 2 * BLOCK + tl.arange(0, 2 * BLOCK)
+        gates, ups = tl.load(x + both, both < 2 * width).reshape(BLOCK, 2).split()
+    else:
+        gates = tl.load(x + columns, mask)
+        ups = tl.load(x + width + columns, mask)
+    result = gate(gates.to(tl.float32), ups.to(tl.float32), activation)
+    tl.store(out + row * width + columns, result, mask)
 
 
 class Gated:
-    """The activation of a row's first half, times its second half."""
+    """The activation of a row's first half, times its second half. Or of even and odd columns."""
 
-    def __init__(self, activation: Activation) -> None:
-        self._activation = activation
+    def __init__(self, activation: Activation, *, interleaved: bool = False) -> None:
+        self._interleaved = interleaved
+        self._activation = ACTIVATION_CODES[activation]
 
     def __call__(self, x: Tensor) -> Tensor:
         width = x.shape[1] // 2
@@ -53,8 +71,9 @@ class Gated:
             out=out,
             x=x,
             x_stride=x.stride(0),
-            WIDTH=width,
-            ACTIVATION=self._activation,
+            width=width,
+            activation=self._activation,
+            INTERLEAVED=self._interleaved,
             BLOCK=_BLOCK,
         )
         return out

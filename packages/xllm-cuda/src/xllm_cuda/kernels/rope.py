@@ -1,13 +1,14 @@
-"""RoPE and the write to the KV cache: either alone, or both in one pass."""
+"""RoPE or M-RoPE, and the write to the KV cache: either alone, or both in one pass."""
 
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from xllm.backend import ceil_div
 from xllm.backend.accelerator import power_above
-from xllm_cuda.kernels import kernel
+from xllm_cuda.kernels import Varying, kernel
 
 _BLOCK_HEADS = 8
 
@@ -47,13 +48,17 @@ def _rotate_and_store(
     v: tl.tensor,
     v_stride: tl.tensor,
     table: tl.tensor,
-    positions: tl.tensor,
+    positions: Varying,
+    position_stride: Varying,
+    axes: tl.tensor,
+    axis_stride: Varying,
     cache: tl.tensor,
     slots: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     ROTATE: tl.constexpr,
+    HAS_AXES: tl.constexpr,
     STORE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
@@ -68,7 +73,10 @@ def _rotate_and_store(
 
     angles = table + channels
     if ROTATE:
-        angles += tl.load(positions + row) * HEAD_SIZE
+        positions += row * position_stride
+        if HAS_AXES:
+            positions += tl.load(axes + channels, channels < HALF, 0) * axis_stride
+        angles += tl.load(positions) * HEAD_SIZE
         queries = q + row * q_stride + columns
         query_mask = (heads < HEADS) & (channels < HALF)
         first, second = _load_halves(queries, query_mask, angles, HALF, ROTATE=True)
@@ -93,6 +101,8 @@ class Rotation(NamedTuple):
 
     table: Tensor
     positions: Tensor
+    axes: Tensor | None = None
+    """For M-RoPE, which of `[3, rows]` positions each frequency follows."""
 
 
 class CacheWrite(NamedTuple):
@@ -110,7 +120,7 @@ def rotate_and_store(
     heads = q.shape[1] // head_size
     kv_heads = k.shape[1] // head_size
     unused = k  # for the pointers that the kernel does not follow
-    table, positions = rotation or Rotation(unused, unused)
+    table, positions, axes = rotation or Rotation(unused, unused)
     v, cache, slots = write or CacheWrite(unused, unused, unused)
 
     head_blocks = ceil_div(heads if rotation else kv_heads, _BLOCK_HEADS)
@@ -123,12 +133,16 @@ def rotate_and_store(
         v_stride=v.stride(0),
         table=table,
         positions=positions,
+        position_stride=positions.stride(-1),
+        axes=unused if axes is None else axes,
+        axis_stride=positions.stride(0),
         cache=cache,
         slots=slots,
         HEADS=heads,
         KV_HEADS=kv_heads,
         HALF=head_size // 2,
         ROTATE=rotation is not None,
+        HAS_AXES=axes is not None,
         STORE=write is not None,
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK_HALF=power_above(head_size // 2),
@@ -136,12 +150,15 @@ def rotate_and_store(
 
 
 class Rotary:
-    """RoPE on its own, in place."""
+    """RoPE on its own, in place. With `axes` it is M-RoPE."""
 
-    def __init__(self, table: Tensor) -> None:
-        self.table = table
+    def __init__(self, table: Tensor, axes: tuple[int, ...] | None = None) -> None:
+        self._table = table
+        self._axes = None if axes is None else table.new_tensor(axes, dtype=torch.int32)
+
+    def at(self, positions: Tensor) -> Rotation:
+        return Rotation(self._table, positions, self._axes)
 
     def __call__(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        head_size = self.table.shape[1]
-        rotate_and_store(q, k, head_size, Rotation(self.table, positions), write=None)
+        rotate_and_store(q, k, self._table.shape[1], self.at(positions), write=None)
         return q, k

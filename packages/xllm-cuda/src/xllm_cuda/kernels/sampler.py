@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xllm.backend import SampleBatch, Sampled
 from xllm.backend.accelerator import Sender, power_above
-from xllm_cuda.kernels import kernel, warps_for
+from xllm_cuda.kernels import Varying, kernel, warps_for
 
 _LOWEST = tl.constexpr(-3e38)
 _MAX_BLOCK = 4096
@@ -224,7 +224,7 @@ def _sample(
     edit_shifts: tl.tensor,
     mask_rows: tl.tensor,
     masks: tl.tensor,
-    mask_stride: tl.tensor,
+    mask_stride: Varying,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -289,11 +289,37 @@ def _sample(
     tl.store(out + row, tl.where(is_finite, token, -1))
 
 
-class RowSampler:
-    """The sampler: one kernel for the tokens, and torch for the logprobs."""
+@kernel
+def _log_softmax(logits: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """In place. Torch's own sums in an order that depends on where a row lies in memory."""
+    logits += tl.program_id(0).to(tl.int64) * VOCAB
+    lanes = tl.arange(0, BLOCK)
+    maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + lanes
+        maxima = tl.maximum(maxima, tl.load(logits + tokens, tokens < VOCAB, -float("inf")))
+    maximum = tl.max(maxima)
 
-    def __init__(self, send: Sender) -> None:
+    log_total = tl.log(_weight_above(logits, VOCAB, _LOWEST, maximum, 1.0, BLOCK))
+    for start in range(0, VOCAB, BLOCK):
+        tokens = start + lanes
+        block = tl.load(logits + tokens, tokens < VOCAB)
+        tl.store(logits + tokens, block - maximum - log_total, tokens < VOCAB)
+
+
+def _likeliest(logprobs: Tensor, count: int) -> Tensor:
+    """The tokens of `topk`, with ties in order. Torch's order may change with the batch."""
+    costs = logprobs.abs().view(torch.int32).long()  # the bits of positive floats are in order
+    tokens = torch.arange(logprobs.shape[1], device=logprobs.device)
+    return (costs << 32 | tokens).topk(count, largest=False).indices
+
+
+class RowSampler:
+    """The sampler: one kernel for the tokens, one for the logprobs, and torch for the likeliest."""
+
+    def __init__(self, send: Sender, *, stable_ties: bool = False) -> None:
         self._send = send
+        self._stable_ties = stable_ties
 
     def __call__(self, logits: Tensor, batch: SampleBatch) -> Sampled:
         rows, vocab = logits.shape
@@ -313,9 +339,12 @@ class RowSampler:
             num_warps=warps_for(block),
         )
 
-        if batch.most_logprobs < 0:  # nobody reads the rest, so views of the right shapes will do
+        count = batch.most_logprobs
+        if count < 0:  # nobody reads the rest, so views of the right shapes will do
             return Sampled(tokens, copy[:, 0], tokens[:, None][:, :0], copy[:, :0])
-        logprobs = logits.log_softmax(-1, dtype=torch.float32)
-        top = logprobs.topk(batch.most_logprobs)
-        indices = tokens.clamp(min=0).long()[:, None]
-        return Sampled(tokens, logprobs.gather(1, indices)[:, 0], top.indices, top.values)
+
+        logprobs = copy.copy_(logits)
+        _log_softmax[rows,](logits=logprobs, VOCAB=vocab, BLOCK=block, num_warps=warps_for(block))
+        top = _likeliest(logprobs, count) if self._stable_ties else logprobs.topk(count).indices
+        chosen = logprobs.gather(1, tokens.clamp(0, vocab - 1).long()[:, None])
+        return Sampled(tokens, chosen[:, 0], top, logprobs.gather(1, top))

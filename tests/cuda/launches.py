@@ -1,0 +1,153 @@
+"""Ops in the shapes of real models, each made by the backend's hooks and called once.
+
+An op's first call asks for every variant that it can launch, so nothing here lists tiles. To have
+a new kernel compiled, add a function whose name starts with `launch_`.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from attrs import evolve
+
+from support.device_module import DeviceModule
+from xllm.backend import AttentionSpec, Detection, GroupedSpec, LinearSpec, RouterSpec
+from xllm.backend.active import Backend
+from xllm.backend.cases import CaseData
+from xllm.backend.discovery import Plugin
+from xllm.backend.ops.linear import EmbeddingSpec
+from xllm.backend.ops.mrope import MropeSpec
+from xllm.backend.ops.qk_norm import QkNormSpec
+from xllm.backend.ops.soft_cap import SoftCapSpec
+from xllm.engine.cache.tables import batch_layout
+from xllm.engine.sampling import SampleRow, sample_batch
+from xllm_cuda import CAPABILITIES, Options
+from xllm_cuda.hooks import CudaHooks
+
+KINDS = ("int4", "int8", "fp8", "mxfp4")
+ROWS = 2
+INPUTS = 512
+OUTPUTS = 128  # the matmul's sizes are no constants, so small ones give the same variants
+
+
+class Rig:
+    """The CUDA backend for one architecture and type, on CPU tensors."""
+
+    def __init__(self, architecture, dtype, *, batch_invariant=False, **options):
+        self.architecture = architecture
+        self.dtype = dtype
+        major, minor = divmod(architecture, 10)
+        api = DeviceModule()
+        api.get_device_properties = lambda index: SimpleNamespace(
+            major=major, minor=minor, multi_processor_count=132
+        )
+        found = Detection(priority=0, capabilities=evolve(CAPABILITIES, torch_device="cpu"))
+        plugin = Plugin("cuda", found, CudaHooks(api, 0, Options(**options)))
+        self.backend = Backend(plugin, 0, dtype, batch_invariant=batch_invariant)
+        self.data = CaseData(self.backend.target)
+
+    def rows(self, *width):
+        return torch.zeros(ROWS, *width, dtype=self.backend.target.dtype)
+
+    def candidates(self, spec, **weights):
+        """The op from each of its kernels."""
+        offer = self.backend.offer(self.backend.providers[0], spec, weights)
+        return [offer.kernel(name) for name in offer.candidates.kernels]
+
+    def weights(self, *shape):
+        """Of each kind. FP8 in small groups cannot go to FP8 tensor cores."""
+        yield self.data.weight(*shape)
+        for kind in KINDS:
+            yield self.data.quantized(kind, 32, *shape)
+        yield self.data.quantized("fp8", shape[-1], *shape)
+
+
+def launch_projections(rig):
+    spec = LinearSpec(inputs=INPUTS, outputs=OUTPUTS)
+    rounding = Rig(rig.architecture, rig.dtype, fp8_activations=True)
+    invariant = Rig(rig.architecture, rig.dtype, batch_invariant=True)
+    for each in rig, rounding, invariant:
+        for weight in each.weights(OUTPUTS, INPUTS):
+            for op in each.candidates(spec, weight=weight, bias=None):
+                op(rig.rows(INPUTS))
+
+
+def launch_token_tables(rig):
+    for weight in rig.weights(OUTPUTS, INPUTS):
+        [table] = rig.candidates(EmbeddingSpec(inputs=INPUTS, outputs=OUTPUTS), weight=weight)
+        table.lookup(torch.zeros(ROWS, dtype=torch.int32))
+        table(rig.rows(INPUTS))
+
+    odd_vocabulary = rig.data.quantized("int8", 64, OUTPUTS + 3, INPUTS)
+    rig.backend.embedding(odd_vocabulary)(rig.rows(INPUTS))
+
+
+def launch_experts(rig):
+    spec = GroupedSpec(experts=2, inputs=INPUTS, outputs=OUTPUTS, activation="silu")
+    for weight in rig.weights(2, OUTPUTS, INPUTS):
+        for op in rig.candidates(spec, weight=weight):
+            op(rig.rows(INPUTS), torch.ones(2, dtype=torch.int32))
+
+
+def launch_routers(rig):
+    qwen = RouterSpec(experts=128, chosen=8)
+    deepseek = RouterSpec(
+        experts=256, chosen=8, scoring="sigmoid", groups=8, chosen_groups=4, group_judges=2
+    )
+    for spec in qwen, deepseek:
+        router = rig.backend.router(spec, torch.zeros(spec.experts))
+        rows, _, routes = router.dispatch(rig.rows(2048), rig.rows(spec.experts))
+        router.combine(rows, routes)
+
+
+def launch_attention(rig):
+    """Each size of block, and a head that does not fill its block."""
+    llama = AttentionSpec(
+        heads=32,
+        kv_heads=8,
+        head_size=128,
+        scale=0.1,
+        page_size=16,
+        max_context=64,
+        windows=(None,),
+    )
+    latent = evolve(llama, kv_heads=1, head_size=576, latent_size=512)
+    layout = batch_layout([0, ROWS], [ROWS], [0, 1], np.ones(1, np.int32), llama.page_size)
+    for spec in latent, *(evolve(llama, head_size=size) for size in (64, 96, 128, 256)):
+        attention = rig.backend.attention(spec)
+        [cache] = attention.allocate(2)
+        q = rig.rows(spec.heads * spec.head_size)
+        k = v = rig.rows(spec.kv_heads * spec.head_size)
+        attention.attend(0, q, k, v, cache, attention.plan(layout, None))
+
+    table = torch.zeros(llama.max_context, spec.head_size)
+    positions = torch.zeros(3, ROWS, dtype=torch.int32)
+    rope = rig.backend.rope(table)
+    rope(q, k, positions[0])
+    fused = rig.backend.rotary_attention(attention, rope)
+    fused(0, q, k, v, positions[0], cache, attention.plan(layout, None))
+    rig.backend.make(MropeSpec(axes=(0,) * (spec.head_size // 2)), table=table)(q, k, positions)
+
+
+def launch_row_ops(rig):
+    x = rig.rows(8192)
+    norm = rig.backend.norm(x[0], 1e-5)
+    norm(x, None)
+    norm(x, x)
+    rig.backend.make(QkNormSpec(head_size=128, eps=1e-5), weight=rig.rows(128))(x, x)
+    rig.backend.gated_activation("silu")(x)
+    rig.backend.make(SoftCapSpec(cap=30.0))(x)
+
+
+def launch_sampler(rig):
+    batch = sample_batch([SampleRow(forced=-1, logprobs=0)] * ROWS)
+    sampler = rig.backend.sampler(128256)
+    sampler(rig.rows(128256), batch)
+
+
+def launch_all(architecture, dtype):
+    rig = Rig(architecture, dtype)
+    with rig.backend.stream.scope():
+        for name, launch in globals().items():
+            if name.startswith("launch_") and launch is not launch_all:
+                launch(rig)
