@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from xllm import LLM, SamplingParams, conformance
 from xllm.backend.active import Backend
 from xllm.backend.discovery import discover, select
 from xllm.errors import BackendError, ConfigError, DeviceError
+from xllm.models.sharding import Shard
 from xllm.worker.selfcheck.kernels import KernelChooser
+from xllm.worker.selfcheck.run import SelfCheck
 from xllm.worker.selfcheck.verdicts import VerdictCache
 
 SEEDED = SamplingParams(temperature=2, top_p=0.5, seed=1, max_tokens=4, ignore_eos=True, logprobs=0)
@@ -368,3 +371,13 @@ def test_the_kit_checks_every_candidate(install):
     result = conformance.check("acme", "linear")
     assert result.status == "failed"
     assert "on wrong" in result.detail
+
+
+def test_a_sum_that_leaves_out_the_other_rank_stops_start_up():
+    backend = Backend(*select(discover(), "reference"))
+    alone = SimpleNamespace(sum=lambda x: x, gather=lambda x, widths: torch.cat([x, x], dim=1))
+    ranks = SimpleNamespace(shard=Shard(0, 2), collectives=alone, gather=None, settle=None)
+
+    check = SelfCheck(backend, ranks).loading(hidden_size=8)
+    with pytest.raises(BackendError, match="the op collectives failed its start-up check"), check:
+        pass
