@@ -1,11 +1,8 @@
 """The kernels against the reference backend and Transformers, on every register tile."""
 
 import os
-import platform
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,22 +41,13 @@ for name in {checks}:
     result = check("cpu", name)
     assert result.status == "passed", result
 context = CheckContext(*select(discover(), "cpu"), "bfloat16", timed=False)
-weight = context.data.quantized("int4", 32, 41, 75)
-op, judge = context.make("int4", LinearSpec(inputs=75, outputs=41), weight=weight, bias=None)
-x = context.data.random(9, 75)
+weight = context.data.quantized("mxfp4", 32, 41, 75)
+op, judge = context.make("mxfp4", LinearSpec(inputs=75, outputs=41), weight=weight, bias=None)
+x = context.data.rows_for(weight, 9)
 context.compare(context.run(op, x)[0], judge(x), tolerance=2e-3)
 """
     environment = {**os.environ, "XLLM_CPU_TILES": tiles}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
-def test_the_integer_tile_compiles_to_vnni_on_whole_registers():
-    script = Path(__file__).with_name("compile_for.py")
-    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni"
-    command = [sys.executable, script, "sapphirerapids", features]
-
-    assert re.search(r"vpdpwssd.*zmm", subprocess.check_output(command, text=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

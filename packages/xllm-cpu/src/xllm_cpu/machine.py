@@ -10,7 +10,11 @@ CPU_NAME: str = binding.get_host_cpu_name()
 FEATURES: str = binding.get_host_cpu_features().flatten()
 if __cpu_features__["ASIMDDP"]:  # on Arm, LLVM's list lacks it
     FEATURES = ",".join(filter(None, [FEATURES, "+neon", "+dotprod"]))
+if "+avx512vnni" in FEATURES or "+avxvnni" in FEATURES:
+    # Else, for Intel, LLVM splits `vpdpwssd` in two for a shorter latency, at half the throughput.
+    FEATURES += ",+fast-dpwssd" if binding.llvm_version_info >= (19,) else ""
 CONVERTS_FLOAT16 = "-f16c" not in FEATURES
+HAS_AMX = "+amx-int8" in FEATURES
 
 
 @frozen

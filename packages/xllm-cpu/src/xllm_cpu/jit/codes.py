@@ -13,11 +13,10 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba import types
 
-from xllm.backend.quantized import E2M1_VALUES
+from xllm.backend import E2M1_VALUES
 from xllm_cpu.jit.compiler import inlined
 from xllm_cpu.jit.dots import as_lanes, look_up
 from xllm_cpu.jit.language import (
-    F32,
     FLOATS,
     I8,
     I16,
@@ -49,7 +48,6 @@ PACKED_AT_ONCE = 16
 """The codes that `pack` takes."""
 
 _E2M1_MAGNITUDE_MASK = 0b0111
-_COUNTS = ir.VectorType(F32, PACKED_AT_ONCE)
 
 
 @primitive(types.int64)
@@ -78,7 +76,7 @@ def in_byte_order(builder: Builder, values: Value, starts: range) -> Value:
 
 @primitive(types.void)
 def pack(builder: Builder, words: Address, source: Address, census: Address, zero: Value) -> None:
-    """Pack codes that have a byte each, and add 1 to the census of those that stand for zero."""
+    """Pack codes that have a byte each, and count in bytes those that stand for zero."""
     codes = builder.load(source.of(I64(0), ir.VectorType(I8, PACKED_AT_ONCE)), align=1)
     if CODE_BITS[words.element] == 4:
         low = in_byte_order(builder, codes, range(0, PACKED_AT_ONCE, 8))
@@ -96,9 +94,9 @@ def pack(builder: Builder, words: Address, source: Address, census: Address, zer
         )
         differences = builder.xor(codes, zeros)
     is_zero = builder.icmp_unsigned("==", differences, codes.type(None))
-    counts = census.of(I64(0), _COUNTS)
-    more = builder.fadd(builder.load(counts, align=4), builder.uitofp(is_zero, _COUNTS))
-    builder.store(more, counts, align=4)
+    counts = census.of(I64(0), codes.type)
+    more = builder.add(builder.load(counts, align=1), builder.zext(is_zero, codes.type))
+    builder.store(more, counts, align=1)
 
 
 def load_bytes(builder: Builder, words: Address, quad: int) -> Value:

@@ -52,7 +52,7 @@ def dot_bytes(builder: Builder, total: Value, x: Value, y: Value) -> Value:
 
     def dot(total: Value, *factors: Value) -> Value:
         operands = [as_lanes(builder, each, operand) for each in factors]
-        return call(builder, intrinsic, total.type, total, *operands)
+        return _opaque(builder, call(builder, intrinsic, total.type, total, *operands))
 
     return _by_register(builder, BYTE_DOT, dot, total, x, y)
 
@@ -116,4 +116,7 @@ def _opaque(builder: Builder, register: Value) -> Value:
     LLVM would otherwise regroup the additions and load ahead, and run out of registers.
     """
     prototype = ir.FunctionType(register.type, [register.type])
-    return builder.asm(prototype, "", "=v,0,~{memory}", [register], side_effect=True)
+    register_class = "w" if BYTE_DOT_IS_SIGNED else "v"  # Arm's name for vectors, or x86's
+    return builder.asm(
+        prototype, "", f"={register_class},0,~{{memory}}", [register], side_effect=True
+    )

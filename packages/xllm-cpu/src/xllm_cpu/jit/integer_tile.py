@@ -26,6 +26,8 @@ from xllm_cpu.jit.tiles import UNROLL, Cell, Tile, finish_totals, start_totals
 from xllm_cpu.jit.vectors import ROUNDER, broadcast, splat
 from xllm_cpu.machine import WIDTH
 
+LONGEST_GROUP = 256
+
 
 @primitive(VECTOR)
 def store_rounded(builder: Builder, target: Address, x: Value) -> Value:
@@ -35,6 +37,11 @@ def store_rounded(builder: Builder, target: Address, x: Value) -> Value:
     integers = builder.trunc(builder.bitcast(rounded, INTS), ir.VectorType(I16, WIDTH))
     builder.store(integers, target.of(I64(0), integers.type), align=4)
     return builder.fsub(rounded, rounder)
+
+
+def row_group_words(builder: Builder, group_size: Value) -> Value:
+    """The words that a group takes in a row of activations, with its scale and its sum."""
+    return builder.add(builder.udiv(group_size, I64(2)), I64(2))
 
 
 class IntegerTile:
@@ -51,8 +58,7 @@ class IntegerTile:
 
         self._groups = builder.udiv(tile.depth, group_size)
         self._turns = builder.udiv(group_size, I64(2 * self._pairs_per_turn))
-        # The words that a group takes in a row and in a panel.
-        self._row_words = builder.add(builder.udiv(group_size, I64(2)), I64(2))
+        self._row_words = row_group_words(builder, group_size)
         self._panel_words = builder.add(builder.mul(self._turns, I64(UNROLL * WIDTH)), I64(WIDTH))
 
     def emit(self) -> None:

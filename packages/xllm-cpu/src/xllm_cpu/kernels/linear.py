@@ -1,5 +1,6 @@
 """Projections on packed weights: plain, for each head, for each expert, and the token table."""
 
+import warnings
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xllm.backend import GatedActivation, Quantized
+from xllm_cpu.jit import amx
 from xllm_cpu.jit.byte_tile import BLOCK, BLOCK_BYTES, multiplies_bytes
 from xllm_cpu.jit.codes import panel_vectors
 from xllm_cpu.jit.compiler import ceil_div, inlined
@@ -19,13 +21,14 @@ from xllm_cpu.kernels.heads import Heads, by_heads, head_at
 from xllm_cpu.kernels.packing import Panels
 from xllm_cpu.kernels.rounding import round_rows, round_to_bytes, row_words
 from xllm_cpu.launcher import ALL_ROWS, Launcher, Task
-from xllm_cpu.machine import WIDTH
+from xllm_cpu.machine import HAS_AMX, WIDTH
 from xllm_cpu.memory import WeightStore
 
 _PREFETCH_DISTANCE = 16 * WIDTH
 _PART_BYTES = 32 << 10
 _LEAST_TASKS_PER_THREAD = 4
 _ROWS_PER_TASK = 96
+_NO_BIAS = torch.zeros(1, dtype=torch.float32)  # never read
 
 
 class _Extent(NamedTuple):
@@ -50,6 +53,7 @@ class _Weights(NamedTuple):
     whole: _Extent
     part: _Extent
     """How much of the depth all rows go through before any goes further."""
+    uses_amx: int
 
 
 @inlined
@@ -66,6 +70,7 @@ def _multiply_slice(
     reads_once = rows <= FEW_ROWS and panel_count == STREAMS
     part = weights.whole if reads_once else weights.part
     distance = _PREFETCH_DISTANCE if reads_once else part.in_panel
+    amx_rows = rows - rows % amx.ROWS if weights.uses_amx else 0
 
     for done in range(ceil_div(weights.whole.depth, part.depth)):
         depth = min(part.depth, weights.whole.depth - done * part.depth)
@@ -77,7 +82,13 @@ def _multiply_slice(
             upcoming = strided(upcoming, size // STREAMS)
 
         target = out + index * WIDTH
-        matmul(target, x + done * part.in_row, rows, current, shape, add or done > 0, upcoming)
+        source = x + done * part.in_row
+        accumulate = add or done > 0
+        if HAS_AMX and amx_rows:
+            amx.amx_matmul(target, source, amx_rows, current, shape, accumulate, upcoming)
+        if amx_rows < rows:
+            target, source = at(target, amx_rows), at(source, amx_rows)
+            matmul(target, source, rows - amx_rows, current, shape, accumulate, upcoming)
 
 
 def _project(
@@ -145,7 +156,34 @@ class _Product(ABC):
             group_size=panels.group_size,
             whole=self._extent(panels.depth),
             part=self._extent(self._part_depth()),
+            uses_amx=False,
         )
+
+        suits_amx = self._takes_bytes or panels.packed.element == "fixed16"
+        if suits_amx and panels.group_size % BLOCK == 0 and amx.is_permitted():
+            self._try_amx()
+
+    def _try_amx(self) -> None:
+        """Use AMX if, on this processor, it gives the register tile's bits for the first slice."""
+        panels = self._panels
+        most_depth = amx.MOST_DEPTH - amx.MOST_DEPTH % panels.group_size
+        part = self._extent(min(self._weights.part.depth, most_depth))
+        with_amx = self._weights._replace(part=part, uses_amx=True)
+
+        generator = torch.Generator().manual_seed(0)
+        x = torch.randn(amx.ROWS, panels.inputs, generator=generator, dtype=torch.float32)
+        rows = self._rounded(x)
+
+        def first_slice(weights: _Weights) -> Tensor:
+            out = torch.zeros(amx.ROWS, self._padded_outputs, dtype=torch.float32)
+            arguments = out, by_heads(rows), weights, _NO_BIAS, False
+            self._launch(_project, *arguments, rows=amx.ROWS, rows_per_task=ALL_ROWS)
+            return out.view(torch.int32)
+
+        if first_slice(with_amx).equal(first_slice(self._weights)):
+            self._weights = with_amx
+        else:
+            warnings.warn("AMX gave a wrong product, so it is not used there", stacklevel=1)
 
     def _slices(self) -> int:
         """Slices have a panel for each stream, unless that leaves the threads too few tasks."""
@@ -184,15 +222,18 @@ class _Product(ABC):
         x = self._in_weight_order(x)
 
         rows = panels.outliers.zeroed_in(x, counts) if panels.outliers else x
-        if self._takes_bytes:
-            rows = round_to_bytes(self._launch, rows, panels.depth)
-        elif panels.group_size:
-            rows = round_rows(self._launch, rows, panels.group_size)
-        self._multiply(out, rows, counts)
+        self._multiply(out, self._rounded(rows), counts)
         if panels.outliers:
             panels.outliers.add_product(out, x, counts)
 
         return out if panels.outputs == self._padded_outputs else out[..., : panels.outputs]
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        """The rows as the tile takes them."""
+        panels = self._panels
+        if self._takes_bytes:
+            return round_to_bytes(self._launch, x, panels.depth)
+        return round_rows(self._launch, x, panels.group_size) if panels.group_size else x
 
     def _in_weight_order(self, x: Tensor) -> Tensor:
         if self._order is None:
@@ -215,8 +256,9 @@ class Projection(_Product):
     ) -> None:
         super().__init__(launch, store, weight, precise)
         self._has_bias = bias is not None
-        self._bias = torch.zeros(self._padded_outputs if self._has_bias else 1, dtype=torch.float32)
+        self._bias = _NO_BIAS
         if bias is not None:
+            self._bias = torch.zeros(self._padded_outputs, dtype=torch.float32)
             self._bias[: len(bias)] = bias
 
     def __call__(self, x: Tensor) -> Tensor:

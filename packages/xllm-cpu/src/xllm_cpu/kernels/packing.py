@@ -12,6 +12,7 @@ from xllm.backend import Quantized
 from xllm_cpu.jit.byte_tile import BLOCK
 from xllm_cpu.jit.codes import (
     BYTE_ORDER,
+    CODE_BITS,
     MXFP4_LEVELS,
     MXFP4_STEP,
     MXFP4_ZERO_POINT,
@@ -23,6 +24,7 @@ from xllm_cpu.jit.codes import (
     panel_vectors,
 )
 from xllm_cpu.jit.compiler import ceil_div, function, inlined
+from xllm_cpu.jit.integer_tile import LONGEST_GROUP
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at, lane
 from xllm_cpu.jit.tiles import UNROLL
@@ -33,8 +35,8 @@ from xllm_cpu.launcher import Argument, Kernel, Launcher, Tagged, Task
 from xllm_cpu.machine import PAIR_PRODUCT, WIDTH
 from xllm_cpu.memory import WeightStore
 
-_LONGEST_GROUP = 256
 _MOST_OUTLIERS = 1 / 32  # of a matrix's inputs; with more, the float tile is the faster way
+_ELEMENTS = {"int8": "fixed8", "int4": "fixed4", "mxfp4": "mxfp4"}
 _GROUP_COST = 8  # what its header and its scaling cost, in inputs
 
 
@@ -196,20 +198,22 @@ def _look_up(
             at(out, row)[k] = _weight_at(column, k, group_size) if is_held else 0.0
 
 
-def _bits(weight: Tensor | Quantized) -> int:
-    return weight.bits if isinstance(weight, Quantized) else 16
+def _element(weight: Tensor | Quantized) -> str:
+    """That of its panels, if they hold integers."""
+    return _ELEMENTS[weight.kind] if isinstance(weight, Quantized) else "fixed16"
 
 
 def _group_size(weight: Tensor | Quantized) -> int | None:
     """The size of the integer tile's groups, if any suits the weight's own."""
     inputs = weight.shape[-1]
-    unit = max(UNROLL * 32 // _bits(weight), WIDTH)
+    unit = max(UNROLL * 32 // CODE_BITS[_element(weight)], WIDTH)
 
     if isinstance(weight, Quantized) and weight.group < inputs:
-        sizes = range(_LONGEST_GROUP, 0, -unit)
+        sizes = range(LONGEST_GROUP, 0, -unit)
         return next((size for size in sizes if weight.group % size == 0), None)
 
-    sizes = range(_LONGEST_GROUP, 0, -(unit if isinstance(weight, Tensor) else BLOCK))
+    # The choice is free: take the size that wastes least on padding and headers.
+    sizes = range(LONGEST_GROUP, 0, -unit if isinstance(weight, Tensor) else -BLOCK)
     return min(sizes, key=lambda size: ceil_div(inputs, size) * (size + _GROUP_COST))
 
 
@@ -268,20 +272,19 @@ class Panels:
         return self.matrices * self.count, vectors, WIDTH
 
     def _pack_integers(self, store: WeightStore, weight: Tensor | Quantized) -> None:
-        bits = _bits(weight)
+        element = _element(weight)
         self.group_size = _group_size(weight) or 0
         headers = self.depth // self.group_size
-        words = self.depth * bits // 32
-        element = (
-            "mxfp4" if isinstance(weight, Quantized) and weight.kind == "mxfp4" else f"fixed{bits}"
-        )
+        words = self.depth * CODE_BITS[element] // 32
         self.packed = Tagged(store.take(self._shape(headers + words), torch.int32), element)
 
         blocks = ceil_div(self.outputs, CENSUS_ROWS)
-        census = torch.zeros(self.matrices, blocks, self.depth, dtype=torch.float32)
+        census_shape = self.matrices, blocks, self.depth
         if isinstance(weight, Quantized):
+            census = torch.zeros(census_shape, dtype=torch.uint8)
             self._pack_codes(weight, census)
         else:
+            census = torch.zeros(census_shape, dtype=torch.float32)
             self._pack_rounded(weight, census)
 
         is_outlier = find_outliers(census[..., : self.inputs], weight)

@@ -135,12 +135,15 @@ def _sort(task: Task, choices: Pointer, counts: Pointer, next_rows: Pointer, spe
         next_rows[expert] += 1
 
 
-def _scatter(task: Task, out: Pointer, x: Pointer, destinations: Pointer, width: int) -> None:
+def _scatter(
+    task: Task, out: Pointer, x: Pointer, destinations: Pointer, chosen: int, width: int
+) -> None:
     for row in range(task.start, task.stop):
-        target = at(out, at(destinations, row)[task.column])
-        for i in range(0, width, WIDTH):
-            count = width - i
-            store_part(target + i, load_part(at(x, row) + i, count), count)
+        for k in range(chosen):
+            target = at(out, at(destinations, row)[k])
+            for i in range(0, width, WIDTH):
+                count = width - i
+                store_part(target + i, load_part(at(x, row) + i, count), count)
 
 
 def _combine(task: Task, out: Pointer, y: Pointer, routes: Routes, chosen: int, width: int) -> None:
@@ -200,14 +203,12 @@ class TopKRouter:
         )
 
         out = torch.empty(rows * spec.chosen, width, dtype=torch.float32)
-        launch(
-            _scatter, out, x, destinations, width, rows=rows, rows_per_task=16, columns=spec.chosen
-        )
+        launch(_scatter, out, x, destinations, spec.chosen, width, rows=rows)
         return out, self._counts[: spec.held], routes
 
     def combine(self, y: Tensor, routes: Routes) -> Tensor:
         rows, chosen = routes.weights.shape
         width = y.shape[1]
         out = torch.empty(rows, width, dtype=torch.float32)
-        self._launch(_combine, out, y, routes, chosen, width, rows=rows, rows_per_task=4)
+        self._launch(_combine, out, y, routes, chosen, width, rows=rows)
         return out
