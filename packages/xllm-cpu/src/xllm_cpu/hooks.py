@@ -95,10 +95,12 @@ class CpuHooks:
         return PagedAttention(self._launch, spec, target.dtype)
 
     @hookimpl
-    def xllm_embedding(self, target: Target, weight: Tensor | Quantized) -> Embedding | None:
-        if isinstance(weight, Quantized) and weight.order is not None:
+    def xllm_embedding(self, weight: Tensor | Quantized) -> Embedding | None:
+        is_shuffled = isinstance(weight, Quantized) and weight.order is not None
+        if is_shuffled or not can_pack(weight):
             return None
-        return self.xllm_linear(target, weight, None)
+        # As the head, it is precise, since its errors go straight into the logits.
+        return Projection(self._launch, self._store, weight, precise=True)
 
     @hookimpl
     def xllm_linear(

@@ -4,7 +4,7 @@ import os
 
 from attrs import frozen
 from llvmlite import binding
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 CPU_NAME: str = binding.get_host_cpu_name()
 FEATURES: str = binding.get_host_cpu_features().flatten()
