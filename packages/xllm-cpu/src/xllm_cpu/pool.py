@@ -60,8 +60,9 @@ _SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds without a tape
 
 @function
 def _rows(control: int, launch: int) -> int:
-    rows = read(launch, ROWS)
-    return rows if rows >= 0 else -rows * read(control, _LIVE_ROWS)
+    rows: int = read(launch, ROWS)
+    live_rows: int = read(control, _LIVE_ROWS)
+    return rows if rows >= 0 else -rows * live_rows
 
 
 @function

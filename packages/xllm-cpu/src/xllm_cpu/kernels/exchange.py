@@ -77,7 +77,7 @@ def _wait_for(board: _Board, rank: int, meeting: int) -> bool:
         polls = turns - _SPINS_BEFORE_POLLING
         if polls > 0 and (poll(lifeline, 1, 1) or polls > _MOST_POLLS):
             break
-    return read(board.arrivals, arrival) >= meeting
+    return bool(read(board.arrivals, arrival) >= meeting)
 
 
 def _meet(task: Task, board: _Board) -> None:
