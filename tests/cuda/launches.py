@@ -15,10 +15,14 @@ from xllm.backend import AttentionSpec, Detection, GroupedSpec, LinearSpec, Rout
 from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
 from xllm.backend.discovery import Plugin
+from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.linear import EmbeddingSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.qk_norm import QkNormSpec
+from xllm.backend.ops.scan import ScanSpec
+from xllm.backend.ops.short_conv import ShortConvSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
+from xllm.backend.state_plan import stateless_plan
 from xllm.engine.cache.tables import batch_layout
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm_cuda import CAPABILITIES, Options
@@ -137,6 +141,23 @@ def launch_row_ops(rig):
     rig.backend.make(QkNormSpec(head_size=128, eps=1e-5), weight=rig.rows(128))(x, x)
     rig.backend.gated_activation("silu")(x)
     rig.backend.make(SoftCapSpec(cap=30.0))(x)
+
+
+def launch_recurrent(rig):
+    """Qwen3.5's convolution and scan, and Nemotron Nano's scan."""
+    plan = torch.from_numpy(stateless_plan([ROWS]))
+
+    def launch(spec, *widths):
+        op = rig.backend.make(spec, **spec.random_weights(rig.data))
+        op(plan, torch.empty(1, *spec.slot_shape(7)), *map(rig.rows, widths))
+
+    launch(ShortConvSpec(channels=6144, taps=4, silu=True), 6144)
+    for spec in (
+        ScanSpec(heads=32, key_heads=16, key_size=128, value_size=128, delta_rule=True),
+        ScanSpec(heads=128, key_heads=8, key_size=128, value_size=80, delta_rule=False),
+    ):
+        launch(spec, *spec.input_widths)
+    rig.backend.make(GateSpec(function="silu"))(rig.rows(2048), rig.rows(2048))
 
 
 def launch_sampler(rig):

@@ -14,8 +14,8 @@ from support.families import write_family
 from xllm import LLM, conformance
 
 HARDWARE = on_hardware("cuda")
-SERVED = {"head_linear", "mrope", "select_rows", "soft_cap"}
-SLOW_CHECKS = ("attention", "model", "graphs", "sampler")
+SERVED = {"head_linear", "mrope", "select_rows", "soft_cap", "gate", "scan", "short_conv"}
+SLOW_CHECKS = ("attention", "model", "graphs", "sampler", "scan", "short_conv")
 
 
 def dtypes_for(check):
@@ -55,6 +55,21 @@ def test_latent_attention_and_experts_run_in_graphs(device, tmp_path):
     assert max(errors) < TOLERANCE["float32"]
     assert stats.graph_replays >= 4
     assert not stats.eager_steps["unsupported"]
+
+
+def test_a_capture_does_not_advance_a_recurrent_state(device, tmp_path):
+    """Capturing runs a step, and the graph for decoding is captured under a live sequence."""
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
+    model = write_family(tmp_path, "qwen3_5_text", **heads)
+    settings = {"enable_warm_up": False, "enable_self_check": False, "max_cache_size": 2**23}
+    with LLM(model, device=device, dtype="float32", **settings) as llm:
+        errors = logprob_errors(llm, model, PROSE[:10], new_tokens=3)
+        stats = llm.stats().device
+
+        assert not llm.backend.fallbacks
+    assert max(errors) < TOLERANCE["float32"]
+    assert stats.graph_captures > 0
+    assert stats.eager_steps.total() == 0
 
 
 @pytest.mark.real

@@ -3,6 +3,7 @@
 import pytest
 
 from support.rig import PAGE, TURN_END, Oracle, Rig
+from xllm.engine.cache.pages import Growth
 
 SYSTEM = [*range(10, 50), TURN_END]
 DOCUMENT = [50 + i % 200 for i in range(600)]
@@ -77,6 +78,14 @@ def test_a_crowd_computes_its_system_prompt_once():
     rig.finish()
 
     assert computed(rig) == 40 + 6 * 21
+
+
+def test_short_prompts_do_not_make_a_host_pool_grow_without_end():
+    rig = Rig(slots=999, pages=9999, growth=Growth(lambda: 9999, 2))
+    for number in range(100):
+        cached(rig, question(number))
+
+    assert rig.states.pool.capacity < 70
 
 
 def test_sequences_wait_for_a_slot():

@@ -16,9 +16,12 @@ from xllm.backend.cases import CaseData
 from xllm.backend.device import Target
 from xllm.backend.ops.scan import ScanSpec
 from xllm.errors import CheckpointError, ConfigError
+from xllm.models.checkpoint import Checkpoint
+from xllm.models.spec import StateSpec
 
 PROMPT = [3 + (i * i) % 23 for i in range(300)]
-PARAMS = SamplingParams(seed=0, temperature=0.3, max_tokens=50, logprobs=1, ignore_eos=True)
+FEW_TOKENS = dict.fromkeys(range(3, 6), 8.0)  # so that prompt lookup is sometimes right
+PARAMS = SamplingParams(seed=0, max_tokens=50, logprobs=1, logit_bias=FEW_TOKENS, ignore_eos=True)
 DRAFTS = {"num_speculative_tokens": 5, "enable_adaptive_speculation": False}
 PLAIN = {
     "enable_prefix_cache": False,
@@ -140,7 +143,7 @@ def test_a_chat_hits_where_the_template_rewrites_the_reply(tmp_path):
     ],
 )
 def test_ranks_match_transformers(model, family, ranks):
-    with as_threads(model(family), ranks, device="cpu", **DRAFTS) as llm:
+    with as_threads(model(family), ranks, device="cpu", **SETTINGS["a quantized copy"]) as llm:
         assert max(logprob_errors(llm, model(family), PROSE[:100], new_tokens=6)) < 1e-4
         assert llm.stats().device.eager_steps.total() == 0
 
@@ -183,7 +186,8 @@ def test_a_checkpoint_with_a_vision_tower_serves_its_text(tmp_path, model_type):
     tower = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
     text = AWKWARD | FAMILIES[f"{model_type}_text"]
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=tower)
-    judge = randomize(AutoModelForImageTextToText.from_config(config)).eval()
+    made = AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+    judge = randomize(made).eval()
     judge.save_pretrained(tmp_path, save_original_format=False)  # experts stacked, as published
     make_tokenizer().save_pretrained(tmp_path)
 
@@ -196,3 +200,24 @@ def test_a_model_without_attention_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(CheckpointError, match="at least one attention layer"):
         LLM(tmp_path, device="reference", load_format="dummy")
+
+
+PUBLISHED_SPELLINGS = {
+    "qwen3_5": {"text_config": {"num_hidden_layers": 3, "full_attention_interval": 2}},
+    "granitemoehybrid": {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+    },
+    "nemotron_h": {"hybrid_override_pattern": "M*M", "time_step_limit": [0.0, float("inf")]},
+    "lfm2": {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_ff_dim": 6656},
+}
+
+
+@pytest.mark.parametrize("model_type", PUBLISHED_SPELLINGS)
+def test_configs_are_read_as_they_are_published(tmp_path, model_type):
+    config = {"model_type": model_type, **PUBLISHED_SPELLINGS[model_type]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    layers = Checkpoint(str(tmp_path)).layers
+
+    assert [isinstance(layer.cache, StateSpec) for layer in layers] == [True, False, True]

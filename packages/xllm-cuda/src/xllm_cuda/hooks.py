@@ -30,10 +30,13 @@ from xllm.backend import (
     hookimpl,
 )
 from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Projection, Sender
+from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.head_linear import HeadLinearSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.qk_norm import QkNormSpec
+from xllm.backend.ops.scan import ScanSpec
 from xllm.backend.ops.select_rows import SelectRowsSpec
+from xllm.backend.ops.short_conv import ShortConvSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm_cuda import Options
 from xllm_cuda.attention import PagedAttention, bucket_of, supports
@@ -41,11 +44,14 @@ from xllm_cuda.collectives import OrderedCollectives
 from xllm_cuda.flash import FlashPrefill, flash_fits
 from xllm_cuda.gpu import Gpu
 from xllm_cuda.kernels.activation import Gated
+from xllm_cuda.kernels.gate import gate
 from xllm_cuda.kernels.matmul import Matmul
 from xllm_cuda.kernels.norm import QkNorm, RmsNorm
 from xllm_cuda.kernels.rope import Rotary
 from xllm_cuda.kernels.router import TopKRouter
 from xllm_cuda.kernels.sampler import RowSampler
+from xllm_cuda.kernels.scan import Scan
+from xllm_cuda.kernels.short_conv import ShortConv
 from xllm_cuda.kernels.soft_cap import soft_cap
 from xllm_cuda.packing import pack
 from xllm_cuda.products import GroupedMm, HeadProjection, ScaledMm, Table, fits_fp8_cores
@@ -174,6 +180,12 @@ class CudaHooks(DeviceHooks):
         match spec:
             case QkNormSpec():
                 return QkNorm(weights["weight"].to(target.device, copy=True), spec.eps)
+            case GateSpec():
+                return partial(gate, spec.function)
+            case ShortConvSpec():
+                return ShortConv(target, spec, **weights)
+            case ScanSpec():
+                return Scan(target, spec, **weights)
             case MropeSpec():
                 return Rotary(weights["table"].to(target.device), spec.axes)
             case SoftCapSpec():

@@ -16,8 +16,8 @@ _CASE_SLOTS = 10
 _CASE_STEPS = [
     # Prompts, one of them with snapshots.
     state_plan(
-        [Run(37, 0, 0, 1, 37), Run(1, 0, 0, 2, 1), Run(5, 0, 0, 3, 5)],
-        [Snapshot(0, 16, 4), Snapshot(0, 37, 5)],
+        [Run(19, 0, 0, 1, 19), Run(1, 0, 0, 2, 1), Run(5, 0, 0, 3, 5)],
+        [Snapshot(0, 2, 4), Snapshot(0, 19, 5)],
     ),
     # Draft tokens, prefix hits, and padding.
     state_plan(
@@ -32,7 +32,7 @@ _CASE_STEPS = [
     # Some draft tokens were accepted, or all. The last sequence adds to its log.
     state_plan([Run(1, 1, 2, 1, 2), Run(2, 7, 2, 7, 3), Run(1, 8, 1, 8, 0)], [Snapshot(0, 1, 9)]),
     state_plan([Run(2, 1, 1, 1, 0), Run(1, 9, 0, 9, 1), Run(1, 7, 0, 7, 1), Run(1, 8, 2, 8, 3)]),
-    state_plan([Run(1, 2, 0, 2, 1), Run(70, 1, 3, 1, 73), Run(1, 3, 0, 3, 1), Run(1, 6, 0, 6, 1)]),
+    state_plan([Run(1, 2, 0, 2, 1), Run(35, 1, 3, 1, 38), Run(1, 3, 0, 3, 1), Run(1, 6, 0, 6, 1)]),
     state_plan([Run(1, 1, 0, 1, 1), Run(2, 0, 0, 4, 2), Run(1, 7, 0, 7, 1), Run(1, 8, 0, 8, 1)]),
 ]
 

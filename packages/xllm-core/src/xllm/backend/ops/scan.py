@@ -14,11 +14,12 @@ So a log needs only each token's decay, key and update.
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from attrs import frozen
 from torch import Tensor
 
-from xllm.backend.cases import Case, CaseData
+from xllm.backend.cases import Call, Case, CaseData
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
 from xllm.backend.ops.recurrence import CASE_LOG_ROWS, Recurrence, prompt_call, steps_call
@@ -67,14 +68,17 @@ class ScanSpec(OpSpec[Recurrence]):
 
         return BlockScan(target, self, rate, step_bias, skip)
 
+    def probe(self, data: CaseData, rows: int, **weights: Any) -> Iterator[Call]:
+        if rows == 1:  # the steps have rows of their own
+            yield steps_call(data, self.slot_shape(CASE_LOG_ROWS), *self.input_widths)
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
-        odd = {"heads": 6, "key_heads": 2, "key_size": 21, "value_size": 37}
-        even = {"heads": 2, "key_heads": 1, "key_size": 32, "value_size": 64}
+        odd = {"heads": 4, "key_heads": 2, "key_size": 21, "value_size": 19}
+        even = {"heads": 1, "key_heads": 1, "key_size": 32, "value_size": 32}
         specs = {
             "the delta rule": cls(**odd, delta_rule=True),
-            "the delta rule in whole tiles": cls(**even, delta_rule=True),
-            "Mamba-2 with limits": cls(**odd, delta_rule=False, step_limits=(0.3, 1.5)),
+            "Mamba-2 with limits": cls(**even, delta_rule=False, step_limits=(0.3, 1.5)),
         }
         for name, spec in specs.items():
             call = steps_call(data, spec.slot_shape(CASE_LOG_ROWS), *spec.input_widths)

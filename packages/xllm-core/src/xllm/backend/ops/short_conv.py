@@ -1,7 +1,7 @@
 """The short convolution: depthwise and causal, over the last few tokens."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from attrs import frozen
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xllm.backend import state_plan
-from xllm.backend.cases import Case, CaseData
+from xllm.backend.cases import Call, Case, CaseData
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
 from xllm.backend.ops.recurrence import CASE_LOG_ROWS, Recurrence, prompt_call, steps_call
@@ -91,9 +91,13 @@ class ShortConvSpec(OpSpec[Recurrence]):
     def reference(self, target: Target, weight: Tensor, bias: Tensor) -> Recurrence:
         return ShortConv(target, self, weight, bias)
 
+    def probe(self, data: CaseData, rows: int, **weights: Any) -> Iterator[Call]:
+        if rows == 1:  # the steps have rows of their own
+            yield steps_call(data, self.slot_shape(CASE_LOG_ROWS), self.channels)
+
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
-        for channels, taps, silu in [(37, 4, True), (300, 3, False)]:
+        for channels, taps, silu in [(37, 4, True), (600, 3, False)]:
             spec = cls(channels=channels, taps=taps, silu=silu)
             call = steps_call(data, spec.slot_shape(CASE_LOG_ROWS), channels)
             yield Case(f"{taps} taps", spec, spec.random_weights(data), [call])

@@ -18,7 +18,8 @@ _TOKENS_BEFORE_PROMPT_END = (8, 256, 2048, 16384)
 
 The others are for another question about the same text.
 """
-_LEAST_BRANCH_PAGES = 2  # that a snapshot at a branch must save
+_LEAST_PAGES_SAVED = 2  # for a snapshot at a branch, or a wait for one, to be worth it
+_MOST_SPARE_SLOTS = 64  # that a growing pool takes for snapshots, which even short prompts leave
 
 
 class StateMove(NamedTuple):
@@ -101,7 +102,7 @@ class StateStore:
 
     def resume(self, state: SequenceState, hashes: list[bytes], hit: int, known: int) -> None:
         """Go on from the snapshot after `hit` pages. Other prompts have had `known` of them."""
-        if known - hit >= _LEAST_BRANCH_PAGES:
+        if known - hit >= _LEAST_PAGES_SAVED:
             state.branch = known * self.page_size
         if hit * self.page_size > state.position:
             earlier = state.borrowed
@@ -111,8 +112,9 @@ class StateStore:
 
     def is_promised_more(self, sequence: Sequence) -> bool:
         """Whether a prompt of this step is heading for a snapshot that this one could start at."""
+        least = sequence.computed + _LEAST_PAGES_SAVED * self.page_size
         return any(
-            sequence.computed < position <= sequence.first_needed
+            least <= position <= sequence.first_needed
             and self._hash_at(sequence, position) == digest
             for position, digest in self._promised
         )
@@ -172,7 +174,7 @@ class StateStore:
         ]
 
     def _has_free_slot(self) -> bool:
-        if self.pool.should_grow(1):
+        if self.pool.free < _MOST_SPARE_SLOTS and self.pool.should_grow(1):
             self.pool.grow(1, unwritten=0)
         return self.pool.free > 0
 
