@@ -26,7 +26,7 @@ class Limit:
     def measure(cls, hardware: Hardware) -> "Limit":
         torch.set_num_threads(host_threads())
         with hardware.scope():
-            bytes_per_second = _memory_bandwidth(hardware)
+            bytes_per_second = memory_bandwidth(hardware.device)
             # An accelerator reaches its peak only on a product that would keep a CPU for minutes.
             side = 8192 if bytes_per_second > _ACCELERATOR_BYTES_PER_SECOND else 1536
             return cls(
@@ -50,9 +50,9 @@ class Limit:
         return max(bytes_read / self.bytes_per_second, 2 * multiply_adds / self.flops)
 
 
-def _memory_bandwidth(hardware: Hardware) -> float:
+def memory_bandwidth(device: str) -> float:
     """The best of three ways to read a matrix that is larger than any cache."""
-    matrix = torch.ones(2**17, 1024, device=hardware.device)
+    matrix = torch.ones(2**17, 1024, device=device)
     seconds = min(
         fastest(lambda: matrix.sum()),
         fastest(lambda: matrix @ matrix[0]),
