@@ -18,9 +18,9 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 MOST_INSTRUCTIONS_PER_WEIGHT = {
     "int4": 4.6,
     "mxfp4": 5.6,
-    "int8": 7.5,
-    "fp8": 6.6,
-    "native_fp8": 2.5,
+    "int8": 6.8,
+    "fp8": 6.2,
+    "native_fp8": 2.2,
 }
 
 

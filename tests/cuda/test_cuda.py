@@ -14,7 +14,16 @@ from support.families import write_family
 from xllm import LLM, conformance
 
 HARDWARE = on_hardware("cuda")
-SERVED = {"head_linear", "mrope", "select_rows", "soft_cap", "gate", "scan", "short_conv"}
+SERVED = {
+    "head_linear",
+    "mrope",
+    "scale_columns",
+    "select_rows",
+    "soft_cap",
+    "gate",
+    "scan",
+    "short_conv",
+}
 SLOW_CHECKS = ("attention", "model", "graphs", "sampler", "scan", "short_conv")
 
 

@@ -34,6 +34,7 @@ from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.head_linear import HeadLinearSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.qk_norm import QkNormSpec
+from xllm.backend.ops.scale_columns import ScaleColumnsSpec
 from xllm.backend.ops.scan import ScanSpec
 from xllm.backend.ops.select_rows import SelectRowsSpec
 from xllm.backend.ops.short_conv import ShortConvSpec
@@ -54,7 +55,14 @@ from xllm_cuda.kernels.scan import Scan
 from xllm_cuda.kernels.short_conv import ShortConv
 from xllm_cuda.kernels.soft_cap import soft_cap
 from xllm_cuda.packing import pack
-from xllm_cuda.products import GroupedMm, HeadProjection, ScaledMm, Table, fits_fp8_cores
+from xllm_cuda.products import (
+    GroupedMm,
+    HeadProjection,
+    ScaledMm,
+    Table,
+    fits_fp8_cores,
+    scale_columns,
+)
 
 
 class CudaHooks(DeviceHooks):
@@ -190,6 +198,10 @@ class CudaHooks(DeviceHooks):
                 return Rotary(weights["table"].to(target.device), spec.axes)
             case SoftCapSpec():
                 return partial(soft_cap, cap=spec.cap)
+            case ScaleColumnsSpec():
+                return partial(
+                    scale_columns, factors=weights["factors"].to(target.device, copy=True)
+                )
             case SelectRowsSpec():  # torch makes one pass over the rows, as a kernel would
                 return spec.reference(target)
         return None

@@ -50,6 +50,11 @@ class HeadProjection:
         return out.view(heads, rows, -1).transpose(0, 1)
 
 
+def scale_columns(x: Tensor, *, factors: Tensor) -> Tensor:
+    """In one launch: torch multiplies in float32, and rounds as it stores."""
+    return torch.mul(x, factors, out=x.new_empty(x.shape))
+
+
 def fits_fp8_cores(gpu: Gpu, target: Target, weight: Tensor | Quantized) -> bool:
     """Whether the GPU's FP8 tensor cores can multiply this weight as it is stored."""
     if not (isinstance(weight, Quantized) and weight.kind == "fp8"):
