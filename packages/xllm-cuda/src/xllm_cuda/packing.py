@@ -78,7 +78,7 @@ def arrange_rows(rows: Tensor, gated: bool) -> Tensor:
     """`[..., outputs, width]` as `[matrices, padded outputs, width]`, in the kernel's order."""
     rows = rows.reshape(-1, *rows.shape[-2:])
     if gated:
-        rows = rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        rows = torch.unflatten(rows, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
     return functional.pad(rows, (0, 0, 0, -rows.shape[1] % OUTPUT_UNIT))
 
 
@@ -141,12 +141,12 @@ def _code_words(codes: Tensor, format: str) -> Tensor:
     if format == NATIVE_FP8:
         return codes.view(torch.float8_e4m3fn)
 
-    planes = codes.unflatten(1, (-1, STEP_INPUTS[format] // PLANE, PLANE))
+    planes = torch.unflatten(codes, 1, (-1, STEP_INPUTS[format] // PLANE, PLANE))
     if planes.shape[2] == 4:
         planes = planes[:, :, 0::2] | (planes[:, :, 1::2] << 4)
     halves = planes.permute(1, 0, 3, 2).contiguous()  # [steps, outputs, 32, 2 bytes]
     words = halves.flatten(2).view(torch.int32)
-    return words.unflatten(2, (4, 4)).transpose(2, 3).flatten(2)
+    return torch.unflatten(words, 2, (4, 4)).transpose(2, 3).flatten(2)
 
 
 def _input_columns(columns: Tensor, target: Target) -> Tensor | None:

@@ -170,7 +170,7 @@ def _matmul(
         output_tiles,
         _ROW_TILES_TOGETHER,
     )
-    expert = 0
+    expert = tl.full((), 0, tl.int32)
     first_row = row_tile * BLOCK_ROWS
     end_row = row_count
     if experts > 0:
