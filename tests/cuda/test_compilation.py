@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -23,16 +24,19 @@ MOST_INSTRUCTIONS_PER_WEIGHT = {
     "native_fp8": 2.2,
 }
 
+TARGETS = [(89, "bfloat16"), (90, "bfloat16"), (100, "bfloat16")]
+"""Each takes a minute. The first has the tiles of 80 and 86, the lowest limit, and FP8 too."""
+if os.environ.get("XLLM_COMPILE_ALL"):
+    TARGETS = list(product(SHARED_MEMORY_KB, ("bfloat16", "float16", "float32")))
 
-@cache
+
 def compiled(architecture, dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(architecture), dtype]
     return [*map(json.loads, subprocess.check_output(command, env=environment).splitlines())]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("architecture", SHARED_MEMORY_KB)
+@pytest.mark.parametrize(("architecture", "dtype"), TARGETS)
 def test_every_variant_compiles_and_fits(architecture, dtype):
     for variant in compiled(architecture, dtype):
         multiplies = variant["kernel"] in ("attend", "_matmul")

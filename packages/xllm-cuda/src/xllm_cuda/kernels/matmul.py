@@ -225,7 +225,7 @@ class _Tile(NamedTuple):
     stages: int
 
 
-def _tiles(gpu: Gpu, dtype: torch.dtype, invariant: bool) -> tuple[_Tile, _Tile]:
+def _tiles(dtype: torch.dtype, invariant: bool) -> tuple[_Tile, _Tile]:
     """For few rows and for many. With one for both, a row's bits do not depend on the others."""
     if dtype == torch.float32:  # no tensor cores, so nothing is gained by a large one
         only = _Tile(rows=16, outputs=32, warps=4, stages=2)
@@ -256,7 +256,7 @@ class Matmul:
         self._invariant = target.batch_invariant
         self._activation = ACTIVATION_CODES[activation]
         self._width = weight.outputs // 2 if activation else weight.outputs
-        self._small, self._large = _tiles(gpu, self.dtype, self._invariant)
+        self._small, self._large = _tiles(self.dtype, self._invariant)
         self._arrivals = weight.groups.new_zeros(gpu.full_grid)
 
         self._bias = torch.zeros_like(weight.row_scales)
