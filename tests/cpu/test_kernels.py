@@ -29,8 +29,10 @@ def test_conformance(name, dtype):
     assert result.status == "passed"
 
 
-@pytest.mark.parametrize(("tiles", "checks"), [("avx512", QUICK_CHECKS), ("neon", [])])
-def test_other_processors_tiles_conform(tiles, checks):
+@pytest.mark.parametrize(
+    ("tiles", "checks", "kind"), [("avx512", QUICK_CHECKS, "int4"), ("neon", [], "mxfp4")]
+)
+def test_other_processors_tiles_conform(tiles, checks, kind):
     """LLVM splits their vectors to fit whatever this CPU has."""
     program = f"""
 from xllm.backend import LinearSpec
@@ -41,8 +43,8 @@ for name in {checks}:
     result = check("cpu", name)
     assert result.status == "passed", result
 context = CheckContext(*select(discover(), "cpu"), "bfloat16", timed=False)
-weight = context.data.quantized("mxfp4", 32, 41, 75)
-op, judge = context.make("mxfp4", LinearSpec(inputs=75, outputs=41), weight=weight, bias=None)
+weight = context.data.quantized("{kind}", 32, 41, 75)
+op, judge = context.make("{kind}", LinearSpec(inputs=75, outputs=41), weight=weight, bias=None)
 x = context.data.rows_for(weight, 9)
 context.compare(context.run(op, x)[0], judge(x), tolerance=2e-3)
 """

@@ -60,11 +60,11 @@ def dot_bytes(builder: Builder, total: Value, x: Value, y: Value) -> Value:
 def look_up(builder: Builder, table: Sequence[int], indices: Value) -> Value:
     """Replace each byte, which is below 16, by that entry of the table."""
     if BYTE_LOOKUP is None:
-        entries = ir.VectorType(I8, len(table))(list(table))
-        found = as_lanes(builder, indices, I8)
-        for lane in map(I32, range(found.type.count)):
-            entry = builder.extract_element(entries, builder.extract_element(found, lane))
-            found = builder.insert_element(found, entry, lane)
+        indices = as_lanes(builder, indices, I8)
+        found = indices.type(None)
+        for index, entry in enumerate(table):
+            is_entry = builder.icmp_unsigned("==", indices, indices.type(index))
+            found = builder.select(is_entry, indices.type(entry), found)
         return builder.bitcast(found, INTS)
 
     intrinsic = BYTE_LOOKUP.intrinsic
