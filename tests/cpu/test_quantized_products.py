@@ -71,6 +71,14 @@ def test_float32_keeps_sixteen_bits_of_the_activations(backend, data, kind):
     assert error < 1e-4
 
 
+@pytest.mark.parametrize("op", ["embedding", "output_head"])
+def test_logits_come_from_sixteen_bits_of_the_activations(backend, data, op):
+    weight = data.quantized("int4", 32, 64, 1024)
+    x = data.random(8, 1024)
+
+    assert relative_error(getattr(backend, op)(weight)(x), x, weight.widened()) < 1e-4
+
+
 def test_nan_and_infinity_spoil_their_own_rows_only(backend, data):
     x = data.random(4, 128)
     x[0, 3] = torch.nan

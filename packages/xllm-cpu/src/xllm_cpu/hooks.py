@@ -17,6 +17,7 @@ from xllm.backend import (
     GroupedSpec,
     HostStream,
     Linear,
+    LinearSpec,
     MemoryInfo,
     Norm,
     NormSpec,
@@ -99,16 +100,16 @@ class CpuHooks:
         is_shuffled = isinstance(weight, Quantized) and weight.order is not None
         if is_shuffled or not can_pack(weight):
             return None
-        # As the head, it is precise, since its errors go straight into the logits.
-        return Projection(self._launch, self._store, weight, precise=True)
+        return Projection(self._launch, self._store, weight, precise=True)  # it may give logits
 
     @hookimpl
     def xllm_linear(
-        self, target: Target, weight: Tensor | Quantized, bias: Tensor | None
+        self, target: Target, spec: LinearSpec, weight: Tensor | Quantized, bias: Tensor | None
     ) -> Projection | None:
         if not can_pack(weight):
             return None
-        return Projection(self._launch, self._store, weight, bias, _is_precise(target))
+        precise = _is_precise(target) or spec.gives_logits
+        return Projection(self._launch, self._store, weight, bias, precise)
 
     @hookimpl
     def xllm_head_linear(self, weight: Tensor) -> Linear:

@@ -182,6 +182,11 @@ class Backend:
         outputs, inputs = weight.shape
         return self.make(LinearSpec(inputs=inputs, outputs=outputs), weight=weight, bias=bias)
 
+    def output_head(self, weight: Tensor | Quantized) -> Linear:
+        outputs, inputs = weight.shape
+        spec = LinearSpec(inputs=inputs, outputs=outputs, gives_logits=True)
+        return self.make(spec, weight=weight, bias=None)
+
     def grouped_matmul(
         self,
         weight: Tensor | Quantized,

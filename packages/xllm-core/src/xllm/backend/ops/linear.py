@@ -57,6 +57,8 @@ class LinearSpec(OpSpec[Linear]):
 
     inputs: int
     outputs: int
+    gives_logits: bool = False
+    """Whether it is a model's output head, where a backend should round as little as it can."""
 
     def reference(
         self, target: Target, weight: Tensor | Quantized, bias: Tensor | None = None
