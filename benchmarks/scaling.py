@@ -106,14 +106,17 @@ class TimingPool(pool.Pool):
             return
         self.launches.append(Launch(HOST, np.array([time.thread_time() - self._idle_since]), 1))
         self._control[pool._LIVE_ROWS] = live_rows
-        repeats = LAYERS / LAYERS_RUN if live_rows else 1  # only graphs have live rows
+        uses = Counter(tape[:, pool.KERNEL])
 
         for launch in tape:
             rows = max(launch[pool.ROWS], -launch[pool.ROWS] * live_rows)
             tasks = int(ceil_div(rows, launch[pool.ROWS_PER_TASK]) * launch[pool.COLUMNS])
             times = np.zeros(tasks, np.int64)
             self._time_tasks(self._control_address, launch.ctypes.data, tasks, times.ctypes.data)
-            self.launches.append(Launch(self._names[launch[pool.KERNEL]], times / 1e9, repeats))
+
+            kernel = launch[pool.KERNEL]
+            repeats = LAYERS / LAYERS_RUN if uses[kernel] >= LAYERS_RUN else 1
+            self.launches.append(Launch(self._names[kernel], times / 1e9, repeats))
         self._idle_since = time.thread_time()
 
 
@@ -261,12 +264,14 @@ def report(title: str, launches: list[Launch], threads: int, transfer: float) ->
     for name, tasks, repeats in launches:
         is_shared = len(tasks) > 1
         seconds = SimulatedLaunch(tasks, threads, transfer).seconds() if is_shared else tasks.sum()
-        label = f"{name}, {len(tasks)} tasks"
+        label = name if name == HOST else f"{name}, {len(tasks)} tasks"
         work[label] += repeats * tasks.sum() / threads
         wall[label] += repeats * seconds
 
     total = wall.total()
-    print(f"\n{title}: {1e3 * total:.1f} ms, efficiency {work.total() / total:.0%}\n")
+    of_the_pool = (work.total() - work[HOST]) / (total - wall[HOST])
+    print(f"\n{title}: {1e3 * total:.1f} ms")
+    print(f"Efficiency: {of_the_pool:.0%} in the pool, {work.total() / total:.0%} with Python\n")
     print_header("Launch", "Share of the time", "Of which lost")
     for label, lost in (wall - work).most_common(10):
         print_row(label, f"{wall[label] / total:.1%}", f"{lost / total:.1%}")
