@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ import torch
 from attrs import evolve
 
 from support.checkpoints import PROSE, logprob_errors
-from xllm import LLM
+from xllm import LLM, SamplingParams
 from xllm.backend import AttentionSpec, Target, ceil_div
 from xllm.engine.cache.tables import batch_layout
+from xllm.models.decoder import Decoder
 from xllm_cpu.kernels.attention import PagedAttention
 from xllm_cpu.kernels.attention.plan import PARTIALS, WHOLE
 from xllm_cpu.launcher import Launcher
@@ -137,3 +139,17 @@ def test_an_int8_cache_has_more_pages_and_nearly_the_same_logprobs(tiny):
     with LLM(tiny, kv_cache_dtype="int8", **settings) as llm:
         assert llm.stats().total_pages > 1.7 * usual_pages
         assert max(logprob_errors(llm, tiny, PROSE[:500])) < 0.1
+
+
+@pytest.mark.parametrize("enable_graph", [False, True])
+def test_a_prompts_last_layer_skips_unread_rows_and_changes_no_bit(tiny, enable_graph):
+    settings = {"max_tokens_per_batch": 100, "enable_prefix_cache": False}
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=2)
+    prompt = list(range(1, 251))
+    with LLM(tiny, device="cpu", enable_graph=enable_graph, **settings) as llm:
+        [all_rows] = llm.generate(prompt, evolve(params, prompt_logprobs=0))
+        with patch.object(Decoder, "finish", autospec=True, side_effect=Decoder.finish) as finish:
+            [last_row] = llm.generate(prompt, params)
+
+    assert last_row.outputs == all_rows.outputs
+    assert [call.args[-1].tolist() for call in finish.call_args_list] == [[], [], [49]]

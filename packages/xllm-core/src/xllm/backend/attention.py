@@ -143,6 +143,9 @@ class Attention(Protocol):
 
     On the host it may have `needs_calibration = True`, and a context manager `calibration()`. The
     engine then runs one step of fixed tokens within that, before any other.
+
+    It may have `plan_for_rows(layout, rows)`: an eager plan under which all rows are stored, but
+    only the outputs of `rows` need be right. A prompt's last layer then skips the others.
     """
 
     @property

@@ -82,6 +82,8 @@ class StepInputs(NamedTuple):
 
     A graph always gets the same names in the same buffers. One bucket may have several graphs.
     """
+    stops_early: bool = False
+    """Whether the model returns the last layer's input, for that layer to run outside the graph."""
 
     @property
     def plans(self) -> tuple[Any, ...]:

@@ -33,6 +33,8 @@ class Step:
     """`[2, count]`: rows whose token is still on the device, and its index in the latest sample."""
     named: dict[str, NamedRows] = Factory(dict)
     """Inputs that only some steps have, such as image features."""
+    read_rows: NDArray[np.int32] | None = None
+    """If many rows need only their keys and values: the others, whose hidden states may be read."""
 
     def rehearsal(self) -> "Step":
         """A step of the same shape that touches no recurrent state, and so may run again."""

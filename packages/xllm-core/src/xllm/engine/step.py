@@ -18,6 +18,7 @@ LOGIT_ROWS = 256
 """The most rows of logits that exist at one time."""
 
 _MROPE_AXES = 3
+_LEAST_UNREAD_ROWS = 32  # that are worth a separate pass over the last layer
 
 
 def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> Step:
@@ -56,7 +57,22 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
     named |= state_inputs(state_tables(sequences, draft=draft), query_starts, ends)
 
     carried = np.array([carried_rows, carried_indices], np.int32)
-    return Step(np.frombuffer(tokens, np.int32), positions, layouts, carried, named)
+    read_rows = _read_rows(chunks, rows)
+    return Step(np.frombuffer(tokens, np.int32), positions, layouts, carried, named, read_rows)
+
+
+def _read_rows(chunks: list[Chunk], rows: int) -> NDArray[np.int32] | None:
+    """All that `build_sample_plan` may ask for, or `None` if that leaves few others."""
+    if rows - len(chunks) < _LEAST_UNREAD_ROWS:
+        return None
+
+    read: list[int] = []
+    end_row = 0
+    for sequence, start, end in chunks:
+        end_row += end - start
+        first = max(sequence.first_needed - len(sequence.drafts), start)
+        read += range(end_row - (end - first), end_row)
+    return np.array(read, np.int32) if rows - len(read) >= _LEAST_UNREAD_ROWS else None
 
 
 def state_inputs(

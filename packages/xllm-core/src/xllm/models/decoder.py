@@ -1,7 +1,7 @@
 """The causal decoder that every family shares."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from xllm.models.layers.norm import rms_norm
 from xllm.models.model import NamedInput
 from xllm.models.rope import rope_table
 from xllm.models.sharding import Shard
-from xllm.models.spec import Design, ImageSpec, LayerCacheSpec, LayerSpec, RotarySpec
+from xllm.models.spec import Design, ImageSpec, LayerCacheSpec, LayerSpec, RotarySpec, SharedCache
 
 
 def cache_specs(layers: Sequence[LayerSpec], shard: Shard) -> list[LayerCacheSpec | None]:
@@ -101,12 +101,18 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, residual: Tensor | None, step: StepInputs, shared: SharedKeys
     ) -> tuple[Tensor, Tensor | None]:
+        x, residual = self.mix(x, residual, step, shared)
+        if self.mlp:
+            x, residual = self.mlp(x, residual)
+        return x, residual
+
+    def mix(
+        self, x: Tensor, residual: Tensor | None, step: StepInputs, shared: SharedKeys
+    ) -> tuple[Tensor, Tensor | None]:
         if self.mixer:
             mrope = self.mrope if MROPE_POSITIONS in step.named else None
             context = Context(step, self.rope, mrope, self.cache, shared, self.first_state)
             x, residual = self.mixer(x, residual, context)
-        if self.mlp:
-            x, residual = self.mlp(x, residual)
         return x, residual
 
 
@@ -145,6 +151,12 @@ class Decoder(nn.Module):
         cap = design.logit_soft_cap
         self.soft_cap = build.backend.make(SoftCapSpec(cap=cap)) if cap else None
 
+        last = layers[-1]
+        is_plain = last.mixer and not isinstance(last.cache, SharedCache)
+        deepstack_layers = images.deepstack_layers if images else 0
+        self.can_stop_early = bool(is_plain) and len(layers) > max(deepstack_layers, 1)
+        """Whether the last layer needs nothing of the others but their hidden states."""
+
         self.named_inputs: dict[str, NamedInput] = {}
         if cache.bytes_per_slot:
             self.named_inputs[state_plan.STATE_PLAN] = NamedInput(state_plan.COLUMNS, torch.int32)
@@ -165,11 +177,26 @@ class Decoder(nn.Module):
         residual = None
         shared: SharedKeys = {}
         for index, block in enumerate(self.blocks):
+            if step.stops_early and index == len(self.blocks) - 1:
+                return StepOutputs(x + cast(Tensor, residual), step.caches)
             x, residual = block(x, residual, step, shared)
             if has_images:
                 x = self.images.after_layer(index, x, step)
 
         hidden, _ = self.norm(x, residual)
+        return StepOutputs(hidden, step.caches)
+
+    def finish(self, hidden: Tensor, step: StepInputs, rows: Tensor) -> StepOutputs:
+        """After a step that stopped early: the last layer, whose MLP takes only these rows."""
+        step = step._replace(caches=list(step.caches))
+        last = cast(Block, self.blocks[-1])
+        x, residual = last.mix(hidden, None, step, {})
+
+        if len(rows):
+            x, residual = x[rows], cast(Tensor, residual)[rows]
+            if last.mlp:
+                x, residual = last.mlp(x, residual)
+            hidden[rows], _ = self.norm(x, residual)
         return StepOutputs(hidden, step.caches)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -18,7 +18,10 @@ class NamedInput(NamedTuple):
 
 
 class Model(Protocol):
-    """What the worker needs of any model. Graphs take it to be a `torch.nn.Module` too."""
+    """What the worker needs of any model. Graphs take it to be a `torch.nn.Module` too.
+
+    If it has `can_stop_early = True`, it follows `StepInputs.stops_early` and has `Decoder.finish`.
+    """
 
     @property
     def cache(self) -> KVCache:

@@ -1,6 +1,6 @@
 """The forward pass of a step: as a graph where that is possible, and otherwise eagerly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,6 +16,7 @@ from xllm.backend import (
     StepFunction,
     StepInputs,
     StepLimits,
+    StepOutputs,
     power_above,
 )
 from xllm.backend.graphs import GroupPlans
@@ -24,6 +25,7 @@ from xllm.console import log
 from xllm.engine.commands import Step
 from xllm.engine.stats import DeviceStats
 from xllm.errors import describe
+from xllm.models.decoder import Decoder
 from xllm.models.model import Model
 from xllm.worker.graph_budget import GraphBudget
 from xllm.worker.stream import CheckedStream
@@ -39,6 +41,7 @@ class _GraphKey(NamedTuple):
     """One for each cache group."""
     names: tuple[str, ...]
     """Of their named inputs."""
+    stops_early: bool
 
 
 class _Buffers(NamedTuple):
@@ -88,13 +91,11 @@ class GraphRunner:
 
         self.stats.graph_replays += 1
         inputs = self._inputs(step, sampled, graph.buffers, graph.key)
-        hidden, self.caches[:] = graph.replay(inputs)
-        return hidden
+        return self._run(graph.replay, inputs, step)
 
     def eagerly(self, step: Step, sampled: list[Tensor]) -> Tensor:
         buffers = self._buffers(step, len(step.tokens), self._new_buffer)
-        hidden, self.caches[:] = self.model(self._inputs(step, sampled, buffers, None))
-        return hidden
+        return self._run(self.model, self._inputs(step, sampled, buffers, None), step)
 
     def free_graphs(self) -> None:
         self._captured.clear()
@@ -115,7 +116,33 @@ class GraphRunner:
         buckets = tuple(filter(None, map(graphs.bucket, step.layouts)))
         if len(buckets) < len(step.layouts) or len({bucket.tokens for bucket in buckets}) > 1:
             return "no_bucket"
-        return _GraphKey(buckets, tuple(step.named))
+        return _GraphKey(buckets, tuple(step.named), self._stops_early(step))
+
+    def _run(self, forward: StepFunction, inputs: StepInputs, step: Step) -> Tensor:
+        hidden, self.caches[:] = forward(inputs)
+        if inputs.stops_early:
+            hidden, self.caches[:] = self._finish(hidden, inputs, step)
+        return hidden
+
+    def _stops_early(self, step: Step) -> bool:
+        """Whether the last layer runs by itself, for the rows that are read."""
+        if step.read_rows is None or not getattr(self.model, "can_stop_early", False):
+            return False
+        return all(hasattr(attention, "plan_for_rows") for attention in self.attentions)
+
+    def _finish(self, hidden: Tensor, inputs: StepInputs, step: Step) -> StepOutputs:
+        """Run the last layer eagerly, without the padding."""
+        live = inputs.live
+        groups: Iterable[tuple[Any, BatchLayout]] = zip(self.attentions, step.layouts, strict=True)
+        plans = [attention.plan_for_rows(layout, step.read_rows) for attention, layout in groups]
+        unpadded = inputs._replace(
+            tokens=inputs.tokens[:live],
+            positions=inputs.positions[:live],
+            plan=GroupPlans(tuple(plans)),
+            named={name: rows[:live] for name, rows in inputs.named.items()},
+        )
+        rows = self.stream.to_device(torch.tensor(step.read_rows).long(), self.device)
+        return cast(Decoder, self.model).finish(hidden[:live], unpadded, rows)
 
     def _graph_for(self, step: Step, sampled: list[Tensor]) -> _Graph | str:
         """The graph, or the reason to run eagerly."""
@@ -191,7 +218,8 @@ class GraphRunner:
             self.stream.upload(buffer, whole)
 
         plan = self._plan(step, rows, key)
-        return StepInputs(tokens, positions, plan, self.caches, live, buffers.named)
+        stops_early = self._stops_early(step)
+        return StepInputs(tokens, positions, plan, self.caches, live, buffers.named, stops_early)
 
     def _carry(self, step: Step, sampled: list[Tensor], tokens: Tensor) -> None:
         """Copy tokens that the host has not seen yet into their rows."""

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from attrs import evolve
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -101,6 +102,12 @@ class PagedAttention:
         )
         self._launch(fill_plan, plan, arrays, sizes, rows=1)
         return plan
+
+    def plan_for_rows(self, layout: BatchLayout, rows: NDArray[np.int32]) -> Plan:
+        """The other rows are stored as usual, but attend to one key only."""
+        positions = np.zeros_like(layout.positions)
+        positions[rows] = layout.positions[rows]
+        return self.plan(evolve(layout, positions=positions), None)
 
     def attend(
         self,
