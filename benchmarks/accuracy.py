@@ -38,6 +38,17 @@ def scale_neurons(model: PreTrainedModel, channels: slice, exponent: int) -> Non
         layer.mlp.down_proj.weight[:, channels] /= 2.0**exponent
 
 
+def scale_heads(model: PreTrainedModel, exponent: int) -> None:
+    """Likewise for a channel of each head's values, and for a pair that RoPE turns in its keys."""
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        size = attention.head_dim
+        attention.k_proj.weight[7 :: size // 2] *= 2.0**exponent
+        attention.q_proj.weight[7 :: size // 2] /= 2.0**exponent
+        attention.v_proj.weight[7::size] *= 2.0**exponent
+        attention.o_proj.weight[:, 7::size] /= 2.0**exponent
+
+
 ONE = slice(7, 8)
 SEVERAL = slice(7, None, 70)
 HALF = slice(0, None, 2)
@@ -48,6 +59,7 @@ OUTLIERS: dict[str, Callable[[PreTrainedModel], None]] = {
     "Half the channels times 2^5": partial(scale_norms, channels=HALF, exponent=5),
     "One channel divided by 2^16": partial(scale_norms, channels=ONE, exponent=-16),
     "Every 70th MLP neuron times 2^16": partial(scale_neurons, channels=SEVERAL, exponent=16),
+    "A channel of each head's keys and values times 2^13": partial(scale_heads, exponent=13),
 }
 
 
@@ -91,6 +103,7 @@ def main() -> None:
 
     for dtype in ("float32", "auto"):
         report(f"xllm, `--dtype {dtype}`", by_xllm(model, tokens, dtype=dtype))
+    report("xllm, `--kv-cache-dtype int8`", by_xllm(model, tokens, kv_cache_dtype="int8"))
     report("Transformers, bfloat16", by_transformers(model, tokens, torch.bfloat16))
 
     if arguments.outliers:

@@ -98,7 +98,7 @@ def _locate(work: Workspace, cache: Cache, keys: Keys) -> None:
 
 
 @function
-def _locate_upcoming(work: Workspace, cache: Cache, keys: Keys) -> Upcoming:
+def _locate_upcoming(work: Workspace, cache: Cache, keys: Keys, tiles: int) -> Upcoming:
     """The squares of these keys and of their values in turn, so that memory sees two streams."""
     offsets = at(work.offsets, _UPCOMING)
     count = 0
@@ -108,7 +108,7 @@ def _locate_upcoming(work: Workspace, cache: Cache, keys: Keys) -> Upcoming:
             offsets[count] = key_offset + square * SQUARE
             offsets[count + cache.has_values] = value_offset + square * SQUARE
             count += 1 + cache.has_values
-    return Upcoming(cache.memory, offsets, count)
+    return Upcoming(cache.memory, offsets, count, tiles)
 
 
 @function
@@ -198,7 +198,8 @@ def attend_block(
     strips = ceil_div(length, WIDTH)
     squares = ceil_div(cache.head_size, WIDTH)
     _locate(work, cache, keys)
-    upcoming = _locate_upcoming(work, cache, next_keys)
+    tiles = ceil_div(count, TILE_ROWS)
+    upcoming = _locate_upcoming(work, cache, next_keys, tiles)
 
     value_offsets = at(work.offsets, _VALUES)
     value_base = cache.memory
@@ -214,7 +215,7 @@ def attend_block(
     value_matrix = Matrix(value_base, value_offsets, 1, squares, panels, length, channel_scales)
 
     end = first + count
-    for tiles_left in range(ceil_div(count, TILE_ROWS), 0, -1):
+    for tiles_left in range(tiles, 0, -1):
         rows = (end - first) // tiles_left  # all tiles are about as high
         operands = queries.operands + first * WIDTH
         upcoming = multiply(work.scores, operands, rows, key_matrix, upcoming)

@@ -161,10 +161,14 @@ def _visible_keys(run: Pointer, tokens: int, pages: Pointer, block: int, scoring
 
 
 @inlined
-def _next_keys(last: Pointer, pages: Pointer, block: int, scoring: Scoring) -> Keys:
-    """What is likely to be read after a run's block: its next, or the next token's first."""
-    if last[POSITION] >= block + BLOCK:
-        return _visible_keys(last, 1, pages, block + BLOCK, scoring)
+def _next_keys(span: Pointer, done: int, pages: Pointer, block: int, scoring: Scoring) -> Keys:
+    """What is likely to be read once so many of a span's tokens are done with a block."""
+    if done < span[SPAN]:
+        return _visible_keys(at(span, done), 1, pages, block, scoring)
+    if span[POSITION] >= block + BLOCK:
+        return _visible_keys(span, 1, pages, block + BLOCK, scoring)
+
+    last = at(span, done - 1)
     following = at(last, last[HAS_NEXT])
     first_block = _first_key(following[POSITION], scoring) // BLOCK * BLOCK
     return _visible_keys(following, 1, pages, first_block, scoring)
@@ -204,7 +208,7 @@ def _attend_runs(
                 first * scoring.queries_per_token,
                 tokens * scoring.queries_per_token,
                 keys,
-                _next_keys(at(span, first + tokens - 1), pages, block, scoring),
+                _next_keys(span, first + tokens, pages, block, scoring),
                 scoring.soft_cap,
                 block_partials,
             )

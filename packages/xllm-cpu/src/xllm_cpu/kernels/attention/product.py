@@ -45,11 +45,13 @@ class Matrix(NamedTuple):
 
 
 class Upcoming(NamedTuple):
-    """Squares to prefetch, one for each that a product reads."""
+    """Squares to prefetch, at an even pace, so that memory stays busy beside the arithmetic."""
 
     base: Pointer
     offsets: Pointer
-    count: int  # type: ignore[assignment]
+    squares: int
+    tiles: int
+    """One is fetched for so many that are multiplied."""
 
 
 class _Tile:
@@ -70,18 +72,19 @@ class _Tile:
     ) -> None:
         builder = self._builder
         turn_bytes = self._turn_depths * WIDTH * square.element_bytes
-        depth = I64(WIDTH) if self._has_integers else depth
         line_elements = CACHE_LINE_BYTES // square.element_bytes
+        depth = I64(WIDTH) if self._has_integers else depth
 
         with cgutils.for_range_slice(builder, I64(0), depth, I64(self._turn_depths)) as (first, _):
+            offset = builder.mul(first, I64(WIDTH))
             with builder.if_then(fetches):
-                start = upcoming.moved(builder.mul(first, I64(WIDTH)))
+                start = upcoming.moved(offset)
                 for line in range(ceil_div(turn_bytes, CACHE_LINE_BYTES)):
                     prefetch(builder, start.moved(I64(line * line_elements)))
 
             for step in range(0, self._turn_depths, self._word_depths):
-                at_depth = builder.add(first, I64(step))
-                self._add_vector(x.moved(at_depth), load_vector(builder, square, at_depth))
+                vector = load_vector(builder, square.moved(offset).moved(I64(step * WIDTH)))
+                self._add_vector(x.moved(first).moved(I64(step)), vector)
 
     def _add_vector(self, x: Address, vector: Value) -> None:
         builder = self._builder
@@ -151,7 +154,10 @@ def multiply(out: Pointer, x: Pointer, rows: int, matrix: Matrix, upcoming: Upco
     the upcoming squares that are left.
     """
     squares = ceil_div(matrix.depth, WIDTH)
+    pace = ceil_div(squares, upcoming.tiles)
+    fetched = 0
     for panel in range(matrix.panels):
+        to_fetch = min(pace, upcoming.squares - fetched)
         _multiply_panel(
             rows,
             out + panel * WIDTH,
@@ -160,10 +166,11 @@ def multiply(out: Pointer, x: Pointer, rows: int, matrix: Matrix, upcoming: Upco
             strided(matrix.offsets + panel * matrix.panel_stride, matrix.square_stride),
             matrix.depth,
             matrix.scales + panel * WIDTH,
-            upcoming.offsets,
+            upcoming.offsets + fetched,
             upcoming.base,
-            upcoming.count,
+            to_fetch,
         )
-        fetched = min(squares, upcoming.count)
-        upcoming = Upcoming(upcoming.base, upcoming.offsets + fetched, upcoming.count - fetched)
-    return upcoming
+        fetched += to_fetch
+
+    left = upcoming.squares - fetched
+    return Upcoming(upcoming.base, upcoming.offsets + fetched, left, upcoming.tiles)

@@ -84,11 +84,10 @@ def transpose(builder: Builder, target: Address, source: Address) -> None:
         builder.store(vector, target.of(offset, kind), align=1)
 
 
-def load_vector(builder: Builder, square: Address, depth: Value) -> Value:
-    """The vector that starts at a depth, as floats or as pairs of 16-bit integers."""
-    element = square.element
-    offset = builder.mul(depth, I64(WIDTH))
-    stored = builder.load(square.of(offset, vector_type(element)), align=1)
+def load_vector(builder: Builder, source: Address) -> Value:
+    """One of a square's vectors, as floats or as pairs of 16-bit integers."""
+    element = source.element
+    stored = builder.load(source.of(I64(0), vector_type(element)), align=1)
 
     if element == "int8":
         return builder.sext(stored, vector_type("int16"))
