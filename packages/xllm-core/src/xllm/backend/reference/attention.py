@@ -81,7 +81,7 @@ class PagedAttention:
     ) -> tuple[Tensor, Tensor]:
         spec = self.spec
         new = torch.stack([k] if spec.latent_size else [k, v], dim=1)
-        new = new.unflatten(-1, (spec.kv_heads, spec.head_size))
+        new = new.view(*new.shape[:2], spec.kv_heads, spec.head_size)
         cache[plan.slots] = _quantize(new) if spec.cache_dtype else new.to(cache.dtype)
 
         out = q.new_zeros(len(q), spec.heads * spec.value_size)

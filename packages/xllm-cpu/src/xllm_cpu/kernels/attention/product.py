@@ -27,7 +27,7 @@ from xllm_cpu.jit.vectors import broadcast, fma, load, store
 from xllm_cpu.kernels.attention.squares import depths_per_word, load_vector, vector_type
 from xllm_cpu.machine import TILE_ROWS, WIDTH
 
-_PAIRS_PER_TURN = 8
+_VECTORS_PER_TURN = 8
 
 
 class Matrix(NamedTuple):
@@ -61,8 +61,7 @@ class _Tile:
         self._builder = builder
         self._word_depths = depths_per_word(element)
         self._has_integers = self._word_depths > 1
-        # Stale floats may be NaN, so those stop at the exact depth. Integers may run on.
-        self._turn_depths = 2 * _PAIRS_PER_TURN if self._has_integers else 1
+        self._turn_depths = _VECTORS_PER_TURN * self._word_depths
 
         zeros = INTS(None) if self._has_integers else FLOATS(None)
         self._sums = [cgutils.alloca_once_value(builder, zeros) for _ in range(rows)]
@@ -73,9 +72,15 @@ class _Tile:
         builder = self._builder
         turn_bytes = self._turn_depths * WIDTH * square.element_bytes
         line_elements = CACHE_LINE_BYTES // square.element_bytes
-        depth = I64(WIDTH) if self._has_integers else depth
+        # Stale floats may be NaN, so those stop at the exact depth. Integers may run on.
+        in_turns = builder.and_(depth, I64(-self._turn_depths))
+        if self._has_integers:
+            in_turns = I64(WIDTH)
 
-        with cgutils.for_range_slice(builder, I64(0), depth, I64(self._turn_depths)) as (first, _):
+        with cgutils.for_range_slice(builder, I64(0), in_turns, I64(self._turn_depths)) as (
+            first,
+            _,
+        ):
             offset = builder.mul(first, I64(WIDTH))
             with builder.if_then(fetches):
                 start = upcoming.moved(offset)
@@ -85,6 +90,11 @@ class _Tile:
             for step in range(0, self._turn_depths, self._word_depths):
                 vector = load_vector(builder, square.moved(offset).moved(I64(step * WIDTH)))
                 self._add_vector(x.moved(first).moved(I64(step)), vector)
+
+        if not self._has_integers:
+            with cgutils.for_range(builder, depth, start=in_turns) as rest:
+                vector = load_vector(builder, square.moved(builder.mul(rest.index, I64(WIDTH))))
+                self._add_vector(x.moved(rest.index), vector)
 
     def _add_vector(self, x: Address, vector: Value) -> None:
         builder = self._builder
