@@ -8,12 +8,10 @@ usage: python shapes.py [NAME ...]
 
 import json
 import random
-import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -65,14 +63,12 @@ def dense_projections(llm: LLM) -> Callable[[], float]:
 
 
 def prompt_and_token_seconds(llm: LLM, rng: random.Random) -> tuple[float, float]:
-    """For a new prompt, and the median for a token of its reply."""
+    """For a new prompt, and for each token of its reply."""
     prompt = [rng.randrange(1000) for _ in range(PROMPT_TOKENS)]
     params = SamplingParams(temperature=0, max_tokens=REPLY_TOKENS, ignore_eos=True)
     started = time.perf_counter()
     arrivals = arrival_times(llm.stream(prompt, params))
-
-    gaps = [later - earlier for earlier, later in pairwise(arrivals)]
-    return arrivals[0] - started, statistics.median(gaps)
+    return arrivals[0] - started, (arrivals[-1] - arrivals[0]) / (REPLY_TOKENS - 1)
 
 
 def measure(name: str) -> None:

@@ -73,7 +73,7 @@ class _Block(NamedTuple):
     """Consecutive tokens of one head."""
 
     tokens: Pointer
-    count: int
+    length: int
     v: Pointer
     out: Pointer
     skip: float
@@ -133,7 +133,7 @@ def _run_strip(
         for i in range(size):
             predicted = fma(block.tokens[_KEY + i], load_part(source + i * width, width), predicted)
 
-    for index in range(block.count):
+    for index in range(block.length):
         token = at(block.tokens, index)
         decay = token[_DECAY]
         key = token + _KEY
@@ -168,7 +168,7 @@ def _run_block(target: Pointer, source: Pointer, heads: _Heads, block: _Block) -
             _run_strip(target + start, source + start, heads, block, column, left)
 
     if block.is_logged:
-        for index in range(block.count):
+        for index in range(block.length):
             entry = at(block.log, index)
             entry[0] = at(block.tokens, index)[_DECAY]
             copy_floats(entry + 1, at(block.tokens, index) + _KEY, heads.key_size)

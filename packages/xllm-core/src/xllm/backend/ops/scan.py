@@ -16,7 +16,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 from torch import Tensor
 
 from xllm.backend.cases import Call, Case, CaseData
@@ -74,11 +74,11 @@ class ScanSpec(OpSpec[Recurrence]):
 
     @classmethod
     def cases(cls, data: CaseData) -> Iterator[Case]:
-        odd = {"heads": 4, "key_heads": 2, "key_size": 21, "value_size": 19}
-        even = {"heads": 1, "key_heads": 1, "key_size": 32, "value_size": 32}
+        odd = cls(heads=4, key_heads=2, key_size=21, value_size=19, delta_rule=True)
+        even = cls(heads=1, key_heads=1, key_size=32, value_size=32, delta_rule=False)
         specs = {
-            "the delta rule": cls(**odd, delta_rule=True),
-            "Mamba-2 with limits": cls(**even, delta_rule=False, step_limits=(0.3, 1.5)),
+            "the delta rule": odd,
+            "Mamba-2 with limits": evolve(even, step_limits=(0.3, 1.5)),
         }
         for name, spec in specs.items():
             call = steps_call(data, spec.slot_shape(CASE_LOG_ROWS), *spec.input_widths)
