@@ -96,7 +96,8 @@ class Builder:
 
     def head(self, name: str, vocab_size: int, width: int) -> Linear:
         """Likewise. Every rank gets all the logits."""
-        rows = self._op(self.backend.linear, self._table(name, vocab_size, width), self._table_kind)
+        table = self._table(name, vocab_size, width)
+        rows = self._op(self.backend.output_head, table, self._table_kind)
         return self._vocab_parallel(cast(Embedding, rows), vocab_size)
 
     def linear(
