@@ -39,7 +39,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 """Each model's config.json. Whatever is left out is Transformers' default."""
 
-ROUNDS = 3
+ROUNDS = 2
 PROMPT_TOKENS = 512
 REPLY_TOKENS = 24
 DENSE_LAYERS = 4

@@ -144,7 +144,9 @@ def launch_row_ops(rig):
 
 
 def launch_recurrent(rig):
-    """Qwen3.5's convolution and scan, and Nemotron Nano's scan."""
+    """Qwen3.5's convolution and scan, and Nemotron Nano's scan. They compute in float32."""
+    if rig.dtype != "bfloat16":
+        return
     plan = torch.from_numpy(stateless_plan([ROWS]))
 
     def launch(spec, *widths):
