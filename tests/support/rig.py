@@ -152,6 +152,9 @@ class Oracle:
                 is_wrong = self._random.random() >= self._right
                 sequence.add_draft(successor(sequence.tokens) + is_wrong)
 
+    def settle(self, sequence, accepted):
+        pass
+
 
 class Rig:
     """An engine over a `StandIn`, whose accounts are checked after every step."""

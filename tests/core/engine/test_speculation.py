@@ -1,7 +1,10 @@
 """What is drafted, and how much. That drafts change no output is in test_scheduler."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+import torch
 from attrs import evolve
 from PIL import Image
 
@@ -10,10 +13,15 @@ from support.rig import Oracle, Rig, StandIn
 from support.servers import in_thread, metrics
 from support.vision import write_vision_checkpoint
 from xllm import LLM, SamplingParams
+from xllm.engine.sampling import SampleRow, sample_batch
+from xllm.engine.speculation.confidence import Confidence
 from xllm.engine.speculation.estimates import Curve
-from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup
+from xllm.engine.speculation.proposers import Cost, DraftModel, Offer, PromptLookup
 from xllm.errors import ConfigError
+from xllm.worker import draft_loop
 from xllm.worker.executor import LocalExecutor
+from xllm_cpu.kernels.sampler import RowSampler
+from xllm_cpu.launcher import Launcher
 
 ASYNCHRONOUS = """
 from xllm.backend import Capabilities
@@ -96,12 +104,12 @@ def test_lookup_continues_the_longest_repeat():
     assert list(sequence.tokens[17:]) == [6, 7, 9, 2, 3]
 
 
-def drafting_rig(*, synchronous):
+def drafting_rig(*, synchronous, runner=None, kind=DraftModel):
     """A rig with a draft model that is always right, and that model's runner."""
-    runner = StandIn(drafts=True)
+    runner = runner or StandIn(drafts=True)
 
     def proposers(rig):
-        draft = DraftModel(
+        draft = kind(
             executor=LocalExecutor(runner),
             policy=rig.policy,
             vocab_size=256,
@@ -126,6 +134,62 @@ def test_hints_save_a_lone_sequence_rounds_on_a_synchronous_device():
 
     assert rounds[False] == 100
     assert rounds[True] < 90
+
+
+class Unsure(StandIn):
+    """A draft model that draws token 0 by a hair, and the others by far."""
+
+    def collect(self):
+        results = super().collect()
+        results.margins = [9.0 if token else 0.01 for token in results.tokens]
+        return results
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.1])
+def test_a_draft_ends_with_its_first_doubtful_token(penalty):
+    drafts = []
+
+    class Cautious(DraftModel):
+        def propose(self, offers):
+            super().propose({each: Offer(5, 1, least_chance=0.9) for each in offers})
+            drafts.extend([draft.token for draft in each.drafts] for each in offers)
+
+    rig, _ = drafting_rig(synchronous=True, runner=Unsure(drafts=True), kind=Cautious)
+    with mock.patch.object(draft_loop, "find_repeat", return_value=None):  # no hints
+        rig.add([1], 100, presence_penalty=penalty)
+        for _ in range(8):
+            rig.step()
+
+    assert all(0 not in tokens[:-1] for tokens in drafts)
+    assert all(tokens[-1] == 0 or len(tokens) == 5 for tokens in drafts)
+    assert len(set(map(len, drafts))) > 1
+
+
+def test_confidence_is_learnt_from_the_tokens_up_to_the_first_rejection():
+    confidence = Confidence()
+    before = confidence.chances
+    for _ in range(200):
+        confidence.note([0.01, 9.0, 1.0], accepted=1)
+
+    assert confidence.chances[0] > 0.9
+    assert confidence.chances[-1] < 0.2
+    assert confidence.chances[1:-1] == before[1:-1]
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_a_margin_is_how_far_the_drawn_logit_can_fall(temperature):
+    sampler = RowSampler(Launcher(1), 100)
+    logits = torch.randn(20, 100, generator=torch.Generator().manual_seed(0))
+    batch = sample_batch([SampleRow(-1, -1, temperature, key=row) for row in range(20)])
+    drawn = sampler(logits, batch)
+
+    def is_kept(share):
+        lowered = logits.clone()
+        lowered[range(20), drawn.tokens] -= share * drawn.margins
+        return sampler(lowered, batch).tokens == drawn.tokens
+
+    assert is_kept(0.99).all()
+    assert not is_kept(1.01).any()
 
 
 @pytest.mark.parametrize("synchronous", [False, True])

@@ -53,7 +53,7 @@ class SampleBatch:
 
     @property
     def most_logprobs(self) -> int:
-        return int(self.logprobs.max())
+        return int(max(self.logprobs.tolist()))  # for a few rows, far quicker than numpy
 
 
 class Sampled(NamedTuple):
@@ -66,6 +66,11 @@ class Sampled(NamedTuple):
     top_tokens: Tensor
     """`[rows, at least most_logprobs]`, the likeliest first."""
     top_logprobs: Tensor
+    margins: Tensor | None = None
+    """`[rows]`: how far the drawn token's logit could fall before another token is drawn.
+
+    It is optional. On a synchronous device it lets a draft end once it is likely to be wrong.
+    """
 
 
 class Sampler(Protocol):

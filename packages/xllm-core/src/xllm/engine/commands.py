@@ -10,6 +10,7 @@ from xllm.backend import BatchLayout, SampleBatch
 from xllm.backend.state_plan import STATE_PLAN
 from xllm.engine.cache.tables import PageTables, StateTables
 from xllm.engine.messages import Score
+from xllm.engine.speculation.confidence import EarlyStop
 
 
 class NamedRows(NamedTuple):
@@ -80,6 +81,14 @@ class DraftSequence(NamedTuple):
     """What to add to a token's position for RoPE. Images move it under M-RoPE."""
 
 
+class DraftTokens(NamedTuple):
+    """What a `Draft` has made for one sequence."""
+
+    tokens: list[int]
+    margins: list[float]
+    """As in `Results`."""
+
+
 class Draft(NamedTuple):
     """The command to make draft tokens, in rounds of one forward pass and one sampling."""
 
@@ -94,6 +103,7 @@ class Draft(NamedTuple):
     """Whether the device's ops are complete when they return, so that reading costs no wait."""
     states: StateTables | None = None
     """For the first round, if the draft model is recurrent."""
+    early_stop: EarlyStop | None = None
 
 
 class Build(NamedTuple):
@@ -110,9 +120,11 @@ class Results:
     tokens: list[int] = Factory(list)
     """For each sampled row. -1 where the logits have no finite maximum."""
     scores: list[Score | None] = Factory(list)
+    margins: list[float] = Factory(list)
+    """As in `Sampled`. Empty if the sampler gives none."""
     hidden: NDArray[np.float32] | None = None
     """Of the rows that are pooled."""
-    drafts: list[list[int]] = Factory(list)
+    drafts: list[DraftTokens] = Factory(list)
     """For each sequence of a `Draft`."""
 
 

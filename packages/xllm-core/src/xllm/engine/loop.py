@@ -16,12 +16,14 @@ from xllm.errors import describe
 CLOSE_SECONDS = 10.0
 """How long `close` waits for the step that is running."""
 
+_CHORES_PER_STEP = 3  # in time; they make steps faster, so the sooner they are done the better
+
 
 class EngineLoop:
     """Runs an engine on a thread of its own. Its methods are safe on any thread."""
 
     def __init__(self, engine: Engine, chores: Iterator[None] | None = None) -> None:
-        """`chores` is work in short pieces. It gets idle time, and half the time when busy."""
+        """`chores` is work in short pieces. It gets idle time, and a share between steps."""
         self.engine = engine
         """Deleted when the thread ends, which frees the model and its cache."""
         self.failure: str | None = None
@@ -87,7 +89,7 @@ class EngineLoop:
             while self._read_inbox():
                 self._step_started = time.monotonic()
                 events = self.engine.step()
-                self._chore_seconds += self.step_seconds
+                self._chore_seconds += _CHORES_PER_STEP * self.step_seconds
                 self._step_started = None
                 if events:
                     self.on_report(StepEvents(events, self._finished(events)))

@@ -215,7 +215,9 @@ def look_ahead(batch: SampleBatch, rows: list[int], distances: list[int]) -> Sam
     batch = _take_rows(batch, rows)
     offsets = np.array([(each * _POSITION_STEP) & _KEY_MASK for each in distances], np.uint64)
     keys = batch.key.view(np.uint64) + offsets[:, None]
-    mask_rows = np.where(distances, np.int32(-1), batch.mask_rows)
+    mask_rows = batch.mask_rows
+    if len(batch.masks):
+        mask_rows = np.where(distances, np.int32(-1), mask_rows)
     return evolve(batch, key=keys.view(np.int32), mask_rows=mask_rows)
 
 

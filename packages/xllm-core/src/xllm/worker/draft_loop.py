@@ -1,16 +1,17 @@
 """The draft loop: a draft model's rounds of one forward pass and one sampling."""
 
 from array import array
-from itertools import islice
 
 import numpy as np
 
-from xllm.engine.commands import Draft, DraftSequence, Sampling, Step
+from xllm.engine.commands import Draft, DraftSequence, DraftTokens, Sampling, Step
 from xllm.engine.sampling import look_ahead
 from xllm.engine.speculation.lookup import find_repeat
 from xllm.engine.speculation.proposers import MAX_HINTS
 from xllm.engine.step import state_inputs
 from xllm.worker.runner import Runner
+
+_LONG_REPEAT = 3  # after a shorter one, a second hint is too seldom right to pay for its row
 
 
 class _Continuation:
@@ -21,6 +22,8 @@ class _Continuation:
         self.tokens = array("i", sequence.tokens.tobytes())
         """Those given, then the draft tokens. One that has not been read yet is a placeholder."""
         self.pending = sequence.pending
+        self.margins: list[float] = []
+        """Of the draft tokens that have been read."""
         self.has_stopped = False
 
     @property
@@ -33,15 +36,17 @@ class _Continuation:
 
     def add_hints(self) -> None:
         """Append what prompt lookup expects next, for the draft model to verify."""
-        most = min(self.sequence.wanted - self.drafted - 1, MAX_HINTS)
-        repeat = find_repeat(self.tokens) if most > 0 else None
+        room = self.sequence.wanted - self.drafted - 1
+        repeat = find_repeat(self.tokens) if room > 0 else None
         if repeat:
-            for index in range(repeat.end, repeat.end + min(most, repeat.length)):
+            count = min(room, MAX_HINTS if repeat.length >= _LONG_REPEAT else 1)
+            for index in range(repeat.end, repeat.end + count):
                 self.tokens.append(self.tokens[index])
-                self.pending += 1
+            self.pending += count
 
-    def fill(self, indices: range, sampled: list[int]) -> None:
+    def fill(self, indices: range, sampled: list[int], margins: list[float]) -> None:
         """Put a round's tokens in the places of its hints and its placeholder."""
+        self.margins += margins
         for index, token in zip(indices, sampled, strict=True):
             is_wrong_hint = index != indices[-1] and token != self.tokens[index]
             self.tokens[index] = token
@@ -49,6 +54,7 @@ class _Continuation:
                 self.has_stopped = True
             if is_wrong_hint:
                 del self.tokens[index + 1 :]
+                del self.margins[self.drafted :]
                 return
 
 
@@ -57,7 +63,7 @@ class DraftLoop:
 
     A round takes its token from the round before on the device, and its noise is known beforehand,
     so the host waits only once, in `collect`. On a synchronous device each round is read at once,
-    which lets the loop end at a stop token, and lets a lone sequence skip rounds on hints.
+    which lets the loop end at a stop token or in doubt, and a lone sequence skip rounds on hints.
     """
 
     def __init__(self, runner: Runner, command: Draft) -> None:
@@ -69,6 +75,7 @@ class DraftLoop:
         """The indices of tokens that have been sampled and not read, in the order of sampling."""
 
     def run(self) -> None:
+        early_stop = self._command.early_stop
         active = list(self._continuations)
         for _ in range(self._command.rounds):
             self._round(active)
@@ -80,12 +87,17 @@ class DraftLoop:
                 active.pop()
             if not active:
                 break
+            if early_stop and early_stop.applies([each.margins for each in active]):
+                break
 
-    def collect(self) -> list[list[int]]:
+    def collect(self) -> list[DraftTokens]:
         """Each sequence's draft tokens. The engine has yet to check them against its grammar."""
         if self._unread:
             self._read()
-        return [each.tokens[len(each.sequence.tokens) :].tolist() for each in self._continuations]
+        return [
+            DraftTokens(each.tokens[len(each.sequence.tokens) :].tolist(), each.margins)
+            for each in self._continuations
+        ]
 
     def _round(self, active: list[_Continuation]) -> None:
         firsts = [len(each.tokens) for each in active]
@@ -138,7 +150,10 @@ class DraftLoop:
         )
 
     def _read(self) -> None:
-        sampled = iter(self._runner.collect().tokens)
+        results = self._runner.collect()
+        first = 0
         for continuation, indices in self._unread:
-            continuation.fill(indices, list(islice(sampled, len(indices))))
+            own = slice(first, first + len(indices))
+            continuation.fill(indices, results.tokens[own], results.margins[own])
+            first = own.stop
         self._unread.clear()

@@ -24,6 +24,7 @@ class _Uncollected(NamedTuple):
 
     samplings: list[Sampling]
     pooled_rows: int
+    has_margins: bool
     fetch: Fetch
 
 
@@ -53,13 +54,17 @@ class ModelRunner:
                 wanted.append(hidden.clone())  # the next replay overwrites the original
 
             self._sampled_tokens = []
+            margins = None
             for sampling in samplings:
-                sampled = self._draw(sampling)
-                self._sampled_tokens.append(sampled.tokens)
-                wanted += sampled if sampling.batch.most_logprobs >= 0 else [sampled.tokens]
+                tokens, *scores, margins = self._draw(sampling)
+                self._sampled_tokens.append(tokens)
+                wanted += [tokens] if margins is None else [tokens, margins]
+                if sampling.batch.most_logprobs >= 0:
+                    wanted += scores
 
             fetch = self.stream.start_fetch(*wanted)
-            self._uncollected.append(_Uncollected(samplings, len(pooled_rows), fetch))
+            has_margins = margins is not None
+            self._uncollected.append(_Uncollected(samplings, len(pooled_rows), has_margins, fetch))
 
     def collect(self) -> Results:
         uncollected = self._uncollected
@@ -67,12 +72,14 @@ class ModelRunner:
         fetched = iter(self.stream.finish(*[each.fetch for each in uncollected]))
 
         results = Results()
-        for samplings, pooled_rows, _ in uncollected:
+        for samplings, pooled_rows, has_margins, _ in uncollected:
             if pooled_rows:
                 results.hidden = next(fetched)[:pooled_rows].float().numpy()
             for rows, batch in samplings:
                 tokens = next(fetched).tolist()[: len(rows)]
                 results.tokens += tokens
+                if has_margins:
+                    results.margins += next(fetched).tolist()[: len(rows)]
                 results.scores += _read_scores(batch, tokens, fetched)
         return results
 

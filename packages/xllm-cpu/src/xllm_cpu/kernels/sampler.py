@@ -28,6 +28,16 @@ _NO_TOKEN = -1
 _LOW_32_BITS = 0xFFFFFFFF
 
 
+class _Results(NamedTuple):
+    """The fields of a `Sampled`."""
+
+    tokens: Pointer
+    logprobs: Pointer
+    top_tokens: Pointer
+    top_logprobs: Pointer
+    margins: Pointer
+
+
 class _Settings(NamedTuple):
     """Each row's sampling settings."""
 
@@ -84,32 +94,41 @@ def _hash(z: int) -> int:
 @function
 def _race(
     kept: Candidates, weights: Pointer, count: int, bound: float, min_p: float, key: Pointer
-) -> int:
-    """The Gumbel trick, as an exponential race: the token with the least wait wins."""
+) -> tuple[int, float]:
+    """The Gumbel trick, as an exponential race: the token with the least wait wins.
+
+    Returns it, and the logarithm of its lead over the second.
+    """
     winner = _NO_TOKEN
     least_wait = 1e300
+    second_wait = 1e300
     for i in range(count):
         if kept.values[i] >= bound and weights[i] >= min_p:
             noise = _hash(_hash(kept.indices[i] + key[0]) ^ key[1])
             uniform = (noise + 0.5) / 2.0**32
-            if uniform < least_wait * weights[i]:  # the logarithm is larger still, so few need it
+            if uniform < second_wait * weights[i]:  # the logarithm is larger still, so few need it
                 wait = -math.log1p(-uniform) / weights[i]
+                second_wait = min(second_wait, max(wait, least_wait))
                 if wait < least_wait:
                     winner = kept.indices[i]
                     least_wait = wait
-    return winner
+    return winner, math.log(second_wait / least_wait)
 
 
 @function
-def _draw(logits: Pointer, vocab: int, kept: Candidates, settings: _Settings, row: int) -> int:
-    """Draw a token. This overwrites `logits`."""
+def _draw(
+    logits: Pointer, vocab: int, kept: Candidates, settings: _Settings, row: int
+) -> tuple[int, float]:
+    """A token and its margin. This overwrites `logits`."""
     peak = largest(logits, vocab)
     if not math.isfinite(peak):
-        return _NO_TOKEN
+        return _NO_TOKEN, 0.0
     temperature = settings.temperature[row]
     if temperature == 0:
         keep_at_least(logits, vocab, peak, kept)
-        return int(kept.indices[0])
+        token = int(kept.indices[0])
+        logits[token] = -math.inf
+        return token, peak - largest(logits, vocab)
 
     top_k = settings.top_k[row]
     bound = kth_largest(logits, vocab, top_k, kept) if 0 < top_k < vocab else LOWEST
@@ -120,7 +139,8 @@ def _draw(logits: Pointer, vocab: int, kept: Candidates, settings: _Settings, ro
     top_p = settings.top_p[row]
     if top_p < 1:
         bound = threshold(kept.values, weights, np.bool_(True), count, top_p * total)
-    return _race(kept, weights, count, bound, settings.min_p[row], at(settings.key, row))
+    token, lead = _race(kept, weights, count, bound, settings.min_p[row], at(settings.key, row))
+    return token, lead * temperature
 
 
 @function
@@ -140,7 +160,7 @@ def _edit(logits: Pointer, vocab: int, edits: _Edits, row: int) -> None:
 
 def _sample(
     task: Task,
-    out: Sampled,
+    out: _Results,
     all_logits: Pointer,
     vocab: int,
     settings: _Settings,
@@ -167,11 +187,13 @@ def _sample(
 
     _edit(logits, vocab, edits, row)
     token = settings.forced[row]
+    margin = 0.0
     if not math.isfinite(log_total):
         token = _NO_TOKEN
     elif token < 0:
-        token = _draw(logits, vocab, kept, settings, row)
+        token, margin = _draw(logits, vocab, kept, settings, row)
     out.tokens[row] = token
+    out.margins[row] = margin
     out.logprobs[row] = unedited[max(token, 0)] - log_total
 
 
@@ -192,11 +214,12 @@ class RowSampler:
     def __call__(self, logits: Tensor, batch: SampleBatch) -> Sampled:
         rows = len(logits)
         top = max(batch.most_logprobs, 0)
-        out = Sampled(
+        out = _Results(
             tokens=torch.empty(rows, dtype=torch.int32),
             logprobs=torch.empty(rows, dtype=torch.float32),
             top_tokens=torch.zeros(rows, top, dtype=torch.int32),
             top_logprobs=torch.zeros(rows, top, dtype=torch.float32),
+            margins=torch.empty(rows, dtype=torch.float32),
         )
         settings = _Settings(
             forced=batch.forced,
@@ -218,4 +241,4 @@ class RowSampler:
         self._launch(
             _sample, out, logits, self._vocab_size, settings, edits, self._scratch, rows=rows
         )
-        return out
+        return Sampled(*out)

@@ -88,15 +88,20 @@ def _nearest_point(size: int) -> int:
 class Acceptance:
     """The chance that a draft token is accepted if those before it were. Recent ones count most."""
 
-    def __init__(self, prior: float) -> None:
+    def __init__(
+        self, prior: float, prior_trials: int = _PRIOR_TRIALS, memory: float = _MEMORY
+    ) -> None:
         self._prior = prior
+        self._prior_trials = prior_trials
+        self._memory = memory
         self._accepted = 0.0
         self._trials = 0.0
 
     def note(self, accepted: int, *, rejected: bool) -> None:
-        self._accepted = self._accepted * _MEMORY + accepted
-        self._trials = self._trials * _MEMORY + accepted + rejected
+        self._accepted = self._accepted * self._memory + accepted
+        self._trials = self._trials * self._memory + accepted + rejected
 
     @property
     def chance(self) -> float:
-        return (self._accepted + self._prior * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
+        accepted = self._accepted + self._prior * self._prior_trials
+        return accepted / (self._trials + self._prior_trials)

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from attrs import frozen
+from attrs import field, frozen
 
 from xllm.engine.cache.tables import page_tables, state_tables
 from xllm.engine.commands import Draft, DraftSequence, Executor, Forward
 from xllm.engine.sampling import sample_batch
 from xllm.engine.scheduler import Chunk, Policy
 from xllm.engine.sequence import Sequence
+from xllm.engine.speculation.confidence import Confidence, EarlyStop
 from xllm.engine.speculation.lookup import find_repeat
 from xllm.engine.step import build_step
 
@@ -33,6 +34,10 @@ class Offer(NamedTuple):
     """The expected acceptance rate. The real one is measured for each value of this."""
     source: int = 0
     """For prompt lookup: the index of the first token to copy."""
+    stops_early: bool = False
+    """Whether the proposer can tell how likely its own tokens are, and so heeds `least_chance`."""
+    least_chance: float = 0.0
+    """Set by the speculator: drafting pays while all tokens so far are so likely to be accepted."""
 
 
 class Cost(NamedTuple):
@@ -53,6 +58,9 @@ class Proposer(Protocol):
 
     def propose(self, offers: dict[Sequence, Offer]) -> None:
         """Fulfil offers, which may have been cut, by `Sequence.add_draft`. The pages are there."""
+
+    def settle(self, sequence: Sequence, accepted: int) -> None:
+        """Follows for each sequence of `propose`, once its draft tokens have been verified."""
 
 
 _LOOKUP_OFFERS = {
@@ -83,6 +91,9 @@ class PromptLookup:
                 if not sequence.add_draft(sequence.tokens[index]):
                     break
 
+    def settle(self, sequence: Sequence, accepted: int) -> None:
+        """It learns nothing."""
+
 
 @frozen(kw_only=True)
 class DraftModel:
@@ -98,12 +109,16 @@ class DraftModel:
     chance: float
     cost: Cost
     is_ready: Callable[[], bool] = lambda: True
+    _confidence: Confidence = field(init=False, factory=Confidence)
+    _margins: dict[Sequence, list[float]] = field(init=False, factory=dict)
+    """Of the draft tokens that are being verified."""
 
     def offer(self, sequence: Sequence) -> Offer | None:
         if not self.is_ready():
             return None
         if self.shares_cache or self._is_worth_reading(sequence):
-            return Offer(_UNLIMITED, self.chance)
+            stops_early = self.synchronous and self._confidence.is_known
+            return Offer(_UNLIMITED, self.chance, stops_early=stops_early)
         return None
 
     def propose(self, offers: dict[Sequence, Offer]) -> None:
@@ -112,18 +127,29 @@ class DraftModel:
         pending = {sequence: self._catch_up(sequence, rows_each) for sequence in offers}
         stepwise = any(map(self._must_see_tokens, offers))
 
+        least_chance = min(offer.least_chance for offer in offers.values())
+        early_stop = EarlyStop(self._confidence.chances, least_chance) if least_chance else None
+        self._margins.update({sequence: [] for sequence in offers})
+
         while pending:
             wanted = {each: offers[each].tokens - len(each.drafts) for each in pending}
             sequences = sorted(pending, key=wanted.__getitem__, reverse=True)
             rounds = 1 if stepwise else max(wanted.values())
-            self.executor.submit(self._command(sequences, pending, wanted, rounds))
+            command = self._command(sequences, pending, wanted, rounds)
+            self.executor.submit(command._replace(early_stop=early_stop))
             drafts = self.executor.collect().drafts  # blocks until the last round has sampled
 
             pending = {}
-            for sequence, tokens in zip(sequences, drafts, strict=True):
+            for sequence, (tokens, margins) in zip(sequences, drafts, strict=True):
                 added = _add_drafts(sequence, tokens)
+                self._margins[sequence] += margins[:added]
                 if stepwise and 0 < added < wanted[sequence]:
                     pending[sequence] = 1
+            if early_stop and early_stop.applies([self._margins[each] for each in pending]):
+                break
+
+    def settle(self, sequence: Sequence, accepted: int) -> None:
+        self._confidence.note(self._margins.pop(sequence), accepted)
 
     def _is_worth_reading(self, sequence: Sequence) -> bool:
         """A model with its own cache reads a sequence only once it is to draft for it."""

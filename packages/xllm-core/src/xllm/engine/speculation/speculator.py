@@ -1,5 +1,6 @@
 """Decides in each step who drafts and how much, by what gives the most tokens per second."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +21,8 @@ _MOST_SEQUENCES = 64  # with more in a step, no device has arithmetic to spare
 _LEAST_SPEEDUP = 1.03
 _TRIAL_SHARE = 0.005  # of all time: what a proposer that seems not to pay may waste on trials
 _LEAST_TRIAL_WASTE = 0.05  # of a step
+_EARLY_STOP_REACH = 1.3  # a draft that stops when in doubt may otherwise be so much longer
+_MOST_LEAST_CHANCE = 0.85
 _CORRECTION_PULL = 0.4  # of one measurement on a proposer's cost, as an exponent
 
 
@@ -113,6 +116,7 @@ class Speculator:
         for sequence, account, acceptance, start, drafted in self._proposals:
             accepted = len(sequence.tokens) - start - 1
             acceptance.note(accepted, rejected=accepted < drafted or not drafted)
+            account.proposer.settle(sequence, accepted)
             self.stats.accepted_tokens[account.name] += accepted
             self.stats.draft_tokens[account.name] += drafted
         self._proposals.clear()
@@ -215,7 +219,19 @@ class Speculator:
 
         best = int(speedups.argmax())
         counts = Counter(owners[: best + 1])
-        taken = {each: offers[each]._replace(tokens=count) for each, count in counts.items()}
+
+        # Another round pays if the tokens that it is expected to give would otherwise take longer.
+        round_cost = (seconds[best] - plain_seconds) / rounds[best]
+        token_cost = seconds[best] / tokens_each[best] * sequences / len(counts)
+        least_chance = float(round_cost / (chances[0] * token_cost))
+
+        taken = {}
+        for sequence, count in counts.items():
+            offer = offers[sequence]
+            if offer.stops_early and speedups[best] > _LEAST_SPEEDUP:
+                count = min(math.ceil(count * _EARLY_STOP_REACH), offer.tokens)
+                offer = offer._replace(least_chance=min(least_chance, _MOST_LEAST_CHANCE))
+            taken[sequence] = offer._replace(tokens=count)
         waste = max(seconds[best] * (1 - speedups[best]), _LEAST_TRIAL_WASTE * plain_seconds)
         return _Plan(account, taken, speedups[best], waste)
 

@@ -48,7 +48,10 @@ def require_same_shape(got: Tensor, expected: Tensor) -> None:
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)
+    """Without optional results that the op has not given."""
+    if not isinstance(results, tuple):
+        return (results,)
+    return tuple(each for each in results if each is not None)
 
 
 class Comparison:
