@@ -92,8 +92,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--outliers", action="store_true")
+    parser.add_argument("--quantization", choices=["int8", "int4"])
     arguments = parser.parse_args()
     model = arguments.model
+    run = partial(by_xllm, quantization=arguments.quantization)
 
     tokens = AutoTokenizer.from_pretrained(model).encode(prose(random.Random(0), 500))
     expected = by_transformers(model, tokens, torch.float32)
@@ -102,15 +104,15 @@ def main() -> None:
         print(f"| {label} | {(logprobs - expected).abs().mean():.2g} |", flush=True)
 
     for dtype in ("float32", "auto"):
-        report(f"xllm, `--dtype {dtype}`", by_xllm(model, tokens, dtype=dtype))
-    report("xllm, `--kv-cache-dtype int8`", by_xllm(model, tokens, kv_cache_dtype="int8"))
+        report(f"xllm, `--dtype {dtype}`", run(model, tokens, dtype=dtype))
+    report("xllm, `--kv-cache-dtype int8`", run(model, tokens, kv_cache_dtype="int8"))
     report("Transformers, bfloat16", by_transformers(model, tokens, torch.bfloat16))
 
     if arguments.outliers:
         for label, edit in OUTLIERS.items():
             with tempfile.TemporaryDirectory() as folder:
                 save_edited(model, edit, folder)
-                report(label, by_xllm(folder, tokens))
+                report(label, run(folder, tokens))
 
 
 if __name__ == "__main__":

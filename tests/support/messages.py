@@ -10,6 +10,7 @@ from xllm.distributed.serialization import Message
 from xllm.engine.cache.tables import page_tables
 from xllm.engine.commands import Draft, DraftSequence, Forward, NamedRows, Sample, Sampling
 from xllm.engine.sampling import SampleRow, sample_batch
+from xllm.engine.speculation.confidence import EarlyStop
 from xllm.engine.step import build_step
 
 
@@ -27,12 +28,14 @@ def example_messages():
     sequence = DraftSequence(
         step.tokens[:2], length=2, pending=1, wanted=2, stop_tokens=[3], rope_shift=0
     )
+    early_stop = EarlyStop([0.5] * 7, 0.7)
     tables = page_tables([chunk.sequence for chunk in chunks], PAGE)
     return [
         Message(0, Forward(step)),
         Message(0, Forward(evolve(step, named=named))),
         Message(0, Sample([sampling, sampling], [0])),
         Message(1, Draft([sequence, sequence], tables, batch, rounds=2, synchronous=False)),
+        Message(1, Draft([sequence, sequence], tables, batch, 2, True, early_stop=early_stop)),
         None,
     ]
 

@@ -54,9 +54,10 @@ def test_requests_are_served_while_it_is_built_and_get_the_same_reply_afterwards
 
 
 def test_closing_does_not_wait_for_it(tiny):
+    before = set(threading.enumerate())
     with endless_building():
         LLM(tiny, **SETTINGS).close()
-        assert "xllm-engine" not in [thread.name for thread in threading.enumerate()]
+        assert "xllm-engine" not in [each.name for each in set(threading.enumerate()) - before]
 
 
 def test_the_engine_does_without_it_if_the_checkpoint_has_gone(tiny, tmp_path):

@@ -17,6 +17,7 @@ CLOSE_SECONDS = 10.0
 """How long `close` waits for the step that is running."""
 
 _CHORES_PER_STEP = 3  # in time; they make steps faster, so the sooner they are done the better
+_LONGEST_PAUSE_SECONDS = 0.25  # between two steps, not counting the chore that passes it
 
 
 class EngineLoop:
@@ -89,7 +90,8 @@ class EngineLoop:
             while self._read_inbox():
                 self._step_started = time.monotonic()
                 events = self.engine.step()
-                self._chore_seconds += _CHORES_PER_STEP * self.step_seconds
+                earned = self._chore_seconds + _CHORES_PER_STEP * self.step_seconds
+                self._chore_seconds = min(earned, _LONGEST_PAUSE_SECONDS)
                 self._step_started = None
                 if events:
                     self.on_report(StepEvents(events, self._finished(events)))

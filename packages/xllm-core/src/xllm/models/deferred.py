@@ -69,8 +69,9 @@ class DeferringBuilder(Builder):
     def _defer(
         self, method: Callable[..., Any], *arguments: Any, calibrates: bool = False
     ) -> DeferredOp:
+        build = evolve(self, deferred=[])  # or ops that are never built would form a cycle
         op = DeferredOp(
-            lambda input_sizes: method(evolve(self, input_sizes=input_sizes), *arguments),
+            lambda input_sizes: method(evolve(build, input_sizes=input_sizes), *arguments),
             calibrates=calibrates,
         )
         self.deferred.append(op)

@@ -1,4 +1,4 @@
-"""How likely draft tokens are to be accepted, judged by their margins, and when to stop drafting."""
+"""How likely a draft token is to be accepted, judged by its margin, and when to stop drafting."""
 
 import math
 from bisect import bisect

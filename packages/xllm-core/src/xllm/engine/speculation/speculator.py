@@ -21,7 +21,7 @@ _MOST_SEQUENCES = 64  # with more in a step, no device has arithmetic to spare
 _LEAST_SPEEDUP = 1.03
 _TRIAL_SHARE = 0.005  # of all time: what a proposer that seems not to pay may waste on trials
 _LEAST_TRIAL_WASTE = 0.05  # of a step
-_EARLY_STOP_REACH = 1.3  # a draft that stops when in doubt may otherwise be so much longer
+_EARLY_STOP_REACH = 1.6  # a draft that stops when in doubt may otherwise be so much longer
 _MOST_LEAST_CHANCE = 0.85
 _CORRECTION_PULL = 0.4  # of one measurement on a proposer's cost, as an exponent
 
