@@ -70,7 +70,7 @@ class StandIn:
     def _recur(self, step):
         """A state is all the tokens that it has seen, which must be those that attention sees."""
         plan = step.named[state_plan.STATE_PLAN].values.tolist()
-        read = {}
+        read = set()
         written = []
         for first in step.layouts[0].query_starts[:-1].tolist():
             rows = plan[first : first + plan[first][state_plan.LATER] + 1]
@@ -89,7 +89,7 @@ class StandIn:
             written += [(slot, (before + run[:after], [])) for slot, after in copies if slot]
             written.append((target, (before + run[:settled], run[settled:])))
             if source != target:
-                read[source] = None
+                read.add(source)
 
         assert len(dict(written)) == len(written)
         assert not dict(written).keys() & {0, *read}
