@@ -88,6 +88,7 @@ def attend(comparison, op, spec, layout, bucket=None):
     "changes",
     [
         {"sinks": True},
+        {"head_size": 512, "windows": (40,)},
         {"windows": (600,)},
         {"windows": (700,), "chunked": True},
         {"heads": 20, "head_size": 80, "latent_size": 64},

@@ -20,8 +20,7 @@ from xllm_cuda.kernels import MIN_DOT_SIZE, Variants
 from xllm_cuda.kernels import attention as kernels
 from xllm_cuda.kernels.rope import CacheWrite, Rotation, rotate_and_store
 
-_MAX_HEAD_SIZE = 256
-_MAX_LATENT_SIZE = 512
+_MAX_VALUE_SIZE = 512
 _MAX_REST_SIZE = 64
 _MAX_GRAPH_TOKENS = 1024  # a larger step takes longer than its launches do
 _MAX_DECODE_TILES = 4  # for one sequence, which has several tokens if they are drafts
@@ -31,8 +30,8 @@ _UNBOUNDED = 1 << 30
 def supports(spec: AttentionSpec) -> bool:
     if spec.latent_size:
         rest = spec.head_size - spec.latent_size
-        return spec.latent_size <= _MAX_LATENT_SIZE and rest <= _MAX_REST_SIZE
-    return spec.head_size <= _MAX_HEAD_SIZE and spec.head_size % 2 == 0
+        return spec.latent_size <= _MAX_VALUE_SIZE and rest <= _MAX_REST_SIZE
+    return spec.head_size <= _MAX_VALUE_SIZE and spec.head_size % 2 == 0
 
 
 def bucket_of(layout: BatchLayout) -> Bucket | None:
@@ -63,17 +62,18 @@ class _Tile(NamedTuple):
     """The loop's stages are shared between the loads of page numbers and of the pages."""
 
 
-def _tiles(gpu: Gpu, dtype: torch.dtype, block_value: int) -> tuple[_Tile, _Tile]:
+def _tiles(gpu: Gpu, dtype: torch.dtype, block_value: int, is_latent: bool) -> tuple[_Tile, _Tile]:
     """For decoding and for prefill."""
     if dtype == torch.float32:
-        only = _Tile(rows=16, keys=16, warps=8, stages=1)
+        only = _Tile(rows=16, keys=16, warps=8 if is_latent else 4, stages=1)
         return only, only
     deep = 5 if gpu.is_hopper_class else 3
+    widest = _Tile(16, 32 if is_latent else 16, 8, 5)  # a latent key is its own value
     return {
         64: (_Tile(16, 64, 4, 5), _Tile(128, 64, 8, 5)),
         128: (_Tile(16, 64, 4, 5), _Tile(128, 64 if gpu.is_hopper_class else 32, 8, 5)),
         256: (_Tile(16, 32, 4, 5), _Tile(64, 32, 8, deep)),
-        512: (_Tile(16, 32, 8, 5), _Tile(16, 32, 8, 5)),
+        512: (widest, widest),
     }[block_value]
 
 
@@ -92,7 +92,9 @@ class PagedAttention:
         self._block_value = power_above(spec.value_size, least=kernels.MERGE_CHANNELS.value)
         self._no_sinks = torch.full((spec.heads,), -torch.inf, device=target.device)
 
-        self._decode, self._prefill = _tiles(gpu, target.dtype, self._block_value)
+        self._decode, self._prefill = _tiles(
+            gpu, target.dtype, self._block_value, bool(spec.latent_size)
+        )
         self._most_decode_tokens = _MAX_DECODE_TILES * self._tokens_in(self._decode)
         tilings = {tile: self._constants(tile) for tile in (self._decode, self._prefill)}
         if target.batch_invariant:  # one compiled kernel for every row, and no splits

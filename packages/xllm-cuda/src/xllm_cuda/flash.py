@@ -16,12 +16,12 @@ from xllm_cuda.tasks import expand
 
 _MIN_PROMPT_TOKENS = 256
 _MAX_KEYS_PER_TOKEN = 4  # bounds the gathered keys by a multiple of the step
-_HEAD_UNIT = 8
+_HEAD_SIZES = range(8, 257, 8)
 
 
 def flash_fits(target: Target, spec: AttentionSpec) -> bool:
     is_plain = not (spec.latent_size or spec.soft_cap or spec.sinks or spec.chunked)
-    return is_plain and spec.head_size % _HEAD_UNIT == 0 and target.dtype.itemsize == 2
+    return is_plain and spec.head_size in _HEAD_SIZES and target.dtype.itemsize == 2
 
 
 class _Prompts(NamedTuple):
