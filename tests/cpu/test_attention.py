@@ -13,6 +13,7 @@ from support.checkpoints import PROSE, logprob_errors
 from xllm import LLM, SamplingParams
 from xllm.backend import AttentionSpec, Target, ceil_div
 from xllm.engine.cache.tables import batch_layout
+from xllm.errors import ConfigError
 from xllm.models.decoder import Decoder
 from xllm_cpu.kernels.attention import PagedAttention
 from xllm_cpu.kernels.attention.plan import PARTIALS, WHOLE
@@ -139,6 +140,13 @@ def test_an_int8_cache_has_more_pages_and_nearly_the_same_logprobs(tiny):
     with LLM(tiny, kv_cache_dtype="int8", **settings) as llm:
         assert llm.stats().total_pages > 1.7 * usual_pages
         assert max(logprob_errors(llm, tiny, PROSE[:500])) < 0.1
+
+
+def test_a_backend_without_an_int8_cache_refuses_it(tiny, monkeypatch):
+    monkeypatch.setattr("xllm_cpu._ATTENTION_FEATURES", ())
+
+    with pytest.raises(ConfigError, match="kv_cache_dtype is int8, but backend cpu"):
+        LLM(tiny, device="cpu", kv_cache_dtype="int8")
 
 
 @pytest.mark.parametrize("enable_graph", [False, True])

@@ -122,7 +122,7 @@ class PagedAttention:
         spec = self._spec
         rows = len(q)
         if self._is_calibrating:
-            self._calibrate(layer, k, k if spec.latent_size else v)
+            self._calibrate(layer, q, k, k if spec.latent_size else v)
         self.store(layer, k, v, cache, plan)
 
         out = torch.empty(rows, spec.heads * spec.value_size, dtype=torch.float32)
@@ -190,11 +190,18 @@ class PagedAttention:
             page_size=self._spec.page_size,
         )
 
-    def _calibrate(self, layer: int, k: Tensor, v: Tensor) -> None:
+    def _calibrate(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> None:
         spec = self._spec
         by_head = self._channel_scales[layer].reshape(spec.kv_heads, kv.SCALE_ROWS, -1)
         rows = by_head[:, :, : spec.head_size].swapaxes(0, 1)
-        rows[kv.KEY_SCALES] = _typical_sizes(k, spec.kv_heads)
+        key_sizes = _typical_sizes(k, spec.kv_heads)
+        if spec.cache_dtype and not spec.latent_size:
+            # As in SmoothQuant: the channels that weigh most in a score get the most of 8 bits.
+            by_query = _typical_sizes(q, spec.heads).reshape(spec.kv_heads, -1, spec.head_size)
+            query_sizes = np.sqrt(np.square(by_query).mean(axis=1))
+            key_sizes = np.sqrt(key_sizes / query_sizes)
+
+        rows[kv.KEY_SCALES] = key_sizes
         rows[kv.VALUE_SCALES] = _typical_sizes(v, spec.kv_heads)
         rows[kv.KEY_INVERSES] = 1 / rows[kv.KEY_SCALES]
         rows[kv.VALUE_INVERSES] = 1 / rows[kv.VALUE_SCALES]
