@@ -15,10 +15,13 @@ from xllm.backend import AttentionSpec, Detection, GroupedSpec, LinearSpec, Rout
 from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
 from xllm.backend.discovery import Plugin
+from xllm.backend.ops.clamped_swiglu import ClampedSwigluSpec
+from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.linear import EmbeddingSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.qk_norm import QkNormSpec
+from xllm.backend.ops.query_temperature import QueryTemperatureSpec
 from xllm.backend.ops.scan import ScanSpec
 from xllm.backend.ops.short_conv import ShortConvSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
@@ -141,6 +144,12 @@ def launch_row_ops(rig):
     rig.backend.make(QkNormSpec(head_size=128, eps=1e-5), weight=rig.rows(128))(x, x)
     rig.backend.gated_activation("silu")(x)
     rig.backend.make(SoftCapSpec(cap=30.0))(x)
+    rig.backend.make(ClampedSwigluSpec(alpha=1.702, limit=7.0))(x)
+
+    integers = torch.zeros(ROWS, dtype=torch.int32)
+    rig.backend.make(QueryTemperatureSpec(gain=0.1, period=8192))(x, integers)
+    weights = {"factors": torch.ones(ROWS), "biases": x.float()}
+    rig.backend.make(ExpertAffineSpec(), **weights)(x, integers)
 
 
 def launch_recurrent(rig):

@@ -15,6 +15,9 @@ from xllm import LLM, conformance
 
 HARDWARE = on_hardware("cuda")
 SERVED = {
+    "clamped_swiglu",
+    "expert_affine",
+    "query_temperature",
     "head_linear",
     "mrope",
     "scale_columns",

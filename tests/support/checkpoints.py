@@ -1,6 +1,7 @@
 """Small random checkpoints, and Transformers in fp32 as their judge."""
 
 import json
+import re
 from contextlib import contextmanager
 from functools import cache
 from pydoc_data.topics import topics
@@ -63,13 +64,13 @@ def make_tokenizer(template=CHAT_TEMPLATE):
 def randomize(model):
     """Weights large enough that attention, every norm and every bias change the result."""
     generator = torch.Generator().manual_seed(0)
-    bias_buffers = [(name, buffer) for name, buffer in model.named_buffers() if "bias" in name]
-    for name, parameter in [*model.named_parameters(), *bias_buffers]:
+    learned = [each for each in model.named_buffers() if re.search("bias|_scalar", each[0])]
+    for name, parameter in [*model.named_parameters(), *learned]:
         values = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
             parameter.data = values * parameter.shape[-1] ** -0.5
         else:
-            mean = 1 if "norm" in name else 0
+            mean = 1 if re.search("norm|scal", name) else 0
             parameter.data = values * 0.2 + mean
     return model
 

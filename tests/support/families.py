@@ -69,6 +69,35 @@ NEMOTRON = {
     "routed_scaling_factor": 1.5,
 }
 LFM = {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3}
+V3_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 21,
+    "routed_scaling_factor": 1.5,
+}
+MINISTRAL = {
+    "rope_parameters": YARN
+    | {"factor": 64.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4}
+}
+GEMMA4 = WINDOW | {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_hidden_layers": 4,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": 419,
+    "hidden_size_per_layer_input": 9,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 2.5,
+}
+LLAMA4 = {
+    "no_rope_layers": [1, 0],
+    "moe_layers": [1],
+    "num_local_experts": 5,
+    "intermediate_size_mlp": 41,
+    "attention_chunk_size": 37,
+    "floor_scale": 16,
+    "attn_scale": 0.4,
+}
 
 RECURRENT = {
     "qwen3_5_text": DELTA_NET | {"tie_word_embeddings": True},
@@ -152,6 +181,39 @@ FAMILIES = {
     "deepseek_v2 with groups and YaRN": DEEPSEEK
     | {"q_lora_rank": 26, "topk_method": "group_limited_greedy", "rope_parameters": YARN},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 26, "rope_parameters": YARN, "attention_bias": True},
+    "glm4_moe": V3_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": DEEPSEEK | {"q_lora_rank": 26, "mlp_layer_types": ["sparse", "dense"]},
+    "minimax_m2": EXPERTS | {"rotary_dim": 10},
+    "olmo3": WINDOW
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "yarn", **LONG},
+        },
+    },
+    "ministral3": MINISTRAL,
+    "gpt_oss": EXPERTS
+    | WINDOW
+    | {
+        "intermediate_size": 54,  # a square stack, as in the published models
+        "swiglu_limit": 0.7,
+        "rope_parameters": {"rope_type": "yarn", "truncate": False, **LONG},
+    },
+    "gemma4_text": GEMMA4,
+    "gemma4_text with experts, and keys as values": WINDOW
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 21,
+    },
+    "llama4_text": LLAMA4,
     **RECURRENT,
 }
 

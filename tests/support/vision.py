@@ -1,6 +1,7 @@
 """Small random vision-language checkpoints, pictures to show them, and their judge."""
 
 import copy
+import json
 
 import numpy as np
 import torch
@@ -12,15 +13,25 @@ from transformers import (
     AutoProcessor,
     Idefics3Processor,
 )
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from support.checkpoints import AWKWARD, make_tokenizer, randomize
+from support.families import FAMILIES, GEMMA4, LLAMA4, MINISTRAL, QWEN_EXPERTS
+from xllm.models.families.llama4_vision import Tiler
 
 VISION_FAMILIES = {
     "idefics3": "<image>",
     "qwen2_5_vl": "<|image_pad|>",
     "qwen3_vl": "<|image_pad|>",
+    "qwen3_vl_moe": "<|image_pad|>",
+    "qwen3_5": "<|image_pad|>",
+    "qwen3_5_moe": "<|image_pad|>",
+    "mistral3": "[IMG]",
+    "llama4": "<|patch|>",
+    "gemma4": "<|image|>",
 }
 """With the token that stands for a piece of an image."""
 
@@ -31,27 +42,57 @@ _TEMPLATE = (
 _TEXT = {**AWKWARD, "hidden_size": 60, "num_hidden_layers": 3}
 _TOWER = {"hidden_size": 32, "intermediate_size": 40, "patch_size": 8}
 _QWEN_TOWER = {**_TOWER, "depth": 3, "num_heads": 2, "out_hidden_size": 60}
+_QWEN3_TOWER = {**_QWEN_TOWER, "num_position_embeddings": 16}
 _QWEN_TOWERS = {
     "qwen2_5_vl": {**_QWEN_TOWER, "window_size": 32, "fullatt_block_indexes": [1]},
-    "qwen3_vl": {**_QWEN_TOWER, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+    "qwen3_vl": {**_QWEN3_TOWER, "deepstack_visual_indexes": [0, 1]},
+    "qwen3_vl_moe": {**_QWEN3_TOWER, "deepstack_visual_indexes": [1]},
+    "qwen3_5": _QWEN3_TOWER,
+    "qwen3_5_moe": _QWEN3_TOWER,
+}
+_QWEN_TEXTS = {
+    "qwen3_vl_moe": QWEN_EXPERTS,
+    "qwen3_5": FAMILIES["qwen3_5_text"],
+    "qwen3_5_moe": FAMILIES["qwen3_5_moe_text"],
+}
+_VIT = {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 2}
+_LLAMA4_IMAGES = {"max_patches": 6}
+_OTHER_TOKENS = {
+    "mistral3": ["[IMG_BREAK]", "[IMG_END]"],
+    "llama4": [
+        *("<|image|>", "<|image_start|>", "<|image_end|>"),
+        *("<|tile_x_separator|>", "<|tile_y_separator|>"),
+    ],
+    "gemma4": ["<|image>", "<image|>"],
 }
 
 
 def write_vision_checkpoint(folder, family):
     token = VISION_FAMILIES[family]
-    image_text = token if family == "idefics3" else f"<s>{token}</s>"
+    placeholder = "<|image|>" if family == "llama4" else token
+    image_text = f"<s>{token}</s>" if family in _QWEN_TOWERS else placeholder
     tokenizer = copy.deepcopy(make_tokenizer(_TEMPLATE.replace("IMAGE", repr(image_text))))
-    tokenizer.add_special_tokens({"additional_special_tokens": [token]})
+    tokenizer.add_special_tokens(
+        {"additional_special_tokens": [token, *_OTHER_TOKENS.get(family, ())]}
+    )
 
     if family == "idefics3":
         settings = _write_idefics_processor(folder, tokenizer)
-    else:
+    elif family in _QWEN_TOWERS:
         settings = _write_qwen_processor(folder, tokenizer, family)
+    else:
+        tokenizer.save_pretrained(folder)
+        write = {"mistral3": _write_pixtral, "llama4": _write_llama4, "gemma4": _write_gemma4}
+        settings = write[family](folder)
     settings["text_config"]["vocab_size"] = len(tokenizer)
     settings["image_token_id"] = tokenizer.convert_tokens_to_ids(token)
 
     config = AutoConfig.for_model(family, **settings)
-    randomize(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    model = randomize(AutoModelForImageTextToText.from_config(config))
+    for name, buffer in model.named_buffers():
+        if name.endswith("input_max"):  # Gemma 4's tower clips its activations
+            buffer.fill_(0.8)
+    model.save_pretrained(folder)
     return folder
 
 
@@ -78,7 +119,29 @@ def _write_qwen_processor(folder, tokenizer, family):
 
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [5, 3, 2]}
     text = {**_TEXT, "num_attention_heads": 3, "num_key_value_heads": 1, "rope_parameters": rope}
+    text |= copy.deepcopy(_QWEN_TEXTS.get(family, {}))
     return {"vision_config": dict(_QWEN_TOWERS[family]), "text_config": text}
+
+
+def _write_pixtral(folder):
+    PixtralImageProcessorPil(size={"longest_edge": 64}, patch_size=8).save_pretrained(folder)
+    tower = {**_VIT, "model_type": "pixtral", "image_size": 64, "head_dim": 16}
+    text = {**_TEXT, **copy.deepcopy(MINISTRAL), "model_type": "ministral3"}
+    return {"vision_config": tower, "text_config": text}
+
+
+def _write_llama4(folder):
+    (folder / "preprocessor_config.json").write_text(json.dumps(_LLAMA4_IMAGES))
+    sizes = {"projector_input_dim": 24, "projector_output_dim": 24, "vision_output_dim": 24}
+    tower = {**_VIT, **sizes, "image_size": 32, "intermediate_size": 128}
+    return {"vision_config": tower, "text_config": {**AWKWARD, **LLAMA4}}
+
+
+def _write_gemma4(folder):
+    Gemma4ImageProcessorPil(patch_size=8, max_soft_tokens=70).save_pretrained(folder)
+    tower = {**_VIT, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64}
+    text = {**_TEXT, **GEMMA4, "vocab_size_per_layer_input": 430, "pad_token_id": 3}
+    return {"vision_config": tower | {"use_clipped_linears": True}, "text_config": text}
 
 
 def picture(seed, size=(90, 60)):
@@ -104,13 +167,22 @@ def ask(*images, text="What is the value of this expression?"):
 
 def judged(folder, family, tokens, images):
     """Transformers' logprob of each token after the first."""
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     ids = torch.tensor([tokens])
     if family == "idefics3":
         processor = AutoProcessor.from_pretrained(folder).image_processor
         inputs = processor([images], return_tensors="pt")
+    elif family == "mistral3":
+        processor = AutoImageProcessor.from_pretrained(folder)
+        inputs = processor(images, patch_size=16, return_tensors="pt")
+    elif family == "llama4":  # whose processor in Transformers needs torchvision
+        tiles = map(Tiler(32, _LLAMA4_IMAGES).tiles, images)
+        inputs = {"pixel_values": torch.cat(list(tiles)).float()}
     else:
         inputs = AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+        inputs.pop("num_soft_tokens_per_image", None)
         inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
 
     with torch.no_grad():

@@ -22,6 +22,11 @@ from xllm.errors import ConfigError
         ("qwen3_moe", 2, 1, "cpu"),
         ("deepseek_v3", 2, 2, "cpu"),
         ("gemma3_text", 2, 1, "cpu"),
+        ("minimax_m2", 3, 1, "cpu"),
+        ("gpt_oss", 4, 2, "cpu"),
+        ("gemma4_text", 2, 1, "cpu"),
+        ("gemma4_text with experts, and keys as values", 2, 2, "cpu"),
+        ("llama4_text", 2, 2, "cpu"),
     ],
 )
 def test_logprobs_match(tmp_path, family, ranks, ep_size, device):

@@ -19,7 +19,9 @@ from xllm.errors import CheckpointError
 from xllm.models import families
 from xllm.models.checkpoint import Checkpoint
 
-MODEL_TYPES = [architecture.model_type for architecture in families.xllm_architectures()]
+MODEL_TYPES = sorted(
+    {each.config_type or each.model_type for each in families.xllm_architectures()}
+)
 
 
 def config_only(folder, model_type, **settings):
@@ -83,14 +85,15 @@ def test_every_fourth_layer_of_smollm3_has_no_rope(tmp_path):
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_every_family_refuses_an_unknown_layer_type(tmp_path, model_type):
-    text = {"num_hidden_layers": 2, "layer_types": ["full_attention", "chunked_attention"]}
+    unknown = "sliding_attention" if model_type.startswith("llama4") else "chunked_attention"
+    text = {"num_hidden_layers": 3, "layer_types": ["full_attention", unknown, "full_attention"]}
     is_nested = "text_config" in AutoConfig.for_model(model_type).sub_configs
     settings = {"text_config": text} if is_nested else text
     if model_type.startswith("deepseek"):
         settings = FAMILIES[model_type] | settings
 
     with pytest.raises(
-        CheckpointError, match=r"(layer 1 has the type |invalid types: \{)'chunked_attention'"
+        CheckpointError, match=rf"(layer 1 has the type |invalid types: \{{)'{unknown}'"
     ):
         config_only(tmp_path, model_type, **settings).design.layer_specs()
 

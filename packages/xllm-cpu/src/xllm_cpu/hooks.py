@@ -32,9 +32,12 @@ from xllm.backend import (
     hookimpl,
     host_memory,
 )
+from xllm.backend.ops.clamped_swiglu import ClampedSwigluSpec
+from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.quantize import QuantizerSpec
+from xllm.backend.ops.query_temperature import QueryTemperatureSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
 from xllm.backend.ops.scan import ScanSpec
 from xllm.backend.ops.select_rows import SelectRowsSpec
@@ -44,12 +47,15 @@ from xllm_cpu.collectives import collectives_for
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated
 from xllm_cpu.kernels.attention import PagedAttention
+from xllm_cpu.kernels.clamped_swiglu import clamped_swiglu
+from xllm_cpu.kernels.expert_affine import expert_affine
 from xllm_cpu.kernels.gate import gate
 from xllm_cpu.kernels.linear import Experts, Projection
 from xllm_cpu.kernels.mrope import MultimodalRotary
 from xllm_cpu.kernels.norm import RmsNorm
 from xllm_cpu.kernels.packing import can_pack
 from xllm_cpu.kernels.quantize import KernelQuantizer
+from xllm_cpu.kernels.query_temperature import query_temperature
 from xllm_cpu.kernels.rope import Rotary
 from xllm_cpu.kernels.routing import TopKRouter
 from xllm_cpu.kernels.sampler import RowSampler
@@ -168,4 +174,17 @@ class CpuHooks:
                 return partial(select_rows, self._launch)
             case SoftCapSpec():
                 return partial(soft_cap, self._launch, spec.cap)
+        return self._family_op(spec, weights)
+
+    def _family_op(self, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
+        """The ops that only a family or two of models need."""
+        match spec:
+            case ClampedSwigluSpec():
+                return partial(clamped_swiglu, self._launch, spec)
+            case ExpertAffineSpec():
+                factors = weights["factors"].clone()
+                biases = weights["biases"].clone()
+                return partial(expert_affine, self._launch, factors, biases)
+            case QueryTemperatureSpec():
+                return partial(query_temperature, self._launch, spec)
         return None

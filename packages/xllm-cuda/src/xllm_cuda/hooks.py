@@ -30,10 +30,13 @@ from xllm.backend import (
     hookimpl,
 )
 from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Projection, Sender
+from xllm.backend.ops.clamped_swiglu import ClampedSwigluSpec
+from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.head_linear import HeadLinearSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.qk_norm import QkNormSpec
+from xllm.backend.ops.query_temperature import QueryTemperatureSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
 from xllm.backend.ops.scan import ScanSpec
 from xllm.backend.ops.select_rows import SelectRowsSpec
@@ -45,9 +48,12 @@ from xllm_cuda.collectives import OrderedCollectives
 from xllm_cuda.flash import FlashPrefill, flash_fits
 from xllm_cuda.gpu import Gpu
 from xllm_cuda.kernels.activation import Gated
+from xllm_cuda.kernels.clamped_swiglu import clamped_swiglu
+from xllm_cuda.kernels.expert_affine import expert_affine
 from xllm_cuda.kernels.gate import gate
 from xllm_cuda.kernels.matmul import Matmul
 from xllm_cuda.kernels.norm import QkNorm, RmsNorm
+from xllm_cuda.kernels.query_temperature import query_temperature
 from xllm_cuda.kernels.rope import Rotary
 from xllm_cuda.kernels.router import TopKRouter
 from xllm_cuda.kernels.sampler import RowSampler
@@ -204,4 +210,18 @@ class CudaHooks(DeviceHooks):
                 )
             case SelectRowsSpec():  # torch makes one pass over the rows, as a kernel would
                 return spec.reference(target)
-        return None
+        return _family_op(target, spec, weights)
+
+
+def _family_op(target: Target, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
+    """The ops that only a family or two of models need."""
+    match spec:
+        case ClampedSwigluSpec():
+            return partial(clamped_swiglu, spec)
+        case ExpertAffineSpec():
+            factors = weights["factors"].to(target.device, copy=True)
+            biases = weights["biases"].to(target.device, copy=True)
+            return partial(expert_affine, factors, biases)
+        case QueryTemperatureSpec():
+            return partial(query_temperature, spec)
+    return None

@@ -24,7 +24,7 @@ _RENAMED = {
     ".w3.": ".up_proj.",
     ".w2.": ".down_proj.",
 }
-_EXPERT_MATRIX = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_EXPERT_MATRIX = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 
 
 def tensor_key(name: str) -> str:
@@ -38,7 +38,7 @@ def tensor_key(name: str) -> str:
 
 
 class StackedExpert(NamedTuple):
-    """Where one expert's matrix lies in a tensor that stacks those of all experts."""
+    """Where one expert's matrix or bias lies in a tensor that stacks those of all experts."""
 
     stack: str
     """The key of that tensor."""
@@ -48,17 +48,21 @@ class StackedExpert(NamedTuple):
 
     @classmethod
     def of(cls, key: str) -> "StackedExpert | None":
-        """`None` if the key is not that of an expert's matrix."""
+        """`None` if the key is not that of an expert's matrix or bias."""
         match = _EXPERT_MATRIX.fullmatch(key)
         if not match:
             return None
-        experts, expert, projection = match.groups()
+        experts, expert, projection, kind = match.groups()
         stack = "down_proj" if projection == "down" else "gate_up_proj"
-        return cls(f"{experts}.{stack}", int(expert), projection)
+        suffix = "_bias" if kind == "bias" else ""
+        return cls(f"{experts}.{stack}{suffix}", int(expert), projection)
 
     def pick(self, stack: Tensor) -> Tensor:
-        matrix = stack[self.expert]
+        return self.own_rows(stack[self.expert])
+
+    def own_rows(self, matrix: Tensor, *, interleaved: bool = False) -> Tensor:
+        """This projection's part of an expert's entry in the stack."""
         if self.projection == "down":
             return matrix
-        gate, up = matrix.chunk(2)
+        gate, up = (matrix[0::2], matrix[1::2]) if interleaved else matrix.chunk(2)
         return gate if self.projection == "gate" else up

@@ -17,10 +17,13 @@ Fetch = Callable[[str], Tensor | None]
 
 _INTEGERS: dict[int, Code] = {4: "int4", 8: "int8"}
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of eight neighbouring outputs
+_MXFP4_BLOCK = 32
+_E8M0_BIAS = 127
 _LAYOUTS = {
     "awq": ("gemm",),
     "gptq": ("gptq", "gptq_v2"),
     "fp8": ("e4m3",),
+    "mxfp4": ("blocks",),
     "compressed-tensors": (
         "pack-quantized",
         "int-quantized",
@@ -56,7 +59,7 @@ class Scheme:
         if problem := self._problem():
             raise CheckpointError(
                 f"{checkpoint} is quantized with {problem}; xllm reads awq, gptq, fp8 and "
-                "compressed-tensors, with weights in 4-bit or 8-bit integers or in FP8"
+                "compressed-tensors, with weights in 4-bit or 8-bit integers or in FP8, and mxfp4"
             )
 
     def read(self, fetch: Fetch, outputs: int, inputs: int) -> Quantized | None:
@@ -150,6 +153,20 @@ class Scheme:
             f"it has {scales} scales along {length} weights, "
             "which fits no group size in config.json"
         )
+
+
+def mxfp4(blocks: Tensor, exponents: Tensor) -> Quantized:
+    """From `[outputs, groups, 16]` bytes of two codes each, and a byte for each group's scale."""
+    are_bytes = blocks.dtype == exponents.dtype == torch.uint8
+    if not are_bytes or blocks.shape != (*exponents.shape, _MXFP4_BLOCK // 2):
+        raise ValueError(f"its blocks and scales are not MXFP4's, in groups of {_MXFP4_BLOCK}")
+    return Quantized(
+        kind="mxfp4",
+        codes=_fields(blocks.flatten(1), 4),
+        scales=(exponents.float() - _E8M0_BIAS).exp2(),
+        zeros=torch.zeros(exponents.shape, dtype=torch.uint8),
+        group=_MXFP4_BLOCK,
+    )
 
 
 def _awq(fetch: Fetch, words: Tensor) -> _Stored:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from xllm.backend import Quantized, ceil_div
 from xllm.checkpoint.config import CheckpointConfig
+from xllm.checkpoint.expert_stacks import INPUTS_FIRST, ExpertStacks
 from xllm.checkpoint.names import EMBEDDING, HEAD, StackedExpert, tensor_key
 from xllm.checkpoint.quantize import Matrix, arranged, columns, joined, widened
 from xllm.checkpoint.tensor_files import Entry, hash_of
@@ -94,7 +95,7 @@ class Weights(ABC):
 
         targets = staging.split_with_sizes([tensor.shape[axis] for tensor in tensors], axis)
         for target, tensor in zip(targets, tensors, strict=True):
-            if tensor.dtype == self._dtype:
+            if tensor.dtype == self._dtype and tensor.stride(-1) == 1:
                 # Not by torch, whose threads would go on spinning while a backend packs.
                 target.view(torch.uint8).numpy()[:] = tensor.view(torch.uint8).numpy()
             else:
@@ -150,6 +151,8 @@ class StoredWeights(Weights):
         self._adapter = checkpoint.adapter
         self._files = checkpoint.tensor_files
         self._base_vocab_size = checkpoint.base_vocab_size
+        model_type = checkpoint.settings["model_type"]
+        self._stacks = ExpertStacks(self._files, self._scheme, model_type)
 
         self._shared_table = self._find_shared_table() if checkpoint.tied else None
         self.stored = self._files.parameters
@@ -157,6 +160,12 @@ class StoredWeights(Weights):
             self.stored -= math.prod(self._files.entries[HEAD].shape)
 
         for key in self._adapter.changed_keys if self._adapter else ():
+            expert = StackedExpert.of(key)
+            if expert and self._stacks.has(expert) and model_type in INPUTS_FIRST:
+                raise CheckpointError(
+                    f"the adapter {checkpoint.location.name} changes the experts, "
+                    f"which xllm cannot merge in a {model_type} model"
+                )
             if not self._has(self._source(key)):
                 raise CheckpointError(
                     f"the adapter {checkpoint.location.name} changes {key}, "
@@ -199,8 +208,9 @@ class StoredWeights(Weights):
         keys = [key]
         if key.endswith(".weight"):
             keys += [key.removesuffix("weight") + suffix for suffix in _MATRIX_SUFFIXES]
-        if expert := StackedExpert.of(key):
-            keys.append(expert.stack)
+        expert = StackedExpert.of(key)
+        if expert and self._stacks.has(expert):
+            return True
         return any(each in self._files.entries for each in keys)
 
     def _replacement(self, key: str) -> Entry | None:
@@ -234,8 +244,8 @@ class StoredWeights(Weights):
             raise CheckpointError(f"{self._name} lacks the tensor {name}{hint}")
 
         expert = StackedExpert.of(key)
-        if expert and (stack := self._files.entries.get(expert.stack)):
-            return _from_stack(stack, expert, shape)
+        if expert and self._stacks.has(expert):
+            return self._stacked(expert, shape)
 
         if quantized := self._quantized(name, key, shape):
             return quantized
@@ -244,10 +254,21 @@ class StoredWeights(Weights):
         entry = self._files.entries[key]
         return _checked(entry, entry.read(), shape)
 
+    def _stacked(self, expert: StackedExpert, shape: tuple[int, ...]) -> Matrix:
+        where = f"{expert.stack} of {self._name}"
+        try:
+            matrix = self._stacks.read(expert)
+        except (ValueError, RuntimeError) as error:
+            raise CheckpointError(f"cannot read {where}: {describe(error)}") from error
+        _check(where, matrix, shape)
+        return matrix
+
     def _has_in_any_layer(self, key: str) -> bool:
         """Conversions to Llama leave out a bias that is zero throughout, such as `o_proj`'s."""
         ending = ".".join(key.split(".")[-2:])
-        return any(stored.endswith(ending) for stored in self._files.entries)
+        expert = StackedExpert.of(key)
+        endings = (ending, expert.stack.rpartition(".")[2]) if expert else ending
+        return any(stored.endswith(endings) for stored in self._files.entries)
 
     def _quantized(self, name: str, key: str, shape: tuple[int, ...]) -> Quantized | None:
         if not self._scheme or len(shape) != 2 or not key.endswith(".weight"):
@@ -263,16 +284,20 @@ class StoredWeights(Weights):
 
 def _checked(entry: Entry, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`tensor` is the entry's, or a part of it."""
-    where = f"{entry.name} in {entry.path}"
-    if tensor.shape != shape:
-        raise CheckpointError(
-            f"{where} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
-        )
-    if not tensor.is_floating_point() or tensor.itemsize < 2:
-        raise CheckpointError(
-            f"{where} is {tensor.dtype}, which no quantization_config accounts for"
-        )
+    tensor = torch.atleast_1d(tensor)
+    _check(f"{entry.name} in {entry.path}", tensor, shape)
     return tensor
+
+
+def _check(where: str, matrix: Matrix, shape: tuple[int, ...]) -> None:
+    if matrix.shape != shape:
+        raise CheckpointError(
+            f"{where} has shape {tuple(matrix.shape)}, but config.json implies {shape}"
+        )
+    if isinstance(matrix, Tensor) and (not matrix.is_floating_point() or matrix.itemsize < 2):
+        raise CheckpointError(
+            f"{where} is {matrix.dtype}, which no quantization_config accounts for"
+        )
 
 
 def _from_stack(stack: Entry, expert: StackedExpert, shape: tuple[int, ...]) -> Tensor:

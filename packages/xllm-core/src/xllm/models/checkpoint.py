@@ -17,13 +17,17 @@ class Checkpoint(CheckpointConfig):
         super().__init__(name)
         model_type = str(self.settings.get("model_type"))
         self.architecture = find_architecture(name, model_type, built_in=families)
+        if self.architecture.config_type:
+            self.settings["model_type"] = self.architecture.config_type
         pooling = declared_pooling(self.location) or declared_pooling(self.base)
 
-        generating_kind = "vlm" if self.architecture.vision else "llm"
+        vision = self.architecture.vision
+        has_vision = vision is not None and vision.runs(self.settings)
+        generating_kind = "vlm" if has_vision else "llm"
         self.kind = kind or ("embedding" if pooling else generating_kind)
         self.pooling = (pooling or Pooling()) if self.kind == "embedding" else None
 
-        if self.kind == "vlm" and not self.architecture.vision:
+        if self.kind == "vlm" and not has_vision:
             raise CheckpointError(f"{name} is of type {model_type}, which xllm runs without vision")
         if self.settings.get("is_causal") is False:
             raise CheckpointError(

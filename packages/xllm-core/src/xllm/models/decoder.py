@@ -144,6 +144,7 @@ class Decoder(nn.Module):
             Block(design, body.within(f"layers.{index}"), index, layer, ropes[layer.rope], cache)
             for index, layer in enumerate(layers)
         )
+        self.layer_ends = design.layer_ends(design, body) if design.layer_ends else None
         self.norm = rms_norm(design, body, design.norms.final)
         self.head = (
             build.head("lm_head", self.vocab_size, self.hidden_size) if own_head else self.embedding
@@ -152,7 +153,7 @@ class Decoder(nn.Module):
         self.soft_cap = build.backend.make(SoftCapSpec(cap=cap)) if cap else None
 
         last = layers[-1]
-        is_plain = last.mixer and not isinstance(last.cache, SharedCache)
+        is_plain = last.mixer and not isinstance(last.cache, SharedCache) and not self.layer_ends
         deepstack_layers = images.deepstack_layers if images else 0
         self.can_stop_early = bool(is_plain) and len(layers) > max(deepstack_layers, 1)
         """Whether the last layer needs nothing of the others but their hidden states."""
@@ -174,12 +175,17 @@ class Decoder(nn.Module):
         if has_images:
             x = self.images.embed(x, step)
 
+        ends = self.layer_ends
+        layer_inputs = ends.inputs(x, step) if ends else None
+
         residual = None
         shared: SharedKeys = {}
         for index, block in enumerate(self.blocks):
             if step.stops_early and index == len(self.blocks) - 1:
                 return StepOutputs(x + cast(Tensor, residual), step.caches)
             x, residual = block(x, residual, step, shared)
+            if ends:
+                x, residual = ends(index, x + residual, layer_inputs), None
             if has_images:
                 x = self.images.after_layer(index, x, step)
 

@@ -27,6 +27,8 @@ class Architecture:
     design: Callable[[Any], Design]
     """From Transformers' config of the text model."""
     vision: type[Vision] | None = None
+    config_type: str | None = None
+    """If Transformers lacks this type: the one whose config class reads its `config.json`."""
 
 
 @pluggy.HookspecMarker(_GROUP)

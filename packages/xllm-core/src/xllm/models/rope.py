@@ -15,7 +15,7 @@ from xllm.errors import CheckpointError
 from xllm.models.spec import RotarySpec, rope_parameters
 
 # `dynamic` changes its frequencies as a sequence grows, which would outdate cached keys.
-_SCHEMES = ("default", "linear", "llama3", "yarn", "longrope")
+_SCHEMES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 
 def longest_context(config: Any) -> int:
@@ -99,4 +99,7 @@ def _scaled_frequencies(
 
 
 def _rotating_channels(config: Any, size: int) -> int:
-    return int(size * rope_parameters(config).get("partial_rotary_factor", 1))
+    rope = rope_parameters(config)
+    if rope.get("rope_type") == "proportional":  # which gives its fixed channels the frequency 0
+        return size
+    return int(size * rope.get("partial_rotary_factor", 1))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from attrs import Factory, evolve, field, frozen
-from torch import nn
+from torch import Tensor, nn
 
+from xllm.backend import StepInputs
 from xllm.errors import CheckpointError
 from xllm.models.builder import Builder
 from xllm.models.sharding import Shard
@@ -128,14 +129,7 @@ def usual_layer(design: "Design", index: int) -> LayerSpec:
     config = design.config
     layer_type = layer_type_of(config, index, *_LAYER_TYPES)
 
-    cache = CacheSpec(
-        heads=design.heads,
-        kv_heads=design.kv_heads,
-        head_size=design.head_size,
-        scale=design.attention_scale,
-        soft_cap=design.soft_cap,
-        window=design.windows[index],
-    )
+    cache = attention_cache(design, design.windows[index])
     one_rope_for_all = "rope_type" in rope_parameters(config)
     rope = RotarySpec(
         head_size=design.rope_size or design.head_size,
@@ -144,9 +138,31 @@ def usual_layer(design: "Design", index: int) -> LayerSpec:
     return LayerSpec(mixer=design.attention, mlp=design.mlp, cache=cache, rope=rope, design=design)
 
 
+def attention_cache(design: "Design", window: int | None) -> CacheSpec:
+    return CacheSpec(
+        heads=design.heads,
+        kv_heads=design.kv_heads,
+        head_size=design.head_size,
+        scale=design.attention_scale,
+        soft_cap=design.soft_cap,
+        window=window,
+    )
+
+
 def rope_parameters(config: Any) -> dict[str, Any]:
     """Empty for a model without RoPE."""
     return getattr(config, "rope_parameters", None) or {}
+
+
+class LayerEnds(nn.Module, ABC):
+    """What a model does to its hidden state after each layer, as Gemma 4 does."""
+
+    @abstractmethod
+    def inputs(self, embedded: Tensor, step: StepInputs) -> Tensor | None:
+        """What all layers need of a step's embeddings, which later ops may overwrite."""
+
+    @abstractmethod
+    def forward(self, layer: int, hidden: Tensor, inputs: Tensor | None) -> Tensor: ...
 
 
 class Norms(NamedTuple):
@@ -191,6 +207,9 @@ class Design:
     activation: str = "silu"
     mlp_bias: bool = False
     fused_gate_up: bool = False
+
+    layer_ends: Callable[["Design", Builder], "LayerEnds"] | None = None
+    """Makes what follows each layer, from the builder of the whole stack."""
 
     norms: Norms = Factory(Norms)
     norm_eps: float | None = None

@@ -44,6 +44,11 @@ class Vision(ABC):
             self.target = evolve(self.target, device=host, activation_dtype=torch.float32)
 
     @classmethod
+    def runs(cls, settings: Mapping[str, Any]) -> bool:
+        """Whether a model with this `config.json` can take images. If not, it serves text."""
+        return True
+
+    @classmethod
     def spec(cls, config: Any) -> ImageSpec:
         """How the decoder takes this tower's results, which every rank must know."""
         return ImageSpec()
@@ -65,9 +70,10 @@ class Vision(ABC):
 
         with no_init_weights():
             module = make().eval().requires_grad_(False)
-        for name, parameter in module.named_parameters():
-            stored = build.read({name: len(parameter)}, *parameter.shape[1:])
-            parameter.data = stored.to(self.target.device, self.target.activation_dtype, copy=True)
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            rows, *width = tensor.shape or (1,)
+            stored = build.read({name: rows}, *width).view(tensor.shape)
+            tensor.data = stored.to(self.target.device, self.target.activation_dtype, copy=True)
         return module.to(self.target.device)
 
     def to_device(self, pixels: Tensor) -> Tensor:

@@ -28,11 +28,13 @@ class NormEachHead(nn.Module):
         self.head_size = head_size
 
     def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return self._each_head(self.q_norm, q), self._each_head(self.k_norm, k)
+        size = self.head_size
+        return norm_heads(self.q_norm, q, size), norm_heads(self.k_norm, k, size)
 
-    def _each_head(self, norm: Norm, x: Tensor) -> Tensor:
-        normed, _ = norm(x.reshape(-1, self.head_size), None)
-        return normed.view(len(x), -1)
+
+def norm_heads(norm: Norm, x: Tensor, head_size: int) -> Tensor:
+    normed, _ = norm(x.reshape(-1, head_size), None)
+    return normed.view(len(x), -1)
 
 
 @frozen(kw_only=True)

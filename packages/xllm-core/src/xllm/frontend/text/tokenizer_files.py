@@ -13,9 +13,10 @@ import tokenizers
 from xllm.checkpoint.hub import read_json
 from xllm.checkpoint.saved import derived
 from xllm.errors import CheckpointError, describe
+from xllm.frontend.text.tiktoken_file import TIKTOKEN_FILE, convert_tiktoken_file
 from xllm.frontend.text.tokenizer import BYTE_ALPHABET, Pretrained, Tokenizer
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", TIKTOKEN_FILE)
 # Not tekken.json, which Transformers would hand to mistral-common wherever that is installed.
 _TEXT_FILES = ("*token*.json", "vocab.json", "merges.txt", "chat_template.*")
 _BINARY_FILES = "*.model"
@@ -93,6 +94,9 @@ def _copy_files(source: Path, target: Path) -> None:
 
 def _load(folder: Path, config: Any) -> Any:
     from transformers import PreTrainedTokenizerFast
+
+    if (folder / TIKTOKEN_FILE).exists() and not (folder / "tokenizer.json").exists():
+        convert_tiktoken_file(folder)
 
     pretrained = _load_declared_class(folder, config)
     if pretrained is None:

@@ -1,6 +1,7 @@
 """DeepSeek-V2 and V3: latent attention, shared experts and grouped routing."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 from attrs import evolve
@@ -13,7 +14,7 @@ from xllm.models.families.llama import llama
 from xllm.models.layers.experts import Mixture
 from xllm.models.layers.latent import LatentAttention
 from xllm.models.layers.mlp import Mlp, dense_mlp
-from xllm.models.spec import CacheSpec, Design, LayerSpec, usual_layer
+from xllm.models.spec import CacheSpec, Design, LayerSpec, MlpFactory, usual_layer
 
 
 def deepseek_v2(config: Any) -> Design:
@@ -24,10 +25,20 @@ def deepseek_v2(config: Any) -> Design:
         raise CheckpointError(
             f"DeepSeek-V2 with topk_method {config.topk_method!r} is not supported"
         )
-    return _deepseek(config, router, router_bias=None)
+    dense_layers = range(config.first_k_dense_replace)
+    return _deepseek(config, _experts(router, None, dense_layers))
 
 
 def deepseek_v3(config: Any) -> Design:
+    return v3_with(config, dense_layers=range(config.first_k_dense_replace))
+
+
+def v3_with(config: Any, dense_layers: Container[int]) -> Design:
+    design = _deepseek(config, v3_experts(config, dense_layers))
+    return evolve(design, rope_interleaved=config.rope_interleave)
+
+
+def v3_experts(config: Any, dense_layers: Container[int]) -> MlpFactory:
     router = _router(
         config,
         scoring="sigmoid",
@@ -36,8 +47,7 @@ def deepseek_v3(config: Any) -> Design:
         chosen_groups=config.topk_group,
         group_judges=2,
     )
-    design = _deepseek(config, router, router_bias="gate.e_score_correction_bias")
-    return evolve(design, rope_interleaved=config.rope_interleave)
+    return _experts(router, "gate.e_score_correction_bias", dense_layers)
 
 
 def _router(config: Any, **routing: Any) -> RouterSpec:
@@ -49,16 +59,21 @@ def _router(config: Any, **routing: Any) -> RouterSpec:
     )
 
 
-def _deepseek(config: Any, router: RouterSpec, router_bias: str | None) -> Design:
+def _experts(router: RouterSpec, bias: str | None, dense_layers: Container[int]) -> MlpFactory:
     def mlp(design: Design, build: Builder, layer: int) -> nn.Module:
-        if layer < config.first_k_dense_replace:
+        if layer in dense_layers:
             return dense_mlp(design, build, layer)
 
+        config = design.config
         build = build.within("mlp")
         inner_size = config.moe_intermediate_size
         shared = Mlp(design, build.within("shared_experts"), inner_size * config.n_shared_experts)
-        return Mixture(design, build, router, inner_size, bias=router_bias, shared=shared)
+        return Mixture(design, build, router, inner_size, bias=bias, shared=shared)
 
+    return mlp
+
+
+def _deepseek(config: Any, mlp: MlpFactory) -> Design:
     query_size = config.qk_nope_head_dim + config.qk_rope_head_dim
     return evolve(
         llama(config),

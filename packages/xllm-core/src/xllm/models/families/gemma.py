@@ -8,7 +8,7 @@ from xllm.errors import CheckpointError
 from xllm.models.families.llama import llama
 from xllm.models.spec import Design, Norms
 
-_NORMS = Norms(
+NORMS = Norms(
     before_attention="input_layernorm",
     after_attention="post_attention_layernorm",
     before_mlp="pre_feedforward_layernorm",
@@ -35,7 +35,7 @@ def _gemma(config: Any) -> Design:
         llama(config),
         attention_scale=config.query_pre_attn_scalar**-0.5,
         activation=config.hidden_activation,
-        norms=_NORMS,
+        norms=NORMS,
         norm_offset=1.0,
         embedding_scale=config.hidden_size**0.5,
     )

@@ -1,9 +1,10 @@
-"""GLM-4."""
+"""GLM-4, and the later ones with DeepSeek-V3's experts."""
 
 from typing import Any
 
 from attrs import evolve
 
+from xllm.models.families.deepseek import v3_experts, v3_with
 from xllm.models.families.llama import llama
 from xllm.models.spec import Design, Norms
 
@@ -13,3 +14,13 @@ def glm4(config: Any) -> Design:
     return evolve(
         llama(config), rope_interleaved=True, out_bias=False, fused_gate_up=True, norms=norms
     )
+
+
+def glm4_moe(config: Any) -> Design:
+    mlp = v3_experts(config, dense_layers=range(config.first_k_dense_replace))
+    return evolve(llama(config), out_bias=False, qk_norm=config.use_qk_norm, mlp=mlp)
+
+
+def glm4_moe_lite(config: Any) -> Design:
+    kinds = enumerate(config.mlp_layer_types)
+    return v3_with(config, dense_layers={layer for layer, kind in kinds if kind != "sparse"})

@@ -20,7 +20,7 @@ def llama(config: Any) -> Design:
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
         attention_scale=head_size**-0.5,
-        windows=_windows(config),
+        windows=sliding_windows(config),
         qkv_bias=attention_bias,
         out_bias=attention_bias,
         mlp=dense_mlp,
@@ -29,7 +29,7 @@ def llama(config: Any) -> Design:
     )
 
 
-def _windows(config: Any) -> tuple[int | None, ...]:
+def sliding_windows(config: Any) -> tuple[int | None, ...]:
     """Where a config lists no layer types, its window is every layer's."""
     window = _own_setting(config, "sliding_window")
     layer_types = getattr(config, "layer_types", None)

@@ -1,5 +1,6 @@
-"""Qwen2, Qwen3 and Qwen3-MoE."""
+"""Qwen2, Qwen3, and the mixtures of Qwen3-MoE and Qwen3-VL."""
 
+from functools import partial
 from typing import Any
 
 from attrs import evolve
@@ -22,7 +23,11 @@ def qwen3(config: Any) -> Design:
 
 
 def qwen3_moe(config: Any) -> Design:
-    return evolve(qwen3(config), mlp=_dense_or_experts)
+    return evolve(qwen3(config), mlp=partial(_dense_or_experts, normalize=config.norm_topk_prob))
+
+
+def qwen3_vl_moe(config: Any) -> Design:
+    return evolve(qwen3(config), mlp=partial(_dense_or_experts, normalize=True))
 
 
 def has_experts(config: Any, layer: int) -> bool:
@@ -30,14 +35,12 @@ def has_experts(config: Any, layer: int) -> bool:
     return is_sparse and layer not in config.mlp_only_layers
 
 
-def _dense_or_experts(design: Design, build: Builder, layer: int) -> nn.Module:
+def _dense_or_experts(design: Design, build: Builder, layer: int, *, normalize: bool) -> nn.Module:
     config = design.config
     if not has_experts(config, layer):
         return dense_mlp(design, build, layer)
 
     router = RouterSpec(
-        experts=config.num_experts,
-        chosen=config.num_experts_per_tok,
-        normalize=config.norm_topk_prob,
+        experts=config.num_experts, chosen=config.num_experts_per_tok, normalize=normalize
     )
     return Mixture(design, build.within("mlp"), router, config.moe_intermediate_size)

@@ -1,6 +1,7 @@
-"""The vision of Qwen2.5-VL and Qwen3-VL, whose M-RoPE knows each image token's row and column."""
+"""The vision of Qwen2.5-VL, Qwen3-VL and Qwen3.5, whose M-RoPE knows rows and columns."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +66,8 @@ class Qwen3Vision(_QwenVision):
     @classmethod
     def spec(cls, config: Any) -> ImageSpec:
         sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
-        turns = (divmod(frequency, AXES) for frequency in range(config.text_config.head_dim // 2))
         return ImageSpec(
-            mrope_axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns),
+            mrope_axes=_axes_in_turns(config, sections),
             deepstack_layers=len(config.vision_config.deepstack_visual_indexes),
         )
 
@@ -75,3 +75,40 @@ class Qwen3Vision(_QwenVision):
         from transformers.models.qwen3_vl import modeling_qwen3_vl
 
         return modeling_qwen3_vl.Qwen3VLVisionModel
+
+
+class Qwen3MoeVision(Qwen3Vision):
+    """The same, under another class of Transformers."""
+
+    def _tower_class(self) -> Any:
+        from transformers.models.qwen3_vl_moe import modeling_qwen3_vl_moe
+
+        return modeling_qwen3_vl_moe.Qwen3VLMoeVisionModel
+
+
+class Qwen35Vision(_QwenVision):
+    """As Qwen3-VL's, without DeepStack."""
+
+    @classmethod
+    def spec(cls, config: Any) -> ImageSpec:
+        sections = config.text_config.rope_parameters.get("mrope_section", (11, 11, 10))
+        return ImageSpec(mrope_axes=_axes_in_turns(config, sections))
+
+    def _tower_class(self) -> Any:
+        from transformers.models.qwen3_5 import modeling_qwen3_5
+
+        return modeling_qwen3_5.Qwen3_5VisionModel
+
+
+class Qwen35MoeVision(Qwen35Vision):
+    """The same, under another class of Transformers."""
+
+    def _tower_class(self) -> Any:
+        from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
+
+        return modeling_qwen3_5_moe.Qwen3_5MoeVisionModel
+
+
+def _axes_in_turns(config: Any, sections: Sequence[int]) -> tuple[int, ...]:
+    turns = (divmod(frequency, AXES) for frequency in range(config.text_config.head_dim // 2))
+    return tuple(axis if turn < sections[axis] else 0 for turn, axis in turns)

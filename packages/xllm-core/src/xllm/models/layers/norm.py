@@ -31,5 +31,10 @@ def qk_norm(design: Design, build: Builder, order: Tensor | None) -> QkNorm:
     return build.backend.make(spec, weight=weight if order is None else weight[:, order])
 
 
+def weightless_norm(design: Design, build: Builder, width: int) -> Norm:
+    ones = torch.ones(width, dtype=build.backend.target.activation_dtype)
+    return build.backend.norm(ones, _eps(design))
+
+
 def _eps(design: Design) -> float:
     return design.config.rms_norm_eps if design.norm_eps is None else design.norm_eps
