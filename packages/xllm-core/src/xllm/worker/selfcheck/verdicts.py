@@ -14,11 +14,11 @@ import torch
 from attrs import Factory, evolve, frozen
 from packaging.requirements import Requirement
 
-import xllm
 from xllm.backend import DiskCache
 from xllm.backend.active import Backend
 from xllm.backend.provider import Provider
 
+_CORE = "xllm"
 _CORE_FOLDERS = ("backend", "models", "worker")
 
 
@@ -51,7 +51,7 @@ class VerdictCache:
         device = backend.providers[-1].plugin.detection.devices[backend.target.index]
         like_target = evolve(backend.target, index=0, device=torch.device("cpu"))
         plugins = [_describe(provider, backend) for provider in backend.providers]
-        facts = device, like_target, torch.__version__, _digest(xllm), plugins
+        facts = device, like_target, torch.__version__, _digest(sys.modules[_CORE]), plugins
         return DiskCache("verdicts", repr(facts))
 
 
@@ -78,7 +78,7 @@ def _digest(package: ModuleType) -> str:
     """Of its code, which changes without its version while a plugin is being written."""
     paths = [Path(str(package.__file__))]
     folders = [Path(folder) for folder in getattr(package, "__path__", ())]
-    if package is xllm:
+    if package.__name__ == _CORE:
         folders = [folders[0] / name for name in _CORE_FOLDERS]
     for folder in folders:
         paths += sorted(path for path in folder.rglob("*.*") if path.parent.name != "__pycache__")
