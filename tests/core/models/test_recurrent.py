@@ -84,8 +84,8 @@ def test_every_feature_gives_the_same_bits(model, expected, family, settings):
 
 
 def test_preemption_gives_the_same_bits(model):
-    prompts = [PROMPT[start : start + 20] for start in range(4)]
-    params = SamplingParams(seed=0, max_tokens=200, logprobs=1, ignore_eos=True)
+    prompts = [PROMPT[start : start + 20] for start in range(3)]
+    params = SamplingParams(seed=0, max_tokens=400, logprobs=1, ignore_eos=True)
     with LLM(model("qwen3_5_text"), device="cpu", **PLAIN) as llm:
         alone = [output.outputs for output in llm.generate(prompts, params)]
 
