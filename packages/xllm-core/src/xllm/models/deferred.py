@@ -54,7 +54,7 @@ class DeferringBuilder(Builder):
         return self.table or self._defer(Builder.embedding, name, vocab_size, width)
 
     def head(self, name: str, vocab_size: int, width: int) -> Linear:
-        return self._defer(Builder.head, name, vocab_size, width)
+        return self._defer(Builder.head, name, vocab_size, width, calibrates=True)
 
     def linear(self, inputs: Size, outputs: Mapping[str, Size], **options: Any) -> Linear:
         return self._defer(partial(Builder.linear, **options), inputs, outputs, calibrates=True)

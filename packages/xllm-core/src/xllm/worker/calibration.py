@@ -53,4 +53,6 @@ def calibrate(model: Model, config: EngineConfig, *, for_weights: bool) -> None:
             layout.tokens,
             {STATE_PLAN: torch.from_numpy(stateless_plan([length] * sequences))},
         )
-        model(inputs)
+        hidden = model(inputs).hidden
+        if for_weights:
+            model.logits(hidden)

@@ -112,5 +112,6 @@ class TorchQuantizer:
         return codes.byte(), scales, zeros[..., 0].byte()
 
 
-def _in_parts(weight: Tensor) -> tuple[Tensor, ...]:
-    return weight.split(ceil_div(_VALUES_AT_ONCE, weight.shape[-1]))
+def _in_parts(weight: Tensor) -> list[Tensor]:
+    rows = ceil_div(_VALUES_AT_ONCE, weight.shape[-1])
+    return [weight[first : first + rows] for first in range(0, len(weight), rows)]
