@@ -32,7 +32,7 @@ SIDE_BY_SIDE = (
     () if "XLLM_ONE_OF_SEVERAL" in os.environ else ("--numprocesses=2", "--dist=worksteal")
 )
 LONGEST_FIRST = (
-    *("tests", "clients", "cuda", "cpu", "tpu", "wheels"),
+    *("tests", "clients", "cuda", "cpu", "tpu", "models", "wheels"),
     *("hostile", "types", "npu", "mlu", "lint"),
 )
 QUICK_TESTS = ("engine", "frontend", "server")
@@ -124,6 +124,14 @@ def cpu(session: nox.Session) -> None:
     pytest(session, "tests/cpu", *SIDE_BY_SIDE)
     options = ["--seconds=12", "--clients=40", "--cases=8", "--cache-bytes=12000000"]
     python(session, "benchmarks/soak.py", *options)
+
+
+@nox.session
+def models(session: nox.Session) -> None:
+    """A tiny model of every causal type in Transformers. `-- --write-docs` updates their list."""
+    python(
+        session, "tests/models/sweep.py", *session.posargs, env={"PYTHONPATH": str(ROOT / "tests")}
+    )
 
 
 @nox.session

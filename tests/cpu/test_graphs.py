@@ -13,11 +13,27 @@ def capture(backend, function, x):
     return backend.graphs().capture(lambda _: StepOutputs(function(x), []), INPUTS, Bucket(8))
 
 
-@pytest.mark.parametrize("between", [torch.neg, lambda x: x.mul_(2), lambda x: x.double()])
+@pytest.mark.parametrize("between", [torch.exp, lambda x: x.mul_(2), lambda x: x.double()])
 def test_a_torch_op_between_kernels_is_refused_not_dropped(backend, between):
     linear = backend.linear(torch.eye(8))
     with pytest.raises(CaptureError):
         capture(backend, lambda x: linear(between(linear(x))), torch.ones(8, 8))
+
+
+def test_the_ops_of_transformers_rope_are_replayed_with_torchs_bits(backend):
+    table = torch.randn(20, 1, 6)
+    positions = torch.zeros(8, dtype=torch.int32)
+
+    def rotate(x):
+        heads = x.view(8, 1, 3, 6).transpose(1, 2)
+        angles = table.index_select(0, positions).unsqueeze(1)
+        halves = torch.cat((-heads[..., 3:], heads[..., :3]), dim=-1)
+        return heads * angles + halves * angles
+
+    x = torch.randn(8, 18)
+    replay = capture(backend, rotate, x)
+    positions.copy_(torch.arange(8) * 2)
+    assert replay(INPUTS).hidden.equal(rotate(x))
 
 
 def test_a_replay_allocates_nothing_and_leaves_padding_alone(backend):

@@ -227,7 +227,7 @@ FAULTS = {
     "cannot read .*config.json": rewritten("config.json", lambda _: b"{,}"),
     "no tokenizer.json": removed("tokenizer.json"),
     "cannot load the tokenizer": rewritten("tokenizer.json", lambda content: content[:-9]),
-    "model_type 'mamba'.*llama": config(
+    "model_type 'mamba'.*linear_attention": config(
         model_type="mamba", auto_map={"AutoConfig": "remote.Config"}
     ),
     "RoPE scaling 'dynamic'": config(

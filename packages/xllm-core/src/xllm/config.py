@@ -158,6 +158,11 @@ class EngineConfig:
         "int8 or int4: quantize the weights as they load",
         converter=_unset_if_empty,
     )
+    model_impl: str = setting(
+        "auto",
+        one_of("auto", "native", "transformers"),
+        "whose model definition runs: native, transformers, or auto for native if there is one",
+    )
     load_format: str = setting(
         "auto",
         one_of("auto", "safetensors", "dummy"),

@@ -63,7 +63,7 @@ class Plan(NamedTuple):
 def prepare(config: EngineConfig) -> Plan:
     """Choose the backend, and read the checkpoint's small files. No device is touched."""
     plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
-    checkpoint = Checkpoint(config.model, config.backend)
+    checkpoint = Checkpoint(config.model, config.backend, config.model_impl)
     tokenizer = load_tokenizer(
         checkpoint.folder,
         checkpoint.config,

@@ -13,14 +13,13 @@ import torch
 from attrs import frozen
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from xllm.backend import BatchLayout, Bucket, CaptureError, StepFunction, StepInputs, StepOutputs
 from xllm.backend.accelerator import power_above
-from xllm_cpu.kernels.elementwise import scale_add
 from xllm_cpu.launcher import HostCall, Launcher, Recording
 from xllm_cpu.memory import reserve
 from xllm_cpu.pool import ROWS
+from xllm_cpu.torch_ops import TorchOps
 
 _aten = torch.ops.aten
 
@@ -61,7 +60,9 @@ class TapeGraphs:
                 continue
             tape = np.array(list(entries), np.int64)
             # Every launch of a step has a whole number of rows for each token.
-            rows_per_token = tape[:, ROWS] // bucket.tokens
+            rows_per_token, left_over = np.divmod(tape[:, ROWS], bucket.tokens)
+            if left_over.any():
+                raise CaptureError("a launch has rows that are not those of the tokens")
             tape[:, ROWS] = -rows_per_token
             stages.append(partial(self._launch.run, tape))
         return stages
@@ -91,7 +92,7 @@ class _CaptureMode(TorchDispatchMode):
 
     def __init__(self, launch: Launcher, blocks: dict[int, list[Tensor]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._launch = launch
+        self._as_launches = TorchOps(launch, self._allocate)
         self._blocks = blocks
         self._in_use: set[int] = set()
 
@@ -111,29 +112,6 @@ class _CaptureMode(TorchDispatchMode):
         if result is None:
             raise CaptureError(f"{func} is not a kernel of the CPU backend")
         return result
-
-    def _as_launches(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The op's result, if `scale_add` can compute it."""
-        tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
-        all_activations = all(x.dtype == torch.float32 and x.ndim in (2, 3) for x in tensors)
-        if kwargs.keys() - {"memory_format"} or not all_activations:
-            return None
-
-        if func is _aten.cat.default and args[1:] == (-1,):
-            return self._concatenate(tensors)
-        if func is _aten.clone.default or (func is _aten.mul.Tensor and len(tensors) == 1):
-            return scale_add(self._launch, self._allocate(args[0].shape), *args)
-        if func is _aten.add.Tensor and len(tensors) == 2 and args[0].shape == args[1].shape:
-            x, y = tensors
-            return scale_add(self._launch, self._allocate(x.shape), x, y=y)
-        return None
-
-    def _concatenate(self, tensors: list[Tensor]) -> Tensor:
-        widths = [x.shape[-1] for x in tensors]
-        out = self._allocate([*tensors[0].shape[:-1], sum(widths)])
-        for target, x in zip(out.split_with_sizes(widths, dim=-1), tensors, strict=True):
-            scale_add(self._launch, target, x)
-        return out
 
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize

@@ -31,7 +31,7 @@ def follow(config: EngineConfig, placement: Placement) -> None:
             from xllm.distributed.rank_group import RankGroup
             from xllm.models.checkpoint import Checkpoint
 
-            checkpoint = Checkpoint(config.model, config.backend)
+            checkpoint = Checkpoint(config.model, config.backend, config.model_impl)
             plugin, index = select(
                 discover(), config.device, config.extensions, config.plugin_options
             )

@@ -9,7 +9,7 @@ import pluggy
 from attrs import frozen
 
 from xllm.console import log
-from xllm.errors import CheckpointError, describe
+from xllm.errors import describe
 from xllm.models.spec import Design
 from xllm.models.vision import Vision
 
@@ -41,20 +41,15 @@ def xllm_architectures() -> Iterable[Architecture]:
     return ()
 
 
-def find_architecture(name: str, model_type: str, built_in: object) -> Architecture:
-    """For the checkpoint `name`, from the installed plugins or else the module `built_in`."""
+def architectures(built_in: object) -> dict[str, Architecture]:
+    """By `model_type`: those of the installed plugins, and the others of the module `built_in`."""
     known = _offered(built_in)
     for entry in importlib_metadata.entry_points(group=_GROUP):
         try:
             known |= _offered(entry.load())
         except Exception as error:
             log.warning("skipping a broken model plugin", plugin=entry.name, reason=describe(error))
-
-    if model_type not in known:
-        raise CheckpointError(
-            f"{name} has model_type {model_type!r}; xllm runs: {', '.join(sorted(known))}"
-        )
-    return known[model_type]
+    return known
 
 
 def _offered(plugin: object) -> dict[str, Architecture]:

@@ -1,9 +1,9 @@
 """Loads this rank's part of the model, and of a draft model if there is to be one."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from attrs import evolve, frozen
 from torch import nn
@@ -23,11 +23,15 @@ from xllm.models.kv_cache import KVCache, Role
 from xllm.models.layers.experts import Mixture
 from xllm.models.model import Model
 from xllm.models.sharding import Shard
+from xllm.models.spec import LayerCacheSpec
 from xllm.models.vision import Vision
 from xllm.worker.cache_budget import CacheBudget, least_sizes, log_rows
 from xllm.worker.calibration import calibrate
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import count_pages, has_room
+
+if TYPE_CHECKING:
+    from xllm.models.via_transformers.model import Original
 
 _COPY_PAYS_FROM = 1 << 27  # bytes of weights; a smaller model's steps are not spent on reading them
 _VOCABULARY_PADDING = 1024
@@ -85,6 +89,8 @@ class _Source(NamedTuple):
     checkpoint: Checkpoint
     cache: KVCache
     weights: Weights
+    original: "Original | None" = None
+    """For a model that runs through Transformers."""
 
 
 @frozen
@@ -160,16 +166,10 @@ class Loader:
 
     def _open(self, checkpoint: Checkpoint, role: Role) -> _Source:
         """The cache comes first, so that a model which cannot run is not downloaded."""
-        cache = KVCache(
-            self.backend,
-            cache_specs(checkpoint.layers, self._shard),
-            page_size=cast(int, self.config.block_size),
-            max_context=cast(int, self.config.max_model_len),
-            role=role,
-            cache_dtype="int8" if self.config.kv_cache_dtype == "int8" else None,
-            log_rows=log_rows(self.config, self.backend.capabilities),
-        )
+        if checkpoint.definition:
+            return self._open_in_transformers(checkpoint, role)
 
+        cache = self._cache(cache_specs(checkpoint.layers, self._shard), role)
         dtype = self.backend.target.dtype
         if self.config.load_format == "dummy":
             return _Source(checkpoint, cache, DummyWeights(dtype, tied=checkpoint.tied))
@@ -177,6 +177,35 @@ class Loader:
         if self.ranks:
             self.ranks.agree({"the digest of the weights": weights.digest()})
         return _Source(checkpoint, cache, weights)
+
+    def _open_in_transformers(self, checkpoint: Checkpoint, role: Role) -> _Source:
+        """Here the weights come first, since only running the model shows what it caches."""
+        from xllm.models.via_transformers.model import Original
+
+        config = self.config
+        assert checkpoint.definition is not None
+        if config.ep_size > 1:
+            raise ConfigError("ep_size is not supported for a model that runs through Transformers")
+        dummy = config.load_format == "dummy"
+        if self.ranks and not dummy:
+            digest = checkpoint.tensor_files.digest(sampled=True)
+            self.ranks.agree({"the digest of the weights": digest})
+
+        context = cast(int, config.max_model_len)
+        original = Original(checkpoint.definition, self.backend.target.dtype, context, dummy=dummy)
+        cache = self._cache(original.cache_specs(self._shard), role)
+        return _Source(checkpoint, cache, original.weights, original)
+
+    def _cache(self, layers: Sequence[LayerCacheSpec | None], role: Role) -> KVCache:
+        return KVCache(
+            self.backend,
+            layers,
+            page_size=cast(int, self.config.block_size),
+            max_context=cast(int, self.config.max_model_len),
+            role=role,
+            cache_dtype="int8" if self.config.kv_cache_dtype == "int8" else None,
+            log_rows=log_rows(self.config, self.backend.capabilities),
+        )
 
     def _expected_bytes(self, source: _Source) -> int:
         """What the weights will take on one device, judged by the files' headers."""
@@ -202,6 +231,11 @@ class Loader:
                 calibrate(model, self.config, for_weights=bool(calibrates))
                 if isinstance(build, DeferringBuilder):
                     build.build_all()
+
+        if source.original:
+            from xllm.worker.transformers_check import check_on_device
+
+            check_on_device(model, source.original, self.config)
 
         held_bytes = weights.loaded * weights.itemsize - weights.bytes_saved
         table = model.vocab_size * model.hidden_size
@@ -251,8 +285,8 @@ class Loader:
 
     def _with_vision(self, main: LoadedModel, source: _Source) -> LoadedModel:
         """Rank 0 alone encodes images."""
-        checkpoint, _, weights = source
-        make_vision = checkpoint.architecture.vision
+        checkpoint, _, weights, _ = source
+        make_vision = checkpoint.vision
         if checkpoint.kind != "vlm" or make_vision is None or self._shard.rank > 0:
             return main
 
@@ -296,7 +330,9 @@ def _has_own_head(source: _Source) -> bool:
     return not (source.weights.tied or source.checkpoint.pooling)
 
 
-def _decoder(source: _Source, build: Builder) -> Decoder:
+def _decoder(source: _Source, build: Builder) -> Model:
+    if source.original:
+        return source.original.build(build, source.cache)
     checkpoint = source.checkpoint
     return Decoder(
         checkpoint.design,
