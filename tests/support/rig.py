@@ -174,6 +174,7 @@ class Rig:
         adaptive=False,
         windows=(None,),
         slots=0,
+        lookahead=0,
         **pacing,
     ):
         self.policy = Policy(
@@ -195,7 +196,7 @@ class Rig:
                 takes_snapshots=prefix_cache,
                 turn_ends=[TURN_END],
             )
-        groups = [GroupSpec(self.pool, window) for window in windows]
+        groups = [GroupSpec(self.pool, window, lookahead) for window in windows]
         self.scheduler = Scheduler(CacheLayout(groups, self.states), self.policy)
         self.stats = DeviceStats()
 

@@ -13,6 +13,7 @@ from transformers import (
     AutoProcessor,
     Idefics3Processor,
 )
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
@@ -31,6 +32,7 @@ VISION_FAMILIES = {
     "qwen3_5_moe": "<|image_pad|>",
     "mistral3": "[IMG]",
     "llama4": "<|patch|>",
+    "gemma3": "<image_soft_token>",
     "gemma4": "<|image|>",
 }
 """With the token that stands for a piece of an image."""
@@ -63,13 +65,14 @@ _OTHER_TOKENS = {
         *("<|image|>", "<|image_start|>", "<|image_end|>"),
         *("<|tile_x_separator|>", "<|tile_y_separator|>"),
     ],
+    "gemma3": ["<start_of_image>", "<end_of_image>"],
     "gemma4": ["<|image>", "<image|>"],
 }
 
 
-def write_vision_checkpoint(folder, family):
+def write_vision_checkpoint(folder, family, **text_changes):
     token = VISION_FAMILIES[family]
-    placeholder = "<|image|>" if family == "llama4" else token
+    placeholder = {"llama4": "<|image|>", "gemma3": "<start_of_image>"}.get(family, token)
     image_text = f"<s>{token}</s>" if family in _QWEN_TOWERS else placeholder
     tokenizer = copy.deepcopy(make_tokenizer(_TEMPLATE.replace("IMAGE", repr(image_text))))
     tokenizer.add_special_tokens(
@@ -82,8 +85,8 @@ def write_vision_checkpoint(folder, family):
         settings = _write_qwen_processor(folder, tokenizer, family)
     else:
         tokenizer.save_pretrained(folder)
-        write = {"mistral3": _write_pixtral, "llama4": _write_llama4, "gemma4": _write_gemma4}
-        settings = write[family](folder)
+        settings = _PROCESSOR_WRITERS[family](folder)
+    settings["text_config"] |= text_changes
     settings["text_config"]["vocab_size"] = len(tokenizer)
     settings["image_token_id"] = tokenizer.convert_tokens_to_ids(token)
 
@@ -144,6 +147,21 @@ def _write_gemma4(folder):
     return {"vision_config": tower | {"use_clipped_linears": True}, "text_config": text}
 
 
+def _write_gemma3(folder):
+    Gemma3ImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+    tower = {**_VIT, "patch_size": 4, "image_size": 32, "vision_use_head": False}
+    text = {**AWKWARD, **copy.deepcopy(FAMILIES["gemma3_text"])}
+    return {"vision_config": tower, "text_config": text, "mm_tokens_per_image": 16}
+
+
+_PROCESSOR_WRITERS = {
+    "mistral3": _write_pixtral,
+    "llama4": _write_llama4,
+    "gemma3": _write_gemma3,
+    "gemma4": _write_gemma4,
+}
+
+
 def picture(seed, size=(90, 60)):
     width, height = size
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
@@ -183,7 +201,9 @@ def judged(folder, family, tokens, images):
     else:
         inputs = AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
         inputs.pop("num_soft_tokens_per_image", None)
-        inputs["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
+        inputs.pop("num_crops", None)
+        token_types = "token_type_ids" if family == "gemma3" else "mm_token_type_ids"
+        inputs[token_types] = (ids == model.config.image_token_id).int()
 
     with torch.no_grad():
         logprobs = model(ids, **inputs).logits[0, :-1].log_softmax(-1)

@@ -1,6 +1,7 @@
 """Each architecture against Transformers in fp32, on random weights of awkward sizes."""
 
 import json
+from functools import partial
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -67,7 +68,9 @@ def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
     randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
 
-    assert max(logprob_errors(LLM(tmp_path, device="reference"), tmp_path, PROSE[:300])) < 1e-4
+    llm = LLM(tmp_path, device="reference", backend="llm")
+
+    assert max(logprob_errors(llm, tmp_path, PROSE[:300])) < 1e-4
 
 
 def test_gemma2_alternates_windows_and_like_layers_have_equal_caches(tmp_path):
@@ -114,3 +117,17 @@ def test_what_is_no_language_model_is_named(tiny, tmp_path):
         LLM(tmp_path)
     with pytest.raises(CheckpointError, match="without vision"):
         LLM(tiny, backend="vlm")
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "llama4_text"])
+def test_drafts_from_a_quantized_copy_change_no_bit(tmp_path, family):
+    write_family(tmp_path, family)
+    load = partial(LLM, tmp_path, device="cpu", max_cache_size=2**22)
+    plain = load(num_speculative_tokens=0)
+    drafting = load(speculative_algorithm="quantized", enable_adaptive_speculation=False)
+    params = SamplingParams(seed=0, max_tokens=40, logprobs=1, ignore_eos=True)
+
+    [output] = drafting.generate(PROSE[:100], params)
+
+    assert output.outputs == plain.generate(PROSE[:100], params)[0].outputs
+    assert drafting.stats().device.accepted_tokens.total() > 0

@@ -15,8 +15,7 @@ from support.checkpoints import (
     logprob_errors,
 )
 from support.families import write_family
-from support.vision import ask, picture, write_vision_checkpoint
-from xllm import LLM, RequestError, SamplingParams
+from xllm import LLM
 from xllm.backend import Quantized
 from xllm.checkpoint.weights import Part, StoredWeights
 from xllm.errors import CheckpointError
@@ -141,19 +140,6 @@ def test_kimi_runs_as_deepseek_with_its_tiktoken_vocabulary_and_none_of_its_code
     assert llm.tokenizer.eos_tokens == {261}
     assert 265 not in llm.tokenizer.special_tokens
     assert max(logprob_errors(llm, model, PROSE[:100])) < 1e-4
-
-
-def test_gemma4_with_bidirectional_images_serves_text_and_refuses_an_image(tmp_path):
-    write_vision_checkpoint(tmp_path, "gemma4")
-    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
-    text["use_bidirectional_attention"] = "vision"
-    edit_json(tmp_path / "config.json", text_config=text)
-
-    llm = load(tmp_path)
-
-    assert max(logprob_errors(llm, tmp_path, PROSE[:100])) < 1e-4
-    with pytest.raises(RequestError, match="image"):
-        llm.chat(ask(picture(1)), SamplingParams(max_tokens=1))
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def tower_runs(monkeypatch):
 @pytest.mark.parametrize("device", ["reference", "cpu"])
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_two_images_in_chunks_match_transformers(checkpoints, family, device):
-    llm = LLM(checkpoints[family], device=device, max_tokens_per_batch=7)
+    llm = LLM(checkpoints[family], device=device, max_tokens_per_chunk_for_prefill=7)
     images = [picture(1), picture(2, (50, 130))]
     image_token = llm.tokenizer.token_id(VISION_FAMILIES[family])
     params = SamplingParams(
@@ -110,7 +110,7 @@ def test_same_request_same_answer(checkpoints, family):
     ]
     load = partial(LLM, checkpoints[family], device="cpu")
     alone = load(enable_graph=False, enable_prefix_cache=False, max_seqs_per_batch=1)
-    crowd = load(max_tokens_per_batch=13, enable_schedule_overlap=True)
+    crowd = load(max_tokens_per_batch=17, enable_schedule_overlap=True)
 
     assert answers(crowd, chats) == answers(alone, chats)
     assert crowd.stats().device.graph_replays > 0

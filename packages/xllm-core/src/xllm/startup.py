@@ -63,7 +63,8 @@ class Plan(NamedTuple):
 def prepare(config: EngineConfig) -> Plan:
     """Choose the backend, and read the checkpoint's small files. No device is touched."""
     plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
-    checkpoint = Checkpoint(config.model, config.backend, config.model_impl)
+    features = plugin.detection.capabilities.features
+    checkpoint = Checkpoint(config.model, config.backend, config.model_impl, features)
     tokenizer = load_tokenizer(
         checkpoint.folder,
         checkpoint.config,
@@ -194,7 +195,7 @@ def _cache_layout(plan: Plan, worker: Worker) -> CacheLayout:
     cache = models.main.model.cache
     pools = list(map(partial(_page_pool, worker), models.pool_sizes, models.budget.unit_bytes))
     groups = [
-        GroupSpec(pools[pool], window)
+        GroupSpec(pools[pool], window, lookahead=_bidirectional_tokens(worker))
         for pool, window in zip(cache.group_pools, cache.windows, strict=True)
     ]
     if not cache.bytes_per_slot:
@@ -209,6 +210,19 @@ def _cache_layout(plan: Plan, worker: Worker) -> CacheLayout:
         serves_draft_model=bool(models.draft and models.draft.model.cache.bytes_per_slot),
     )
     return CacheLayout(groups, states)
+
+
+def _bidirectional_tokens(worker: Worker) -> int:
+    """The most tokens of an image that no step may split."""
+    vision = worker.models.main.vision
+    tokens = vision.bidirectional_tokens if vision else 0
+    config = worker.config
+    if config.enable_chunked_prefill and tokens > cast(int, config.max_tokens_per_batch):
+        raise ConfigError(
+            f"max_tokens_per_batch is {config.max_tokens_per_batch}, but this model reads an "
+            f"image's {tokens} tokens in one step; raise it, or set backend to llm for text alone"
+        )
+    return tokens
 
 
 def _least_layout(cache: KVCache, policy: Policy) -> CacheLayout:

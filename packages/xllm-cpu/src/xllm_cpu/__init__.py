@@ -13,6 +13,7 @@ _ATTENTION_FEATURES = (
     "sliding_window",
     "chunked_attention",
     "attention_sinks",
+    "bidirectional_attention",
     "soft_cap",
     "latent_attention",
     "cache_groups",

@@ -46,6 +46,8 @@ class Plan(NamedTuple):
     """A step's layout on the device."""
 
     slots: Tensor
+    last_keys: Tensor
+    """Empty unless the attention is bidirectional."""
     decode_tasks: Tensor
     merges: Tensor
     prefill_tasks: Tensor
@@ -127,6 +129,7 @@ class PagedAttention:
         tall = tasks.tiles_of(layout, chosen & ~decoding, self._tokens_in(self._prefill))
         on_device = self._send(
             layout.slots,
+            layout.last_visible() if self.spec.bidirectional else layout.positions[:0],
             tasks.task_table(short, splits, most_decodes),
             tasks.merge_table(short, splits, most_merges),
             tasks.task_table(tall, np.ones_like(tall.first_rows), most_prefills),
@@ -171,6 +174,7 @@ class PagedAttention:
                     q_stride=q.stride(0),
                     cache=cache,
                     pages=plan.pages,
+                    last_keys=plan.last_keys,
                     tasks=table,
                     sinks=self._no_sinks if sinks is None else sinks,
                     scale=float(spec.scale),
@@ -222,6 +226,7 @@ class PagedAttention:
             "HEAD_SIZE": spec.head_size,
             "VALUE_SIZE": spec.value_size,
             "LATENT": bool(spec.latent_size),
+            "BIDIRECTIONAL": spec.bidirectional,
             "PAGE_SIZE": spec.page_size,
             "BLOCK_VALUE": self._block_value,
             "BLOCK_REST": power_above(spec.head_size - spec.value_size, least=MIN_DOT_SIZE),

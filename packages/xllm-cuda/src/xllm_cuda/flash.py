@@ -20,7 +20,8 @@ _HEAD_SIZES = range(8, 257, 8)
 
 
 def flash_fits(target: Target, spec: AttentionSpec) -> bool:
-    is_plain = not (spec.latent_size or spec.soft_cap or spec.sinks or spec.chunked)
+    has_own_mask = spec.chunked or spec.bidirectional
+    is_plain = not (spec.latent_size or spec.soft_cap or spec.sinks or has_own_mask)
     return is_plain and spec.head_size in _HEAD_SIZES and target.dtype.itemsize == 2
 
 

@@ -39,6 +39,11 @@ class AttentionSpec(OpSpec["Attention"]):
     """
     sinks: bool = False
     """Whether each head has a learned logit that joins its softmax. See `SinkAttention`."""
+    bidirectional: bool = False
+    """Whether a row sees later keys too, up to its entry in `BatchLayout.last_visible()`.
+
+    That is how the tokens of an image see each other in Gemma. Windows start where they would.
+    """
     cache_dtype: Literal["int8"] | None = None
     """What keys and values are stored as. `None` is the target's storage type.
 
@@ -84,6 +89,7 @@ class AttentionSpec(OpSpec["Attention"]):
             "sliding_window": any(self.windows) or self.shares_caches,
             "chunked_attention": self.chunked,
             "attention_sinks": self.sinks,
+            "bidirectional_attention": self.bidirectional,
             "int8_cache": self.cache_dtype == "int8",
             "soft_cap": self.soft_cap,
             "latent_attention": self.latent_size,
@@ -120,6 +126,8 @@ class BatchLayout:
     Rows from `tokens` on are padding. They are in no sequence, and their slots are in page 0,
     which no sequence ever has.
     """
+    last_keys: NDArray[np.int32] | None = None
+    """Set if some rows may see later keys. Read it through `last_visible`."""
 
     @property
     def tokens(self) -> int:
@@ -128,6 +136,15 @@ class BatchLayout:
     @property
     def sequences(self) -> int:
         return len(self.context_lengths)
+
+    def last_visible(self) -> NDArray[np.int32]:
+        """For `bidirectional` attention, the position of the last key that each row sees.
+
+        It lies between the row's own and its sequence's last, and is at least the row before's.
+        """
+        if self.last_keys is None:
+            return self.positions
+        return np.concatenate([self.last_keys, self.positions[len(self.last_keys) :]])
 
     def page_table(self, rows: int = 0, width: int = 0) -> NDArray[np.int32]:
         """A row of pages for each sequence, filled up with page 0 to at least this shape."""

@@ -284,7 +284,7 @@ class StoredWeights(Weights):
 
 def _checked(entry: Entry, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`tensor` is the entry's, or a part of it."""
-    tensor = torch.atleast_1d(tensor)
+    tensor = tensor if tensor.ndim else tensor[None]
     _check(f"{entry.name} in {entry.path}", tensor, shape)
     return tensor
 

@@ -80,6 +80,7 @@ class ImageEncoder:
 
     def __init__(self, vision: Vision, max_held_bytes: int) -> None:
         self._vision = vision
+        self.is_bidirectional = vision.bidirectional_tokens > 0
         self._max_held_bytes = max_held_bytes
         self._pixel_thread = ThreadPoolExecutor(1, "xllm-images")
 

@@ -88,7 +88,7 @@ class ImageQueue:
     def _start(self, request: Request, images: list[HeldImage]) -> Request:
         self._in_engine[request.id] = images
         encoded = (
-            EncodedImage(image.key.digest, slot.rows, image.features)
+            EncodedImage(image.key.digest, slot.rows, image.features, self.encoder.is_bidirectional)
             for slot, image in zip(request.image_slots, images, strict=True)
         )
         return evolve(request, images=tuple(encoded))

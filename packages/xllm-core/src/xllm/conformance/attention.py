@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from attrs import evolve
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from xllm.worker.selfcheck.attention import (
 )
 
 _LONG = 300  # past the blocks in which kernels usually take keys
+_IMAGE_TOKENS = 57  # so that one image lies across the end of such a block
 _NARROW_TOLERANCE = 6e-3  # that of float16
 
 
@@ -47,6 +49,7 @@ def check_attention(context: CheckContext) -> None:
         ),
         "chunks": evolve(base, heads=2, kv_heads=1, windows=(7, 290), chunked=True),
         "sinks": evolve(base, heads=4, windows=(None, 5), sinks=True),
+        "bidirectional": evolve(base, heads=2, kv_heads=1, windows=(None, 5), bidirectional=True),
         "int8 cache": evolve(base, heads=4, cache_dtype="int8"),
     }
     for case, spec in cases.items():
@@ -86,6 +89,8 @@ def _check_groups(
     require(ops[0].bytes_per_page >= least, too_small)
 
     pages, layouts = step_layouts(steps, spec.page_size)
+    if spec.bidirectional:
+        layouts = [_seeing_ahead(layout) for layout in layouts]
     judge_caches = [judge.allocate(pages) for judge in judges]
     with context.stream.scope():
         caches = ops[0].allocate(pages * len(specs))
@@ -110,6 +115,14 @@ def _check_groups(
                     out, caches[layer] = op.attend(layer, q, k, v, caches[layer], plan, *sinks)
                     [got] = context.stream.fetch(out)
                 context.compare(got, expected, tolerance=tolerance, floor=0.5)
+
+
+def _seeing_ahead(layout: BatchLayout) -> BatchLayout:
+    """Every other run of positions is an image, as far as the step has its tokens."""
+    runs = layout.positions // _IMAGE_TOKENS
+    ends = layout.context_lengths.repeat(np.diff(layout.query_starts))
+    image_ends = np.minimum((runs + 1) * _IMAGE_TOKENS, ends)
+    return evolve(layout, last_keys=np.where(runs % 2 == 0, image_ends - 1, layout.positions))
 
 
 def _tolerance(context: CheckContext, spec: AttentionSpec) -> float:

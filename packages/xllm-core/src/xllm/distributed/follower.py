@@ -31,10 +31,11 @@ def follow(config: EngineConfig, placement: Placement) -> None:
             from xllm.distributed.rank_group import RankGroup
             from xllm.models.checkpoint import Checkpoint
 
-            checkpoint = Checkpoint(config.model, config.backend, config.model_impl)
             plugin, index = select(
                 discover(), config.device, config.extensions, config.plugin_options
             )
+            features = plugin.detection.capabilities.features
+            checkpoint = Checkpoint(config.model, config.backend, config.model_impl, features)
             rank_group = RankGroup(config, plugin, index, placement)
             rank_group.rendezvous.heartbeat.on_failure = partial(_abandon, rank_group)
             worker = stack.enter_context(rank_group.loading(checkpoint))

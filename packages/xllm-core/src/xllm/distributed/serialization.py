@@ -69,6 +69,8 @@ def _check_layout(layout: BatchLayout, rows: int) -> None:
     _check_shape("pages", layout.pages, None)
     _check_shape("positions", layout.positions, rows)
     _check_shape("slots", layout.slots, rows)
+    if layout.last_keys is not None:
+        _check_shape("last_keys", layout.last_keys, rows)
     _check_starts("query_starts", layout.query_starts, layout.sequences, rows)
     _check_starts("page_starts", layout.page_starts, layout.sequences, len(layout.pages))
 

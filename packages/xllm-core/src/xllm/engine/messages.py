@@ -31,6 +31,8 @@ class EncodedImage(NamedTuple):
     """Where its tokens stand in the prompt."""
     features: NDArray[np.float32]
     """As `Vision.encode` gives them."""
+    bidirectional: bool = False
+    """Whether its tokens, which are then consecutive, see each other. No step may split them."""
 
     def within(self, start: int, end: int) -> slice:
         """Those of its tokens that stand in this part of the prompt."""

@@ -196,6 +196,7 @@ class Scheduler:
                 decoding.append(sequence)
             elif pending:
                 prefilling.append(sequence)
+                self._add_pages_for_image(sequence)
             if sequence.computed == sequence.capacity and pending:
                 self._add_page(sequence)
 
@@ -209,6 +210,12 @@ class Scheduler:
         while sequence.capacity and not self.cache.add_page(sequence):
             lowest = next(queue for queue in reversed(self.queues.values()) if queue.running)
             self._preempt(lowest.next_victim())
+
+    def _add_pages_for_image(self, sequence: Sequence) -> None:
+        """A bidirectional image that is next in a prompt needs all its pages at once."""
+        image = sequence.image_cut_at(sequence.computed + 1)
+        while image and 0 < sequence.capacity < image.stop:
+            self._add_page(sequence)
 
     def _decode_width(self, queue: Queue, decoding: list[Sequence]) -> int:
         """How many sequences may decode. Bulk jobs must not make a step long beside a stream."""
@@ -276,7 +283,7 @@ class Scheduler:
         count = sequence.pending
         if self.policy.max_chunk is not None:
             count = min(count, self.policy.max_chunk, step.budget, step.prompt_budget)
-        count = self.cache.reserve(sequence, count)
+        count = self._with_whole_images(sequence, self.cache.reserve(sequence, count))
         if not count:
             return []
         step.budget -= count
@@ -287,6 +294,23 @@ class Scheduler:
         sequence.estimate_backlog()
         self.cache.commit(sequence)
         return [Chunk(sequence, sequence.computed - count, sequence.computed)]
+
+    def _with_whole_images(self, sequence: Sequence, count: int) -> int:
+        """A chunk stops before a bidirectional image that it would split, or else takes it all.
+
+        For that it may pass every limit but the step's budget.
+        """
+        image = sequence.image_cut_at(sequence.computed + count)
+        if image is None:
+            return count
+        if image.start > sequence.computed:
+            return image.start - sequence.computed
+
+        count = image.stop - sequence.computed
+        if count > self._step.budget:
+            self._step.admitting = False  # or newcomers might keep the budget short for ever
+            return 0
+        return count if self.cache.reserve(sequence, count) == count else 0
 
     def _allocate_prompt(self, sequence: Sequence, *, is_first: bool) -> bool:
         """Give a waiting sequence its pages, if it can start in this step."""

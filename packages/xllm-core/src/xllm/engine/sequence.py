@@ -98,6 +98,13 @@ class Sequence:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
 
+    def image_cut_at(self, end: int) -> range | None:
+        """The positions of the bidirectional image that a chunk with this end would split."""
+        for image in self.request.images:
+            if image.bidirectional and image.rows[0] < end <= image.rows[-1]:
+                return range(int(image.rows[0]), int(image.rows[-1]) + 1)
+        return None
+
     def estimate_backlog(self) -> None:
         self.backlog = self.pending * self.job.unfinished
 

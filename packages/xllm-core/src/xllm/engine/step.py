@@ -3,7 +3,7 @@
 from array import array
 
 import numpy as np
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 from numpy.typing import NDArray
 
 from xllm.backend.graphs import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
@@ -48,6 +48,10 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
     layouts = [group.layout(query_starts, ends) for group in tables]
 
     positions = layouts[0].positions
+    last_keys = None if draft else _last_keys(with_images, positions)
+    if last_keys is not None:
+        layouts = [evolve(layout, last_keys=last_keys) for layout in layouts]
+
     named = _image_inputs(with_images)
     mrope_positions = _mrope_positions(with_images, positions)
     if mrope_positions is not None:
@@ -104,6 +108,20 @@ def _image_inputs(chunks: list[tuple[int, Chunk]]) -> dict[str, NamedRows]:
         IMAGE_MASK: NamedRows(image_rows, np.ones((count, 1), np.int32)),
         IMAGE_FEATURES: NamedRows(image_rows, np.concatenate(features).reshape(count, -1)),
     }
+
+
+def _last_keys(
+    chunks: list[tuple[int, Chunk]], positions: NDArray[np.int32]
+) -> NDArray[np.int32] | None:
+    """The last key that each row sees, if any of these chunks holds a bidirectional image."""
+    last_keys = None
+    for first_row, (sequence, start, end) in chunks:
+        for image in sequence.request.images:
+            rows = image.rows[image.within(start, end)] + (first_row - start)
+            if image.bidirectional and len(rows):
+                last_keys = positions.copy() if last_keys is None else last_keys
+                last_keys[rows] = image.rows[-1]
+    return last_keys
 
 
 def _mrope_positions(

@@ -3,12 +3,14 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from attrs import evolve
+
 from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.pooling import Pooling, declared_pooling
 from xllm.errors import CheckpointError
 from xllm.models import families
 from xllm.models.registry import architectures
-from xllm.models.spec import Design, ImageSpec, LayerSpec
+from xllm.models.spec import CacheSpec, Design, ImageSpec, LayerSpec
 
 if TYPE_CHECKING:
     from xllm.models.via_transformers.definition import Definition
@@ -17,7 +19,14 @@ if TYPE_CHECKING:
 class Checkpoint(CheckpointConfig):
     """A checkpoint's settings, its architecture, and its model kind: llm, vlm or embedding."""
 
-    def __init__(self, name: str, kind: str | None = None, model_impl: str = "auto") -> None:
+    def __init__(
+        self,
+        name: str,
+        kind: str | None = None,
+        model_impl: str = "auto",
+        features: frozenset[str] | None = None,
+    ) -> None:
+        """`features` are the backend's, if it is known."""
         super().__init__(name)
         model_type = str(self.settings.get("model_type"))
         known = {} if model_impl == "transformers" else architectures(built_in=families)
@@ -34,8 +43,11 @@ class Checkpoint(CheckpointConfig):
         self.vision = self.architecture.vision if self.architecture else None
         pooling = declared_pooling(self.location) or declared_pooling(self.base)
 
-        has_vision = self.vision is not None and self.vision.runs(self.settings)
-        generating_kind = "vlm" if has_vision else "llm"
+        vision = self.vision
+        has_vision = vision is not None and vision.runs(self.settings)
+        needed = vision.features(self.settings) if vision else frozenset()
+        suits_backend = features is None or needed <= features
+        generating_kind = "vlm" if has_vision and suits_backend else "llm"
         self.kind = kind or ("embedding" if pooling else generating_kind)
         self.pooling = (pooling or Pooling()) if self.kind == "embedding" else None
 
@@ -62,9 +74,21 @@ class Checkpoint(CheckpointConfig):
 
     @cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
-        return self.design.layer_specs()
+        images = self.images
+        bidirectional = images.bidirectional_layers if images else ()
+        return tuple(
+            _bidirectional(layer) if index in bidirectional else layer
+            for index, layer in enumerate(self.design.layer_specs())
+        )
 
     @property
     def images(self) -> ImageSpec | None:
         """`None` if it is run without images."""
         return self.vision.spec(self.config) if self.vision and self.kind == "vlm" else None
+
+
+def _bidirectional(layer: LayerSpec) -> LayerSpec:
+    """A layer with a shared cache follows that cache's owner."""
+    if not isinstance(layer.cache, CacheSpec):
+        return layer
+    return evolve(layer, cache=evolve(layer.cache, bidirectional=True))

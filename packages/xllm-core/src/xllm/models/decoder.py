@@ -211,7 +211,8 @@ class Decoder(nn.Module):
 
     @property
     def idle_parameters(self) -> int:
-        return sum(getattr(module, "idle_parameters", 0) for module in self.blocks.modules())
+        parts = (module for module in self.modules() if module is not self)
+        return sum(getattr(module, "idle_parameters", 0) for module in parts)
 
     def _make_ropes(
         self, build: Builder, spec: RotarySpec | None, images: ImageSpec | None

@@ -51,7 +51,9 @@ class DeferringBuilder(Builder):
     """Another model's token table, to use in place of one of its own."""
 
     def embedding(self, name: str, vocab_size: int, width: int) -> Embedding:
-        return self.table or self._defer(Builder.embedding, name, vocab_size, width)
+        if self.table and name == "embed_tokens":  # Gemma 4 has a second table
+            return self.table
+        return self._defer(Builder.embedding, name, vocab_size, width)
 
     def head(self, name: str, vocab_size: int, width: int) -> Linear:
         return self._defer(Builder.head, name, vocab_size, width, calibrates=True)

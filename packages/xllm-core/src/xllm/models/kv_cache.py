@@ -282,6 +282,7 @@ def _attention_spec(
         windows=tuple(windows),
         chunked=any(are_chunks),
         sinks=first.sinks,
+        bidirectional=first.bidirectional,
     )
     if _has_feature(backend, spec, latent_size=first.latent_size):
         return evolve(spec, latent_size=first.latent_size)

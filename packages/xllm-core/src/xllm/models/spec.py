@@ -37,6 +37,8 @@ class CacheSpec:
     """For latent attention, in which a value is so many leading channels of its key."""
     sinks: bool = False
     """Whether the mixer passes `attend` a learned logit for each head."""
+    bidirectional: bool = False
+    """Whether the tokens of an image all see each other."""
 
     def on_rank(self, shard: Shard) -> "CacheSpec":
         heads, kv_heads = shard.heads(self.heads, self.kv_heads)
@@ -85,6 +87,8 @@ class ImageSpec:
     """For each frequency of M-RoPE, whether it counts time (0), rows (1) or columns (2)."""
     deepstack_layers: int = 0
     """After so many of the first layers, more of an image's features are added."""
+    bidirectional_layers: frozenset[int] = frozenset()
+    """Those in which the tokens of an image all see each other."""
 
 
 @frozen(kw_only=True)

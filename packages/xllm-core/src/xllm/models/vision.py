@@ -35,6 +35,8 @@ class Vision(ABC):
 
     placeholder: str
     """What the chat template writes for an image."""
+    bidirectional_tokens = 0
+    """With `bidirectional_layers`, the most tokens of an image, which one step must hold."""
 
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
         self.image_token: int = config.image_token_id
@@ -47,6 +49,11 @@ class Vision(ABC):
     def runs(cls, settings: Mapping[str, Any]) -> bool:
         """Whether a model with this `config.json` can take images. If not, it serves text."""
         return True
+
+    @classmethod
+    def features(cls, settings: Mapping[str, Any]) -> frozenset[str]:
+        """Those that a backend must have for the model to take images by default."""
+        return frozenset()
 
     @classmethod
     def spec(cls, config: Any) -> ImageSpec:

@@ -144,6 +144,7 @@ def attend(
     q_stride: tl.tensor,
     cache: tl.tensor,
     pages: tl.tensor,
+    last_keys: tl.tensor,
     tasks: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
@@ -155,6 +156,7 @@ def attend(
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     LATENT: tl.constexpr,
+    BIDIRECTIONAL: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
     BLOCK_REST: tl.constexpr,
@@ -184,8 +186,10 @@ def attend(
     last_position = first_position + token_count - 1
     first_keys = _first_visible(positions, window, chunk)
     seen_by_all = _first_visible(last_position, window, chunk)
+    row_lasts = tl.load(last_keys + rows) if BIDIRECTIONAL else positions
+    last_key = tl.max(row_lasts) if BIDIRECTIONAL else last_position
     first_block, end_block = _blocks_of_split(
-        _first_visible(first_position, window, chunk), last_position, split, splits, BLOCK_KEYS
+        _first_visible(first_position, window, chunk), last_key, split, splits, BLOCK_KEYS
     )
 
     # The softmax is in base 2, and starts from the sink: one key whose value is zero.
@@ -196,7 +200,7 @@ def attend(
     for block in range(first_block, end_block):
         start = block * BLOCK_KEYS
         key_positions = start + tl.arange(0, BLOCK_KEYS)
-        slots = _slots(pages + page_start, key_positions, last_position, PAGE_SIZE)
+        slots = _slots(pages + page_start, key_positions, last_key, PAGE_SIZE)
         key_starts = cache + (slots * slot_heads + kv_head) * HEAD_SIZE
 
         keys = _load_channels(key_starts, VALUE_SIZE, BLOCK_VALUE)
@@ -207,7 +211,7 @@ def attend(
         if soft_cap > 0:
             scores = tanh(scores * (scale / soft_cap)) * (soft_cap / scale)
         if (start < seen_by_all) | (start + BLOCK_KEYS - 1 > first_position):
-            scores = _masked(scores, key_positions, first_keys, positions)
+            scores = _masked(scores, key_positions, first_keys, row_lasts)
         weights, rescale, row_max, row_sum = _online_softmax(scores, scale, row_max, row_sum)
 
         values = keys

@@ -12,7 +12,12 @@ API_VERSION = 1
 @hookimpl
 def xllm_detect() -> Detection:
     of_attention = {"sliding_window", "soft_cap", "latent_attention", "cache_groups"}
-    of_attention |= {"chunked_attention", "attention_sinks", "int8_cache"}
+    of_attention |= {
+        "chunked_attention",
+        "attention_sinks",
+        "bidirectional_attention",
+        "int8_cache",
+    }
     features = frozenset({*of_attention, "int4", "int8", "fp8", "mxfp4", "expert_parallel"})
     capabilities = Capabilities(auto_dtype="float32", features=features)
     return Detection(priority=0, devices=("host",), capabilities=capabilities)

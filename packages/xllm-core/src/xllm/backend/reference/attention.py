@@ -19,7 +19,9 @@ class Span(NamedTuple):
 
     rows: slice
     context_slots: Tensor
-    """Of every token up to the last row's."""
+    """Of every token up to the last that a row sees."""
+    positions: Tensor
+    last_keys: Tensor
 
 
 class Plan(NamedTuple):
@@ -57,16 +59,18 @@ class PagedAttention:
     def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
         page_size = self.spec.page_size
         device = self.target.device
+        last_keys = layout.last_visible() if self.spec.bidirectional else layout.positions
         spans = []
-        for i, length in enumerate(layout.context_lengths.tolist()):
+        for i in range(layout.sequences):
             pages = torch.tensor(layout.pages[layout.page_starts[i] : layout.page_starts[i + 1]])
             slots = (pages[:, None] * page_size + torch.arange(page_size)).flatten().to(device)
 
             first_row, end_row = layout.query_starts[i : i + 2].tolist()
             for start in range(first_row, end_row, _QUERIES_AT_ONCE):
-                stop = min(start + _QUERIES_AT_ONCE, end_row)
-                later_rows = end_row - stop
-                spans.append(Span(slice(start, stop), slots[: length - later_rows]))
+                rows = slice(start, min(start + _QUERIES_AT_ONCE, end_row))
+                own = torch.tensor(layout.positions[rows], device=device)
+                last = torch.tensor(last_keys[rows], device=device)
+                spans.append(Span(rows, slots[: int(last_keys[rows][-1]) + 1], own, last))
         return Plan(torch.tensor(layout.slots, device=device), spans)
 
     def attend(
@@ -91,11 +95,11 @@ class PagedAttention:
             keys = context[:, 0]
             values = context[:, -1, :, : spec.value_size]
             queries = q[span.rows].float()
-            out[span.rows] = self._causal(queries, keys, values, spec.windows[layer], sinks)
+            out[span.rows] = self._masked(queries, keys, values, span, layer, sinks)
         return out, cache
 
-    def _causal(
-        self, q: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: Tensor | None
+    def _masked(
+        self, q: Tensor, keys: Tensor, values: Tensor, span: Span, layer: int, sinks: Tensor | None
     ) -> Tensor:
         spec = self.spec
         q = q.reshape(len(q), spec.kv_heads, -1, spec.head_size)
@@ -104,10 +108,11 @@ class PagedAttention:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
 
         positions = torch.arange(len(keys), device=q.device)
-        own = positions[-len(q) :, None]
-        window = window or len(keys)
+        own = span.positions[:, None]
+        last = span.last_keys[:, None]
+        window = spec.windows[layer] or len(keys)
         first = own // window * window if spec.chunked else own + 1 - window
-        scores = scores.masked_fill((positions < first) | (positions > own), -torch.inf)
+        scores = scores.masked_fill((positions < first) | (positions > last), -torch.inf)
 
         if sinks is not None:
             sink_scores = sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)

@@ -19,19 +19,22 @@ class CacheGroup:
     Positions are counted in pages. A sequence that has `filled` pages is writing the next one.
     """
 
-    def __init__(self, pool: PagePool, number: int, window: int | None, page_size: int) -> None:
+    def __init__(
+        self, pool: PagePool, number: int, window: int | None, page_size: int, lookahead: int = 0
+    ) -> None:
         self.pool = pool
         self._suffix = b"/" * number  # groups keep different values for the same tokens
         self.window_pages = window_pages(window, page_size)
+        self._written_pages = 1 + ceil_div(lookahead, page_size)
 
     def first_kept(self, filled: int) -> int:
         return max(filled - self.window_pages, 0) if self.window_pages else 0
 
     def least_length(self, filled: int, wanted: int) -> int:
-        """The length of table that is enough to get to `wanted` pages, one page at a time."""
+        """The length of table that is enough to get to `wanted` pages, in the smallest steps."""
         if not self.window_pages:
             return wanted
-        return min(wanted, self.first_kept(filled) + self.window_pages + 1)
+        return min(wanted, self.first_kept(filled) + self.window_pages + self._written_pages)
 
     def first_miss(self, hashes: list[bytes], start: int, end: int) -> int:
         """The first page from `start` on that a hit up to `end` needs and cannot have, or `end`."""

@@ -14,6 +14,8 @@ class GroupSpec(NamedTuple):
     """Groups whose pages have one shape share it."""
     window: int | None = None
     """How many tokens it must keep. `None` is all."""
+    lookahead: int = 0
+    """How many more it must have room for at once: those of a bidirectional image."""
 
 
 class CacheLayout(NamedTuple):

@@ -30,8 +30,8 @@ class CacheManager:
     ) -> None:
         self.pools = list(dict.fromkeys(group.pool for group in layout.groups))
         self.groups = [
-            CacheGroup(pool, number, window, page_size)
-            for number, (pool, window) in enumerate(layout.groups)
+            CacheGroup(pool, number, window, page_size, lookahead)
+            for number, (pool, window, lookahead) in enumerate(layout.groups)
         ]
         self._full_groups = [group for group in self.groups if not group.window_pages]
         self._sliding_groups = [group for group in self.groups if group.window_pages]

@@ -31,7 +31,7 @@ def convert_tiktoken_file(folder: Path) -> None:
     """Write `tokenizer.json` beside the folder's `tiktoken.model`."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    class Converter(TikTokenConverter):
+    class Converter(TikTokenConverter):  # type: ignore[misc]
         load_tiktoken_bpe = staticmethod(_read_ranks)
 
     settings = read_json(folder / "tokenizer_config.json")

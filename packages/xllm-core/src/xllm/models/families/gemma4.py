@@ -217,6 +217,7 @@ class _PerLayerEmbeddings(_LayerScalars):
         self.size = config.hidden_size_per_layer_input
         total = config.num_hidden_layers * self.size
         self.table = build.embedding("embed_tokens_per_layer", vocab_size, total)
+        self.idle_parameters = (vocab_size - 1) * total
         self.projection = build.linear(config.hidden_size, {"per_layer_model_projection": total})
         self.projection_scale = config.hidden_size**-0.5
         self.norm = rms_norm(design, build, "per_layer_projection_norm", self.size)

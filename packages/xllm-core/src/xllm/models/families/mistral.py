@@ -54,7 +54,7 @@ class PixtralVision(Vision):
 
         super().__init__(config, folder, build)
         self._processor: Any = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        self._token_side = config.vision_config.patch_size * config.spatial_merge_size
+        self._token_side: int = config.vision_config.patch_size * config.spatial_merge_size
         layers = config.vision_feature_layer
         self._feature_layers = [layers] if isinstance(layers, int) else layers
 

@@ -88,6 +88,7 @@ class PagedAttention:
         arrays = Layout(
             slots=layout.slots,
             positions=layout.positions,
+            last_keys=layout.last_visible() if spec.bidirectional else layout.positions,
             query_starts=layout.query_starts,
             page_starts=layout.page_starts,
             sequences=layout.sequences,
@@ -107,7 +108,9 @@ class PagedAttention:
         """The other rows are stored as usual, but attend to one key only."""
         positions = np.zeros_like(layout.positions)
         positions[rows] = layout.positions[rows]
-        return self.plan(evolve(layout, positions=positions), None)
+        last_keys = np.zeros_like(positions)
+        last_keys[rows] = layout.last_visible()[rows]
+        return self.plan(evolve(layout, positions=positions, last_keys=last_keys), None)
 
     def attend(
         self,

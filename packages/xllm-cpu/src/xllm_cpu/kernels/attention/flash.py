@@ -23,6 +23,7 @@ from xllm_cpu.kernels.attention.plan import (
     BLOCK,
     FIRST_PAGE,
     HAS_NEXT,
+    LAST_KEY,
     PARTIALS,
     POSITION,
     SPAN,
@@ -140,7 +141,7 @@ def _start_queries(
 
             seen = at(queries.ranges, query)
             seen[FIRST_KEY] = _first_key(token[POSITION], scoring)
-            seen[END_KEY] = token[POSITION] + 1
+            seen[END_KEY] = token[LAST_KEY] + 1
             is_split = token[PARTIALS] != WHOLE
             seen[FIRST_PARTIAL] = token[PARTIALS] * scoring.heads + head if is_split else WHOLE
             query += 1
@@ -152,9 +153,9 @@ def _visible_keys(run: Pointer, tokens: int, pages: Pointer, block: int, scoring
     start = block + BLOCK
     end = block
     for index in range(tokens):
-        position = at(run, index)[POSITION]
-        start = min(start, _first_key(position, scoring))
-        end = max(end, position + 1)
+        token = at(run, index)
+        start = min(start, _first_key(token[POSITION], scoring))
+        end = max(end, token[LAST_KEY] + 1)
     return Keys(
         pages + run[FIRST_PAGE], max(start, block) // WIDTH * WIDTH, min(end, block + BLOCK)
     )
@@ -165,7 +166,7 @@ def _next_keys(span: Pointer, done: int, pages: Pointer, block: int, scoring: Sc
     """What is likely to be read once so many of a span's tokens are done with a block."""
     if done < span[SPAN]:
         return _visible_keys(at(span, done), 1, pages, block, scoring)
-    if span[POSITION] >= block + BLOCK:
+    if span[LAST_KEY] >= block + BLOCK:
         return _visible_keys(span, 1, pages, block + BLOCK, scoring)
 
     last = at(span, done - 1)
@@ -281,7 +282,7 @@ def merge_partials(
             continue
 
         start_result(result, size, scoring.sinks[head])
-        position = token[POSITION]
-        for block in range(_first_key(position, scoring) // BLOCK, position // BLOCK + 1):
+        first_block = _first_key(token[POSITION], scoring) // BLOCK
+        for block in range(first_block, token[LAST_KEY] // BLOCK + 1):
             merge(result, at(partials, (token[PARTIALS] + block) * scoring.heads + head), size)
         finish_result(at(out, row) + head * size, result, size)

@@ -24,7 +24,8 @@ FIRST_PAGE = 2  # where its sequence starts in the plan's pages
 SPAN = 3  # the tokens of the span that starts here, or 0
 HAS_NEXT = 4  # 1 for all but the step's last token
 PARTIALS = 5  # where its results for each block are kept if its span is split, or else WHOLE
-COLUMNS = 6
+LAST_KEY = 6  # the last position that it sees: its own, but in a bidirectional image
+COLUMNS = 7
 WHOLE = -1
 
 # The columns of a share's row, which say where it starts.
@@ -48,6 +49,7 @@ class Layout(NamedTuple):
 
     slots: Pointer
     positions: Pointer
+    last_keys: Pointer
     query_starts: Pointer
     page_starts: Pointer
     sequences: int
@@ -87,10 +89,10 @@ def share_block(token: Pointer, other: Pointer, pages: Pointer, page_size: int, 
 def span_keys(span: Pointer, window: int) -> tuple[int, int]:
     """The positions that cover all that a span sees, from the start of a block."""
     earliest = span[POSITION]
-    latest = span[POSITION]
+    latest = span[LAST_KEY]
     for i in range(1, span[SPAN]):
         earliest = min(earliest, at(span, i)[POSITION])
-        latest = max(latest, at(span, i)[POSITION])
+        latest = max(latest, at(span, i)[LAST_KEY])
     return max(earliest + 1 - window, 0) // BLOCK * BLOCK, latest + 1
 
 
@@ -102,6 +104,7 @@ def _fill_rows(plan: Plan, layout: Layout, sizes: Sizes, tokens: int) -> None:
             token = at(plan.rows, row)
             token[SLOT] = layout.slots[row]
             token[POSITION] = layout.positions[row]
+            token[LAST_KEY] = layout.last_keys[row]
             token[FIRST_PAGE] = layout.page_starts[sequence]
             token[SPAN] = 0
             token[HAS_NEXT] = int(row + 1 < tokens)
