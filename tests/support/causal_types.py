@@ -58,7 +58,7 @@ _CHANGES = {
     },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _HYBRID,
-    "kolibri1_1": {"index_num_heads": 2},
+    "kolibri1_1": {"index_num_heads": 2, "num_hidden_layers": 5},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"num_experts_per_tok": 1},
     "longcat_flash": {"head_dim": 8, "zero_expert_num": 2, "num_layers": 2},

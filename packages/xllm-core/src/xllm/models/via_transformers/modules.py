@@ -12,7 +12,7 @@ from xllm.models.via_transformers.attention import AttentionCall
 
 
 class Swapped(nn.Module):
-    """A module that computes only through the backend's ops."""
+    """A module whose work every backend can capture, and which is as batch-invariant as its ops."""
 
     def __init__(self, target: Target) -> None:
         super().__init__()
