@@ -80,9 +80,10 @@ def example(request):
 def test_the_example_in_the_docs_adds_a_model(tmp_path, install, example):
     model = write_checkpoint(tmp_path / "model", "helium", head_dim=18, hidden_size=108)
     with pytest.raises(CheckpointError, match=r"'helium'.*qwen3_moe"):
-        LLM(model, device="reference")
+        LLM(model, device="reference", model_impl="native")
 
     install("my_models", example("my_models.py"))
+    assert Checkpoint(str(model)).definition is None
 
     assert max(logprob_errors(LLM(model, device="reference"), model, PROSE[:300])) < 1e-4
     with as_threads(model, 2, device="reference") as llm:
