@@ -100,7 +100,7 @@ FAULTS = {
             attention = spec.reference(target)
             plan, attend = attention.plan, attention.attend
             attention.plan = lambda layout, bucket: latest.append(plan(layout, bucket))
-            attention.attend = lambda *inputs: attend(*inputs[:-1], latest[-1])
+            attention.attend = lambda *inputs: attend(*inputs[:5], latest[-1], *inputs[6:])
             return attention
     """,
     "graphs: a replay keeps the plan it was captured with": GRAPHS.format(
