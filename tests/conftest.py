@@ -31,6 +31,14 @@ def _clean_settings(monkeypatch):
     puppet.script.clear()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_precompilers():
+    """Else the first test with a CPU engine would have processes that it did not ask for."""
+    from xllm_cpu.jit.compiler import note_start
+
+    note_start()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama with random weights."""

@@ -59,5 +59,6 @@ def xllm_detect() -> Detection:
 @hookimpl
 def xllm_activate(options: CpuOptions) -> object:
     from xllm_cpu.hooks import CpuHooks
+    from xllm_cpu.launcher import Launcher
 
-    return CpuHooks(options.threads or host_threads())
+    return CpuHooks(Launcher(options.threads or host_threads()))

@@ -10,7 +10,6 @@ from xllm.backend import (
     Attention,
     AttentionSpec,
     Collectives,
-    Embedding,
     GatedActivation,
     Graphs,
     GroupedMatmul,
@@ -66,6 +65,7 @@ from xllm_cpu.kernels.short_conv import ShortConv
 from xllm_cpu.kernels.soft_cap import soft_cap
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
+from xllm_cpu.precompilers import Precompiler, start_precompilers
 
 
 def _is_precise(target: Target) -> bool:
@@ -76,13 +76,16 @@ def _is_precise(target: Target) -> bool:
 class CpuHooks:
     """One engine's plugin object. All its ops share a thread pool and a store of weights."""
 
-    def __init__(self, threads: int) -> None:
-        self._launch = Launcher(threads)
+    def __init__(self, launch: Launcher) -> None:
+        self._launch = launch
+        self._precompilers: list[Precompiler] = []
         self._store = WeightStore()
-        self._scan_scratch = cache(partial(ScanScratch, threads))
+        self._scan_scratch = cache(partial(ScanScratch, launch.threads))
 
     @hookimpl
     def xllm_shutdown(self) -> None:
+        for precompiler in self._precompilers:
+            precompiler.stop()
         self._launch.close()
 
     @hookimpl
@@ -99,10 +102,12 @@ class CpuHooks:
 
     @hookimpl
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention:
+        # A model asks for this op first, and its kernels take the longest to compile.
+        self._precompilers += start_precompilers(target.dtype, spare_cores=self._launch.threads - 1)
         return PagedAttention(self._launch, spec, target.dtype)
 
     @hookimpl
-    def xllm_embedding(self, weight: Tensor | Quantized) -> Embedding | None:
+    def xllm_embedding(self, weight: Tensor | Quantized) -> Projection | None:
         is_shuffled = isinstance(weight, Quantized) and weight.order is not None
         if is_shuffled or not can_pack(weight):
             return None

@@ -17,7 +17,7 @@ from attrs import frozen
 from numpy.typing import NDArray
 from torch import Tensor
 
-from xllm_cpu.jit.compiler import native
+from xllm_cpu.jit.compiler import native, precompile
 from xllm_cpu.jit.language import PointerType
 from xllm_cpu.pool import LAUNCH_WORDS, Pool
 
@@ -32,6 +32,9 @@ class Task(NamedTuple):
     stop: int
     column: int
     thread: int
+
+
+_TASK_TYPE = numba.typeof(Task(0, 0, 0, 0))
 
 
 @frozen(eq=False)
@@ -109,6 +112,14 @@ class Launcher:
             self._recording = None
 
 
+class DryLauncher(Launcher):
+    """Runs nothing, and only compiles each kernel into the disk cache."""
+
+    def __call__(self, kernel: Kernel, *arguments: Argument, **grid: int) -> None:
+        types = tuple(_numba_type(_encode(argument, [])) for argument in arguments)
+        precompile(kernel, _TASK_TYPE, in_memory=types)
+
+
 def _encode(argument: Argument, words: list[int]) -> Hashable:
     """Append the argument's words as numba lays them out in a tuple, and return its kind."""
     if isinstance(argument, int):
@@ -150,5 +161,4 @@ def _numba_type(kind: Hashable) -> Any:
 @cache
 def _compile(kernel: Kernel, kinds: tuple[Hashable, ...]) -> int:
     """The address of the kernel for arguments of these kinds, which it reads from its launch."""
-    task_type = numba.typeof(Task(0, 0, 0, 0))
-    return native(kernel, task_type, in_memory=tuple(map(_numba_type, kinds)))
+    return native(kernel, _TASK_TYPE, in_memory=tuple(map(_numba_type, kinds)))

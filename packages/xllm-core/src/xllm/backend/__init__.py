@@ -29,6 +29,7 @@ from xllm.backend.runtime import Runtime, system_files
 from xllm.backend.sampling import SampleBatch, Sampled, Sampler
 from xllm.backend.streams import HostStream, Stream, SyncStatus
 from xllm.errors import BackendError
+from xllm.processes import start_module
 
 if TYPE_CHECKING:
     from xllm.backend.ops.activation import Activation, GatedActivation
@@ -91,6 +92,7 @@ __all__ = [
     "host_memory",
     "host_threads",
     "power_above",
+    "start_module",
     "system_files",
 ]
 

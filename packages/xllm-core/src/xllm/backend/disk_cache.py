@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import logging
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -45,6 +46,26 @@ class DiskCache:
                 )
             self._has_warned = True
 
+    @contextlib.contextmanager
+    def claim(self, key: str, patience: float) -> Iterator[bool]:
+        """Tell other processes that this one is making the entry, so that they need not.
+
+        It waits up to `patience` seconds for another's claim, which also ends with that process.
+        The block runs in any case, and is told whether it has the claim.
+        """
+        from filelock import FileLock  # slow to import, and a warm start does not need it
+
+        with contextlib.ExitStack() as held:
+            try:
+                path = self._path(key).with_suffix(".lock")
+                held.enter_context(FileLock(path, timeout=patience))
+            except (OSError, NotImplementedError):  # taken, read-only, or a folder without locks
+                is_claimed = False
+            else:
+                is_claimed = True
+                held.callback(_remove, path)
+            yield is_claimed
+
     def _checksum(self, key: str, payload: bytes) -> bytes:
         return hashlib.sha256(repr((self._version, key)).encode() + payload).digest()
 
@@ -63,6 +84,11 @@ def _user_folder() -> Path:
 
 def _short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _write_atomically(path: Path, content: bytes) -> None:

@@ -18,6 +18,10 @@ from xllm_cpu.jit import pipeline
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PATIENCE_SECONDS = 20
+"""How long to wait for a kernel that another process is compiling. That one may be stopped."""
+_START_MARK = "started"
+
 _OPTIONS = {
     "error_model": "numpy",
     "_nrt": False,
@@ -69,16 +73,47 @@ def native(body: Callable[..., None], *by_value: Any, in_memory: tuple[Any, ...]
     The function takes arguments of the types `by_value`, and then a pointer to those `in_memory`.
     numba's own cache is not used: it trusts its files, and needs a folder that it can write to.
     """
-    key = f"{body.__module__}.{body.__qualname__}{by_value}{in_memory}"
+    key = _key(body, by_value, in_memory)
     with global_compiler_lock:
         code = _disk_cache.read(key)
         if code is None:
-            code = object_code(body, by_value, in_memory)
-            _disk_cache.write(key, code)
+            with _disk_cache.claim(key, _PATIENCE_SECONDS):
+                code = _cached_code(body, by_value, in_memory)
 
         address, owner = pipeline.load(code)
         _loaded.append(owner)
         return address
+
+
+def precompile(body: Callable[..., None], *by_value: Any, in_memory: tuple[Any, ...] = ()) -> None:
+    """Put what `native` will need into the disk cache, unless another process is doing so."""
+    key = _key(body, by_value, in_memory)
+    with global_compiler_lock, _disk_cache.claim(key, patience=0) as is_claimed:
+        if is_claimed:
+            _cached_code(body, by_value, in_memory)
+
+
+def note_start() -> bool:
+    """Leave a mark in the disk cache. Returns whether it is the first, and could be written."""
+    if _disk_cache.read(_START_MARK) is not None:
+        return False
+    _disk_cache.write(_START_MARK, b"")
+    return _disk_cache.read(_START_MARK) is not None
+
+
+def _key(body: Callable[..., None], by_value: tuple[Any, ...], in_memory: tuple[Any, ...]) -> str:
+    return f"{body.__module__}.{body.__qualname__}{by_value}{in_memory}"
+
+
+def _cached_code(
+    body: Callable[..., None], by_value: tuple[Any, ...], in_memory: tuple[Any, ...]
+) -> bytes:
+    key = _key(body, by_value, in_memory)
+    code = _disk_cache.read(key)
+    if code is None:
+        code = object_code(body, by_value, in_memory)
+        _disk_cache.write(key, code)
+    return code
 
 
 def object_code(

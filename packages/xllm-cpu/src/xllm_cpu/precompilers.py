@@ -1,0 +1,55 @@
+"""Processes that compile kernels on spare cores during the first start.
+
+Each runs `rehearsal`. They share nothing with the engine but the disk cache and its claims, so
+the engine compiles by itself whatever they have not come to.
+"""
+
+import contextlib
+import subprocess
+import threading
+
+import torch
+
+from xllm.backend import host_memory, start_module
+from xllm_cpu.jit.compiler import note_start
+
+_MOST_PROCESSES = 3
+"""More would not help, since the engine compiles attention by itself meanwhile."""
+_FREE_BYTES_PER_PROCESS = 2 << 30
+"""Several times what one takes, so that they do not crowd out the model."""
+
+
+class Precompiler(threading.Thread):
+    """One process, and the thread that reaps it."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(name="xllm-cpu-precompiler", daemon=True)
+        self.process = start_module(
+            "xllm_cpu.rehearsal",
+            str(dtype).removeprefix("torch."),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        self.start()
+
+    def run(self) -> None:
+        with self.process:  # which then closes the pipe
+            self.process.wait()
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.join()
+
+
+def start_precompilers(dtype: torch.dtype, spare_cores: int) -> list[Precompiler]:
+    """Only a disk cache's first engine gets any, and none does if that cannot be written."""
+    if not spare_cores or not note_start():
+        return []
+
+    affordable = (host_memory().free or 0) // _FREE_BYTES_PER_PROCESS
+    started = []
+    with contextlib.suppress(OSError):  # the system may allow no more processes
+        for _ in range(min(spare_cores, affordable, _MOST_PROCESSES)):
+            started.append(Precompiler(dtype))
+    return started
