@@ -50,7 +50,8 @@ def _quantized(hooks: CpuHooks, weight: Tensor, kind: Code) -> Quantized:
     quantizer = hooks.xllm_op(QuantizerSpec(kind=kind), {})
     ones = torch.ones(_SIZE)
     quantizer.column_squares(weight)
-    quantized: Quantized = quantizer(weight, ones, ones)
+    with np.errstate(invalid="ignore"):  # it casts results that a dry run leaves unwritten
+        quantized: Quantized = quantizer(weight, ones, ones)
     return quantized
 
 
