@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xllm.backend import BatchLayout, Bucket, CaptureError, StepFunction, StepInputs, StepOutputs
 from xllm.backend.accelerator import power_above
+from xllm_cpu.kernels.elementwise import scale_add
 from xllm_cpu.launcher import HostCall, Launcher, Recording
 from xllm_cpu.memory import reserve
 from xllm_cpu.pool import ROWS
@@ -40,6 +41,10 @@ class TapeGraphs:
         self._launch = launch
         self._blocks: dict[int, list[Tensor]] = defaultdict(list)
         """The memory of all graphs' activations, by the bytes in a row."""
+
+        # Only some captures need this kernel, and a request should not wait for it to compile.
+        row = torch.zeros(1, 1, dtype=torch.float32)
+        scale_add(launch, row, row)
 
     def bucket(self, layout: BatchLayout) -> Bucket:
         return Bucket(power_above(layout.tokens))
