@@ -50,9 +50,8 @@ FAULTS = {
             plan = attention.plan
 
             def short(layout, bucket):
-                lengths = layout.context_lengths
-                counts = layout.query_starts[1:] - layout.query_starts[:-1]
-                return plan(evolve(layout, context_lengths=lengths - (lengths > counts)), bucket)
+                earlier = (layout.positions - 1).clip(0)
+                return plan(evolve(layout, positions=earlier), bucket)
 
             attention.plan = short
             return attention

@@ -55,7 +55,7 @@ def _version() -> str:
             source.update(path.read_bytes())
 
     cpu = machine.CPU_NAME, machine.FEATURES
-    tile = machine.WIDTH, machine.TILE_ROWS, machine.PAIR_PRODUCT
+    tile = machine.WIDTH, machine.TILE_ROWS, machine.PAIR_PRODUCT, machine.BYTE_DOT, machine.HAS_AMX
     compilers = sys.platform, sys.version_info[:2], numba.__version__, llvmlite.__version__
     return repr((cpu, tile, compilers, source.hexdigest()))
 
