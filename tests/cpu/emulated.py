@@ -4,6 +4,7 @@ Import it before the kernels, in a process of its own, with a kernel cache of it
 """
 
 import ctypes
+import threading
 
 import numpy as np
 from llvmlite import ir
@@ -37,14 +38,18 @@ def _bytes_at(address, count):
 
 
 class Amx:
-    """The eight registers. What would make the processor fault is put in `faults`."""
+    """Each thread's eight registers. What would make the processor fault is put in `faults`."""
 
     def __init__(self):
-        self.registers = None
+        self._thread = threading.local()
         self.faults = []
         self.products = 0
         self.is_broken = False
         self._callbacks = {}
+
+    @property
+    def registers(self):
+        return self._thread.registers
 
     def ldtilecfg(self, address):
         config = _bytes_at(address, 64)
@@ -54,10 +59,11 @@ class Amx:
         assert not np.concatenate([config[1:16], config[32:48], config[56:]]).any()
         assert row_bytes.max() <= 64
         assert rows.max() <= 16
-        self.registers = [np.zeros(shape, np.uint8) for shape in zip(rows, row_bytes, strict=True)]
+        shapes = zip(rows, row_bytes, strict=True)
+        self._thread.registers = [np.zeros(shape, np.uint8) for shape in shapes]
 
     def tilerelease(self):
-        self.registers = None
+        del self._thread.registers
 
     def tilezero(self, register):
         self.registers[register][:] = 0
