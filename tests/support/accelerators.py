@@ -22,6 +22,7 @@ ALWAYS_ON_THE_REFERENCE = (
     "gate",
     "scan",
     "short_conv",
+    "scale_columns",
 )
 
 for_each_family = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
