@@ -75,13 +75,14 @@ def test_sinks_need_bfloat16(device, dtype, is_declined):
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8"])
-def test_a_quantized_mixture_runs_in_graphs_as_on_the_reference(device, tmp_path, kind):
+def test_a_quantized_mixture_runs_in_graphs_as_on_the_reference(device, install, tmp_path, kind):
+    install("bare", capabilities="on_host=False")  # on the host, weights are rounded otherwise
     sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
     model = write_family(tmp_path, "mixtral", num_hidden_layers=1, **sizes)
     settings = {"dtype": "float16", "quantization": kind, "max_cache_size": 2**22}
     params = SamplingParams(temperature=0, max_tokens=4, logprobs=0, ignore_eos=True)
 
-    with LLM(model, device="reference", **settings) as llm:
+    with LLM(model, device="bare", **settings) as llm:
         [expected] = llm.generate(PROSE[:30], params)[0].outputs
     with LLM(model, device=device, **settings) as llm:
         [got] = llm.generate(PROSE[:30], params)[0].outputs
