@@ -120,7 +120,8 @@ def launch_attention(rig):
     )
     latent = evolve(llama, kv_heads=1, head_size=576, latent_size=512)
     layout = batch_layout([0, ROWS], [ROWS], [0, 1], np.ones(1, np.int32), llama.page_size)
-    for spec in latent, *(evolve(llama, head_size=size) for size in (512, 64, 96, 128, 256)):
+    gemma = evolve(llama, head_size=256, bidirectional=True)
+    for spec in latent, gemma, *(evolve(llama, head_size=size) for size in (512, 64, 96, 128, 256)):
         attention = rig.backend.attention(spec)
         [cache] = attention.allocate(2)
         q = rig.rows(spec.heads * spec.head_size)

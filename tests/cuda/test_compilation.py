@@ -24,8 +24,8 @@ MOST_INSTRUCTIONS_PER_WEIGHT = {
     "native_fp8": 2.2,
 }
 
-TARGETS = [(89, "bfloat16"), (90, "bfloat16"), (100, "bfloat16")]
-"""Each takes a minute. The first has the tiles of 80 and 86, the lowest limit, and FP8 too."""
+TARGETS = [(architecture, "bfloat16") for architecture in SHARED_MEMORY_KB]
+"""Each takes a minute."""
 if os.environ.get("XLLM_COMPILE_ALL"):
     TARGETS = list(product(SHARED_MEMORY_KB, ("bfloat16", "float16", "float32")))
 

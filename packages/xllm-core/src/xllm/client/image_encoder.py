@@ -22,7 +22,7 @@ from xllm.models.vision import Prepared, Vision
 
 _CACHE_BYTES = 512 * 2**20
 _PREPARED_BYTES = 64 * 2**20
-"""Once waiting images hold this much as the tower's inputs, further ones are decoded again."""
+"""For the tower's inputs of waiting images. Those that do not fit are decoded again."""
 
 
 class AbandonedError(Exception):
@@ -129,7 +129,7 @@ class ImageEncoder:
         prepared = pending.prepared or self._prepare(file)
         with self._lock:
             kept = [each.prepared for each in self._pending.values() if each.prepared]
-        if sum(each.nbytes for each in kept) < _PREPARED_BYTES:
+        if not kept or sum(each.nbytes for each in [*kept, prepared]) <= _PREPARED_BYTES:
             pending.prepared = prepared
         return HeldImage(key, _facts(prepared), pending)
 
