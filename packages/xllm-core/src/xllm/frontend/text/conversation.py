@@ -12,8 +12,8 @@ from xllm.errors import RequestError
 from xllm.frontend.images import ImageSource, Source
 from xllm.frontend.text.chat_template import image_mark
 from xllm.frontend.text.escaping import TemplateInput
-from xllm.frontend.text.history import to_json
 from xllm.frontend.text.tokenizer import Message
+from xllm.frontend.text.tool_formats import to_json
 
 MAX_TOOLS = 512
 IMAGE_LEFT_OUT = "(An image was left out here, because this model reads only text.)"

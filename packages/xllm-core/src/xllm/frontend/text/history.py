@@ -4,7 +4,6 @@ The messages are already escaped, so the markers that are written here are real 
 """
 
 import hashlib
-import json
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, groupby, takewhile
@@ -13,14 +12,10 @@ from typing import Any
 from xllm.frontend.text.escaping import unmark
 from xllm.frontend.text.template_traits import CallStyle, TemplateTraits
 from xllm.frontend.text.tokenizer import Message
-from xllm.frontend.text.tool_formats import ToolFormat
+from xllm.frontend.text.tool_formats import ToolFormat, to_json
 
 _ID_LENGTH = 9
 _ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}
-
-
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def describe_tools(

@@ -62,6 +62,10 @@ class ToolFormat:
         return self.call.format(name=name, arguments=self.spell_arguments(arguments))
 
 
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _as_keywords(arguments: str) -> str:
     """Python's keyword arguments. What is no JSON object stays as it is, less its braces."""
     try:
@@ -69,7 +73,6 @@ def _as_keywords(arguments: str) -> str:
     except (ValueError, RecursionError, AttributeError):
         return arguments.strip("{}")
 
-    to_json = partial(json.dumps, ensure_ascii=False)
     keywords = []
     for key, value in members:
         is_word = re.fullmatch(r"\w+", unmark(key))
