@@ -33,7 +33,7 @@ from xllm.engine.loop import EngineLoop
 from xllm.engine.protocol import EngineInfo, ImageMarkers
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup, Proposer
-from xllm.engine.speculation.speculator import Speculator
+from xllm.engine.speculation.speculator import DEFAULT_DRAFT_TOKENS, Speculator
 from xllm.engine.stats import DeviceStats
 from xllm.errors import ConfigError
 from xllm.frontend.text.reasoning import reasoning_format
@@ -46,8 +46,6 @@ from xllm.params import SamplingParams
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import host_growth
 from xllm.worker.worker import Worker, load_worker, return_memory, starting_backend
-
-_DEFAULT_DRAFT_TOKENS = 7
 
 
 class Plan(NamedTuple):
@@ -149,7 +147,7 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
         speculator = Speculator(
             scheduler=scheduler,
             proposers=proposers,
-            most=config.num_speculative_tokens or _DEFAULT_DRAFT_TOKENS,
+            most=config.num_speculative_tokens or DEFAULT_DRAFT_TOKENS,
             adaptive=config.enable_adaptive_speculation,
             stats=worker.stats,
         )

@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 from xllm.backend import Capabilities, ceil_div
 from xllm.config import EngineConfig
 from xllm.engine.cache.groups import window_pages
+from xllm.engine.speculation.speculator import DEFAULT_DRAFT_TOKENS
 from xllm.errors import ConfigError
 from xllm.models.kv_cache import KVCache
 
 _USUAL_TOKENS = 2048
-_USUAL_LOG_ROWS = 7
 _SHARE_FOR_ONE_CONTEXT = 0.5
 _LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 _USUAL_SLOTS = 3  # its own, and a snapshot each in its prompt and in its reply
@@ -21,7 +21,7 @@ def log_rows(config: EngineConfig, capabilities: Capabilities) -> int:
     if config.num_speculative_tokens is not None:
         return config.num_speculative_tokens
     is_asked = config.draft_model or config.speculative_algorithm != "auto"
-    return _USUAL_LOG_ROWS if is_asked or capabilities.proposers else 0
+    return DEFAULT_DRAFT_TOKENS if is_asked or capabilities.proposers else 0
 
 
 def least_sizes(options: Sequence[Sequence[int]]) -> list[int]:

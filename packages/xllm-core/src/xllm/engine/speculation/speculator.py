@@ -17,6 +17,7 @@ from xllm.engine.speculation.estimates import Acceptance, Curve
 from xllm.engine.speculation.proposers import Offer, Proposer
 from xllm.engine.stats import DeviceStats
 
+DEFAULT_DRAFT_TOKENS = 7
 _MOST_SEQUENCES = 64  # with more in a step, no device has arithmetic to spare
 _LEAST_SPEEDUP = 1.03
 _TRIAL_SHARE = 0.005  # of all time: what a proposer that seems not to pay may waste on trials
