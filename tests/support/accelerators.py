@@ -23,6 +23,9 @@ ALWAYS_ON_THE_REFERENCE = (
     "scan",
     "short_conv",
     "scale_columns",
+    "packed_attention",
+    "layer_norm",
+    "plain_activation",
 )
 
 for_each_family = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])

@@ -4,7 +4,8 @@ To add an op, add a file with a subclass of `OpSpec`. Models make it with `Backe
 serve it at `xllm_op`, and the conformance kit finds it here.
 
 Activations are `[rows, width]`, with contiguous rows that may be strided. Callers use an op's
-return value. A norm may overwrite its residual and RoPE its inputs; other ops leave theirs alone.
+return value. A norm may overwrite its residual, and RoPE and a plain activation their inputs; other
+ops leave theirs alone.
 Between ops, models use views, `reshape`, `cat`, `+`, and `*` by a number.
 """
 
