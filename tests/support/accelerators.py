@@ -26,6 +26,7 @@ ALWAYS_ON_THE_REFERENCE = (
     "packed_attention",
     "layer_norm",
     "plain_activation",
+    "clamp",
 )
 
 for_each_family = pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])

@@ -13,13 +13,16 @@ from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
 
 _QUERIES_AT_ONCE = 256  # bounds the score matrix
+_ALL = slice(0, None)
 
 
 class PackedAttention(Protocol):
     """An encoder's attention: each row sees the rows of its own sequence, before and after it."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, /) -> Tensor:
-        """`[rows, heads * head_size]`.
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, first_query: int = 0, /
+    ) -> Tensor:
+        """`[len(q), heads * head_size]`. `q` may be only some of the rows, from `first_query` on.
 
         `starts` is int32 and contiguous: each sequence's first row, from 0, and then the end of the
         last. A sequence may be empty. Rows from that end on are padding: they must be finite, and
@@ -35,22 +38,24 @@ class MaskedAttention(nn.Module):
         self.spec = spec
         self.bias = None if bias is None else nn.Buffer(bias.to(target.device, copy=True))
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Tensor:
-        window = self.spec.window
-        reach = longest - 1 if window is None else min(window, longest - 1)
-        rows = torch.arange(len(q), device=starts.device)
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, first_query: int = 0
+    ) -> Tensor:
+        reach = self.spec.reach(longest)
+        key_rows = torch.arange(len(k), device=starts.device)
+        query_rows = key_rows[first_query : first_query + len(q)]
 
         blocks = []
         for first in range(0, len(q), _QUERIES_AT_ONCE):
             own = slice(first, first + _QUERIES_AT_ONCE)
-            seen = slice(max(first - reach, 0), own.stop + reach)
-            distances = rows[None, seen] - rows[own, None]
-            is_visible = _in_one_sequence(rows[own], rows[seen], starts)
+            seen = slice(max(first_query + first - reach, 0), first_query + own.stop + reach)
+            distances = key_rows[None, seen] - query_rows[own, None]
+            is_visible = _in_one_sequence(query_rows[own], key_rows[seen], starts)
             is_visible = is_visible & (distances.abs() <= reach)
             blocks.append(self._attend(q[own], k[seen], v[seen], distances, is_visible))
 
         out = torch.cat(blocks).to(q.dtype)
-        return out.masked_fill(rows[:, None] >= starts[-1:], 0)
+        return out.masked_fill(query_rows[:, None] >= starts[-1:], 0)
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, distances: Tensor, is_visible: Tensor
@@ -94,6 +99,10 @@ class PackedAttentionSpec(OpSpec[PackedAttention]):
     window: int | None = None
     """A query sees so many keys on each side of its own."""
 
+    def reach(self, longest: int) -> int:
+        """The greatest distance between a query and a key that it sees."""
+        return longest - 1 if self.window is None else min(self.window, longest - 1)
+
     def reference(self, target: Target, bias: Tensor | None = None) -> PackedAttention:
         return MaskedAttention(target, self, bias)
 
@@ -110,7 +119,11 @@ class PackedAttentionSpec(OpSpec[PackedAttention]):
             ("a bias", plain, data.random(2, 2 * 25 + 1)),
         ]
         for name, spec, bias in variants:
-            calls = [spec._call(data, [1]), spec._call(data, [7, 0, 1, 290, 33, 0], padding=3)]
+            calls = [
+                spec._call(data, [1]),
+                spec._call(data, [7, 0, 1, 290, 33, 0], padding=3),
+                spec._call(data, [40, 70, 9], queries=slice(50, 113)),
+            ]
             yield Case(name, spec, {"bias": bias}, calls)
 
     @classmethod
@@ -118,10 +131,12 @@ class PackedAttentionSpec(OpSpec[PackedAttention]):
         spec = cls(heads=12, kv_heads=12, head_size=64, scale=0.125)
         return Case("4 sequences of 256", spec, {"bias": None}, [spec._call(data, [256] * 4)])
 
-    def _call(self, data: CaseData, lengths: list[int], padding: int = 0) -> Call:
+    def _call(
+        self, data: CaseData, lengths: list[int], padding: int = 0, queries: slice = _ALL
+    ) -> Call:
         rows = sum(lengths) + padding
         q = data.random(rows, self.heads * self.head_size)
         k = data.random(rows, self.kv_heads * self.head_size)
         v = data.random(rows, self.kv_heads * self.head_size)
         starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return Call((q, k, v, starts, max(lengths)), strided=True)
+        return Call((q[queries], k, v, starts, max(lengths), queries.start), strided=True)
