@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 from xllm.console import log
 from xllm.engine.client import CLOSED
 from xllm.engine.core import Engine
+from xllm.engine.encoder_jobs import EncoderJob, EncoderJobs
 from xllm.engine.messages import Request, TokenEvent
 from xllm.engine.protocol import Report, StepEvents, Stopped
 from xllm.errors import describe
@@ -17,7 +19,7 @@ CLOSE_SECONDS = 10.0
 """How long `close` waits for the step that is running."""
 
 _CHORES_PER_STEP = 3  # in time; they make steps faster, so the sooner they are done the better
-_LONGEST_PAUSE_SECONDS = 0.25  # between two steps, not counting the chore that passes it
+_LONGEST_PAUSE_SECONDS = 0.25  # between two steps, not counting the piece that passes it
 
 
 class EngineLoop:
@@ -40,6 +42,10 @@ class EngineLoop:
         self._chores = chores
         self._chore_seconds = 0.0
         """How long chores may run before the next step."""
+        self.encoder_jobs = EncoderJobs(self._inbox.put)
+        """They get idle time before the chores do, and otherwise as much time as the steps."""
+        self._encoder_seconds = 0.0
+        """How long they may run before the next step."""
         self.thread = threading.Thread(target=self._run, name="xllm-engine", daemon=True)
         self.thread.start()
 
@@ -82,6 +88,9 @@ class EngineLoop:
     def _run(self) -> None:
         cleanly = self._step_until_ended()
         del self.engine, self._chores
+        self.encoder_jobs.clear()
+        while not self._inbox.empty():  # a job that is left there would keep its encoder
+            self._inbox.get()
         self.on_exit(cleanly)
 
     def _step_until_ended(self) -> bool:
@@ -90,8 +99,7 @@ class EngineLoop:
             while self._read_inbox():
                 self._step_started = time.monotonic()
                 events = self.engine.step()
-                earned = self._chore_seconds + _CHORES_PER_STEP * self.step_seconds
-                self._chore_seconds = min(earned, _LONGEST_PAUSE_SECONDS)
+                self._earn_pause(self.step_seconds)
                 self._step_started = None
                 if events:
                     self.on_report(StepEvents(events, self._finished(events)))
@@ -106,18 +114,36 @@ class EngineLoop:
             return False
         return self.failure == CLOSED
 
+    def _earn_pause(self, step_seconds: float) -> None:
+        for_chores = self._chore_seconds + _CHORES_PER_STEP * step_seconds
+        self._chore_seconds = min(for_chores, _LONGEST_PAUSE_SECONDS)
+        for_encoders = min(self._encoder_seconds, 0) + step_seconds
+        self._encoder_seconds = min(for_encoders, _LONGEST_PAUSE_SECONDS)
+
     def _read_inbox(self) -> bool:
         """Sleeps until there is a step to run. False once the loop has ended."""
         while not self.failure:
             is_busy = bool(self.engine.requests)
+            may_encode = self._encoder_seconds > 0 or not is_busy
             has_chore = self._chores and (self._chore_seconds > 0 or not is_busy)
-            if has_chore and self._inbox.empty():
+            if may_encode and self._inbox.empty() and (job := self.encoder_jobs.next_job()):
+                self._encode(job)
+                del job  # or it would be kept while the thread sleeps
+            elif has_chore and self._inbox.empty():
                 self._do_chore()
             elif is_busy and self._inbox.empty():
                 return True
             elif command := self._inbox.get():
                 command()
         return False
+
+    def _encode(self, job: EncoderJob[Any]) -> None:
+        """A piece is watched like a step, since it waits for the device too."""
+        self._step_started = time.monotonic()
+        self.encoder_jobs.run_piece(job)
+        if self.engine.requests:
+            self._encoder_seconds -= self.step_seconds
+        self._step_started = None
 
     def _do_chore(self) -> None:
         assert self._chores

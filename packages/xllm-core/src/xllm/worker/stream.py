@@ -44,6 +44,10 @@ class CheckedStream:
         """Wait for all work so far, and return these on the host."""
         return self.finish(self.start_fetch(*values))
 
+    def wait(self, *values: Tensor) -> None:
+        """Wait for all work so far, which has made these. They stay on the device."""
+        self.finish(Fetch([], self._stream.record(*values)))
+
     def start_fetch(self, *values: Tensor) -> Fetch:
         copies = [self._stream.download(value) for value in values]
         return Fetch(copies, self._stream.record(*copies))
