@@ -31,10 +31,14 @@ from xllm.backend import (
     hookimpl,
     host_memory,
 )
+from xllm.backend.ops.clamp import ClampSpec
 from xllm.backend.ops.clamped_swiglu import ClampedSwigluSpec
 from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
+from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.mrope import MropeSpec
+from xllm.backend.ops.packed_attention import PackedAttentionSpec
+from xllm.backend.ops.plain_activation import PlainActivationSpec
 from xllm.backend.ops.quantize import QuantizerSpec
 from xllm.backend.ops.query_temperature import QueryTemperatureSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
@@ -44,14 +48,18 @@ from xllm.backend.ops.short_conv import ShortConvSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm_cpu.collectives import collectives_for
 from xllm_cpu.graphs import TapeGraphs
-from xllm_cpu.kernels.activation import Gated
+from xllm_cpu.kernels.activation import Gated, activate
 from xllm_cpu.kernels.attention import PagedAttention
+from xllm_cpu.kernels.clamp import clamp
 from xllm_cpu.kernels.clamped_swiglu import clamped_swiglu
 from xllm_cpu.kernels.expert_affine import expert_affine
 from xllm_cpu.kernels.gate import gate
+from xllm_cpu.kernels.layer_norm import LayerNorm
 from xllm_cpu.kernels.linear import Experts, Projection
 from xllm_cpu.kernels.mrope import MultimodalRotary
 from xllm_cpu.kernels.norm import RmsNorm
+from xllm_cpu.kernels.packed_attention import PackedAttention
+from xllm_cpu.kernels.packed_attention.workspace import make_scratch
 from xllm_cpu.kernels.packing import can_pack
 from xllm_cpu.kernels.quantize import KernelQuantizer
 from xllm_cpu.kernels.query_temperature import query_temperature
@@ -81,6 +89,7 @@ class CpuHooks:
         self._precompilers: list[Precompiler] = []
         self._store = WeightStore()
         self._scan_scratch = cache(partial(ScanScratch, launch.threads))
+        self._packed_scratch = cache(partial(make_scratch, launch.threads))
 
     @hookimpl
     def xllm_shutdown(self) -> None:
@@ -160,7 +169,7 @@ class CpuHooks:
         return collectives_for(self._launch, group)
 
     @hookimpl
-    def xllm_op(self, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
+    def xllm_op(self, target: Target, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
         match spec:
             case GateSpec():
                 return partial(gate, self._launch, spec.function)
@@ -179,7 +188,21 @@ class CpuHooks:
                 return partial(select_rows, self._launch)
             case SoftCapSpec():
                 return partial(soft_cap, self._launch, spec.cap)
-        return self._family_op(spec, weights)
+        return self._encoder_op(target, spec, weights) or self._family_op(spec, weights)
+
+    def _encoder_op(self, target: Target, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
+        """The ops of text encoders, vision towers and speech encoders."""
+        match spec:
+            case PackedAttentionSpec():
+                scratch = self._packed_scratch(spec.head_size, target.dtype)
+                return PackedAttention(self._launch, scratch, spec, weights.get("bias"))
+            case LayerNormSpec():
+                return LayerNorm(self._launch, spec.eps, weights["weight"], weights.get("bias"))
+            case PlainActivationSpec():
+                return partial(activate, self._launch, spec.activation)
+            case ClampSpec():
+                return partial(clamp, self._launch, spec)
+        return None
 
     def _family_op(self, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
         """The ops that only a family or two of models need."""

@@ -37,8 +37,8 @@ def rehearse(dtype: torch.dtype) -> None:
     table.lookup(token)
     hooks.xllm_sampler(_SIZE)(row, _sample_batch())
 
-    draft_table = hooks.xllm_embedding(_quantized(hooks, weight, "int8"))
-    draft_layer = hooks.xllm_linear(target, spec, _quantized(hooks, weight, "int4"), None)
+    draft_table = hooks.xllm_embedding(_quantized(hooks, target, weight, "int8"))
+    draft_layer = hooks.xllm_linear(target, spec, _quantized(hooks, target, weight, "int4"), None)
     assert draft_table is not None
     assert draft_layer is not None
     draft_table(row)
@@ -46,8 +46,8 @@ def rehearse(dtype: torch.dtype) -> None:
     draft_table.lookup(token)
 
 
-def _quantized(hooks: CpuHooks, weight: Tensor, kind: Code) -> Quantized:
-    quantizer = hooks.xllm_op(QuantizerSpec(kind=kind), {})
+def _quantized(hooks: CpuHooks, target: Target, weight: Tensor, kind: Code) -> Quantized:
+    quantizer = hooks.xllm_op(target, QuantizerSpec(kind=kind), {})
     ones = torch.ones(_SIZE)
     quantizer.column_squares(weight)
     with np.errstate(invalid="ignore"):  # it casts results that a dry run leaves unwritten

@@ -41,7 +41,7 @@ class Case(NamedTuple):
     weights: dict[str, Any]
     calls: Sequence[Call]
     multiplies: bool = False
-    """Whether it is a product with `weight`, which `Capabilities.narrow_products` may round."""
+    """Whether it is made of matrix products, which `Capabilities.narrow_products` may round."""
 
 
 class CaseData:

@@ -35,6 +35,7 @@ _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
 _EXP_LIMIT = 80.0
 _EXP_DEGREE = 6
+_GELU_LIMIT = 6.0  # beyond it, GELU is ReLU to 1e-8
 _LEAST_EXPONENT = -64.0  # far enough from subnormals that products stay clear of them too
 _LN2_HIGH = 355 / 512  # short enough that its product with a small integer is exact
 
@@ -314,15 +315,38 @@ def _exp2(builder: Builder, x: Value, degree: int) -> Value:
     remainder = builder.fsub(x, builder.fsub(rounded, rounder))
 
     fitted = Chebyshev.interpolate(np.exp2, degree, domain=(-0.5, 0.5))
-    highest, *lower = reversed(fitted.convert(kind=Polynomial).coef.tolist())
-    series = F32(highest)
-    for coefficient in lower:
-        series = fma(builder, series, remainder, F32(coefficient))
+    series = _evaluate(builder, fitted.convert(kind=Polynomial), remainder)
 
     exponent = builder.shl(builder.bitcast(rounded, INTS), INTS(_MANTISSA_BITS))
     result = builder.fmul(series, builder.bitcast(exponent, FLOATS))
     underflows = builder.fcmp_ordered("<", x, splat(builder, F32(_LEAST_EXPONENT)))
     return builder.select(underflows, FLOATS(None), result)
+
+
+def _evaluate(builder: Builder, polynomial: Polynomial, x: Value) -> Value:
+    """By Horner's rule."""
+    highest, *lower = reversed(polynomial.coef.tolist())
+    series = F32(highest)
+    for coefficient in lower:
+        series = fma(builder, series, x, F32(coefficient))
+    return series
+
+
+@primitive(VECTOR)
+def gelu(builder: Builder, x: Value) -> Value:
+    """The exact GELU, to 3e-7, as `relu(x) - |x| * tail(|x|)`, which needs no division.
+
+    `tail` is that of the normal distribution, whose logarithm is close to a polynomial.
+    """
+    points = np.linspace(0, _GELU_LIMIT, 257)
+    tails = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in points])
+    log_tail = Polynomial.fit(points, np.log2(tails), deg=6, w=tails**0.75).convert()
+
+    limit = splat(builder, F32(_GELU_LIMIT))
+    distance = magnitude(builder, x)
+    distance = builder.select(builder.fcmp_ordered("<", distance, limit), distance, limit)
+    tail = _exp2(builder, _evaluate(builder, log_tail, distance), degree=5)
+    return fma(builder, builder.fneg(distance), tail, _larger(builder, FLOATS(None), x))
 
 
 @primitive(types.float32)

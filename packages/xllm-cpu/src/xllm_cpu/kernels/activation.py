@@ -1,38 +1,48 @@
-"""Gated activations: SwiGLU and GeGLU."""
+"""Activations: plain, and gated as in SwiGLU and GeGLU."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from xllm.backend import Activation, ceil_div
-from xllm_cpu.jit.compiler import function
+from xllm.backend import ceil_div
+from xllm.backend.ops.plain_activation import QUICK_GELU_SLOPE, PlainActivation
+from xllm_cpu.jit.compiler import inlined
 from xllm_cpu.jit.language import Pointer, Vector
 from xllm_cpu.jit.pointers import at
-from xllm_cpu.jit.vectors import exp, fma, load_part, magnitude, store_part, where_at_least
+from xllm_cpu.jit.vectors import exp, fma, gelu, load_part, maximum, store_part
 from xllm_cpu.launcher import Launcher, Task
 from xllm_cpu.machine import WIDTH
 
-_SILU, _GELU, _GELU_TANH = range(3)
-_KINDS: dict[Activation, int] = {"silu": _SILU, "gelu": _GELU, "gelu_tanh": _GELU_TANH}
+_SILU, _GELU, _GELU_TANH, _QUICK_GELU, _RELU, _TANH = range(6)
+_KINDS: dict[PlainActivation, int] = {
+    "silu": _SILU,
+    "gelu": _GELU,
+    "gelu_tanh": _GELU_TANH,
+    "quick_gelu": _QUICK_GELU,
+    "relu": _RELU,
+    "tanh": _TANH,
+}
 _CHANNELS_PER_TASK = 1024
 
 
-@function
-def _normal_cdf(x: Vector) -> Vector:
-    """From formula 7.1.26 of Abramowitz and Stegun, which gives erf to 1.5e-7."""
-    t = 1.0 / fma(magnitude(x), 0.3275911 / math.sqrt(2.0), 1.0)
+@inlined
+def _activated(x: Vector, kind: int) -> Vector:
+    if kind == _SILU:
+        return x / (1.0 + exp(0.0 - x))
+    if kind == _GELU:
+        return gelu(x)
+    if kind == _GELU_TANH:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        minus_2y = -math.sqrt(8.0 / math.pi) * x * fma(x * x, 0.044715, 1.0)
+        return x / (1.0 + exp(minus_2y))
+    if kind == _QUICK_GELU:
+        return x / (1.0 + exp(-QUICK_GELU_SLOPE * x))
+    if kind == _RELU:
+        return maximum(0.0, x)
+    return 1.0 - 2.0 / (1.0 + exp(2.0 * x))
 
-    series = fma(1.061405429, t, -1.453152027)
-    series = fma(series, t, 1.421413741)
-    series = fma(series, t, -0.284496736)
-    series = fma(series, t, 0.254829592)
 
-    tail = 0.5 * series * t * exp(-0.5 * x * x)
-    return where_at_least(x, 0.0, 1.0 - tail, tail)
-
-
-def _gate(task: Task, out: Pointer, x: Pointer, width: int, kind: int) -> None:
+def _activate(task: Task, out: Pointer, x: Pointer, width: int, kind: int, is_gated: int) -> None:
     first = task.column * _CHANNELS_PER_TASK
     end = min(first + _CHANNELS_PER_TASK, width)
 
@@ -41,29 +51,34 @@ def _gate(task: Task, out: Pointer, x: Pointer, width: int, kind: int) -> None:
         ups = gates + width
         for i in range(first, end, WIDTH):
             count = width - i
-            gate = load_part(gates + i, count)
-            if kind == _SILU:
-                activated = gate / (1.0 + exp(0.0 - gate))
-            elif kind == _GELU:
-                activated = gate * _normal_cdf(gate)
-            else:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
-                minus_2y = -math.sqrt(8.0 / math.pi) * gate * fma(gate * gate, 0.044715, 1.0)
-                activated = gate / (1.0 + exp(minus_2y))
-            store_part(at(out, row) + i, activated * load_part(ups + i, count), count)
+            result = _activated(load_part(gates + i, count), kind)
+            if is_gated:
+                result = result * load_part(ups + i, count)
+            store_part(at(out, row) + i, result, count)
+
+
+def _launch_into(
+    launch: Launcher, out: Tensor, x: Tensor, activation: PlainActivation, is_gated: bool
+) -> Tensor:
+    rows, width = out.shape
+    arguments = out, x, width, _KINDS[activation], is_gated
+    columns = ceil_div(width, _CHANNELS_PER_TASK)
+    launch(_activate, *arguments, rows=rows, rows_per_task=4, columns=columns)
+    return out
+
+
+def activate(launch: Launcher, activation: PlainActivation, x: Tensor) -> Tensor:
+    """The activation of each value, written over it."""
+    return _launch_into(launch, x, x, activation, is_gated=False)
 
 
 class Gated:
     """The activation of each row's first half, times its second half."""
 
-    def __init__(self, launch: Launcher, activation: Activation) -> None:
+    def __init__(self, launch: Launcher, activation: PlainActivation) -> None:
         self._launch = launch
-        self._kind = _KINDS[activation]
+        self._activation = activation
 
     def __call__(self, x: Tensor) -> Tensor:
-        width = x.shape[1] // 2
-        out = torch.empty(len(x), width, dtype=torch.float32)
-        columns = ceil_div(width, _CHANNELS_PER_TASK)
-        self._launch(
-            _gate, out, x, width, self._kind, rows=len(x), rows_per_task=4, columns=columns
-        )
-        return out
+        out = torch.empty(len(x), x.shape[1] // 2, dtype=torch.float32)
+        return _launch_into(self._launch, out, x, self._activation, is_gated=True)

@@ -124,7 +124,7 @@ class PackedAttentionSpec(OpSpec[PackedAttention]):
                 spec._call(data, [7, 0, 1, 290, 33, 0], padding=3),
                 spec._call(data, [40, 70, 9], queries=slice(50, 113)),
             ]
-            yield Case(name, spec, {"bias": bias}, calls)
+            yield Case(name, spec, {"bias": bias}, calls, multiplies=True)
 
     @classmethod
     def benchmark(cls, data: CaseData) -> Case:

@@ -49,7 +49,8 @@ class PlainActivationSpec(OpSpec[Callable[[Tensor], Tensor]]):
                 Call((data.random(rows, width, scale=scale),), strided=rows == 7)
                 for rows, width, scale in [(1, 1, 1), (7, 37, 3), (3, 2560, 30)]
             ]
-            calls.append(Call((telling_row(),), elementwise=True))
+            if activation != "relu":  # whose zeros have no relative error
+                calls.append(Call((telling_row(),), elementwise=True))
             yield Case(activation, cls(activation=activation), {}, calls)
 
     @classmethod

@@ -10,17 +10,21 @@ import numpy as np
 
 from xllm_cpu.jit.compiler import function, inlined
 from xllm_cpu.jit.language import Pointer, Vector
+from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import (
     exp,
     exp2,
     fma,
     load,
+    load_part,
+    magnitude,
     max_of,
     maximum,
     power_of_two,
     rough_exp2,
     splat,
     store,
+    store_narrow,
     store_part,
     sum_of,
 )
@@ -48,6 +52,27 @@ def rounding_scale(peaks: Vector, sums: Vector, largest_integer: int) -> float:
     by_peak = max_of(peaks) * (1.0 / _LARGEST_INT16)
     by_sum = sum_of(sums) * (largest_integer / _LARGEST_SUM)
     return float((by_peak if by_peak > by_sum else by_sum) + LEAST_SCALE)
+
+
+@inlined
+def round_query(
+    operands: Pointer, q: Pointer, channel_scales: Pointer, size: int, largest_integer: int
+) -> float:
+    """Store a query as it is to meet keys with these scales, and return its own scale."""
+    scale = 1.0
+    if largest_integer:
+        peaks = splat(0.0)
+        sums = splat(0.0)
+        for i in range(0, size, WIDTH):
+            magnitudes = magnitude(load_part(q + i, size - i) * load(channel_scales + i))
+            peaks = maximum(magnitudes, peaks)
+            sums = sums + magnitudes
+        scale = rounding_scale(peaks, sums, largest_integer)
+
+    for i in range(0, size, WIDTH):
+        balanced = load_part(q + i, size - i) * load(channel_scales + i)
+        store_narrow(at(operands, i // WIDTH), balanced * (1.0 / scale))
+    return scale
 
 
 @function
@@ -107,6 +132,14 @@ def exponentiate(
 
     result[_TOTAL] = sum_of(totals)
     result[SCALE] = rounding_scale(peaks, sums, largest_integer) if largest_integer else 1.0
+
+
+@inlined
+def round_weights(operands: Pointer, result: Pointer, weights: Pointer, count: int) -> None:
+    """Store a row of weights as `multiply` takes them."""
+    inverse = 1.0 / result[SCALE]
+    for strip in range(count // WIDTH):
+        store_narrow(at(operands, strip), load(weights + strip * WIDTH) * inverse)
 
 
 @function
