@@ -82,6 +82,31 @@ def test_drafts_that_cannot_help_cost_little(free_rows, sequences, right, cost):
     assert seconds(free_rows, sequences, right, cost) < 1.03 * seconds(free_rows, sequences)
 
 
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_proposer_that_becomes_ready_is_tried_at_once_however_dear_it_seems(has_rival):
+    device = Timed(free_rows=4)
+
+    class Late(Oracle):
+        cost = Cost(5, 5)
+        is_ready = False
+
+        def offer(self, sequence):
+            return super().offer(sequence) if self.is_ready else None
+
+    late = Late(1.0)
+    rivals = {"rival": Oracle(1.0)} if has_rival else {}
+    rig = Rig(
+        executor=device, proposers=rivals | {"late": late}, adaptive=True, clock=lambda: device.now
+    )
+    rig.add([1], 100)
+    for _ in range(5):
+        rig.step()
+
+    late.is_ready = True
+    rig.step()
+    assert rig.stats.accepted_tokens["late"]
+
+
 def test_a_size_that_was_sampled_during_a_stall_gets_another_chance():
     curve = Curve()
     sizes = np.array([1, 4])

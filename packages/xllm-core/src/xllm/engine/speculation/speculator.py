@@ -40,6 +40,10 @@ class _Account:
         self.credit = 0.0
         """Seconds that it may waste on a trial."""
 
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.corrections)
+
 
 class _Plan(NamedTuple):
     """The offers of one proposer that a step would take."""
@@ -168,7 +172,10 @@ class Speculator:
         return max(reading, arithmetic) * account.corrections.get(sequences.bit_length(), 1)
 
     def _plan(self, chunks: list[Chunk]) -> _Plan | None:
-        """The plan that pays best, or else a trial that its proposer has the credit for."""
+        """The plan that pays best, or else a trial that its proposer has the credit for.
+
+        A proposer's first trial comes before both, since until then its cost is only a guess.
+        """
         if len(chunks) > _MOST_SEQUENCES or not all(map(_is_decoding, chunks)):
             return None
         if self.adaptive and not self._step_seconds.knows(len(chunks)):
@@ -182,7 +189,10 @@ class Speculator:
                 continue
             if not self.adaptive:
                 return _Plan(account, offers)
-            plans.append(self._best_part(account, offers, len(chunks)))
+            plan = self._best_part(account, offers, len(chunks))
+            if not account.is_measured:
+                return plan._replace(waste=0)
+            plans.append(plan)
 
         best = max(plans, key=lambda plan: plan.speedup, default=None)
         if best and best.speedup > _LEAST_SPEEDUP:
