@@ -6,7 +6,8 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
-from xllm import LLM, SamplingParams
+from xllm import LLM, SamplingParams, startup
+from xllm.engine.speculation.speculator import Speculator
 from xllm.worker.late_weights import LateWeights
 
 SETTINGS = {"device": "cpu", "speculative_algorithm": "quantized", "max_cache_size": 2**22}
@@ -74,7 +75,12 @@ def test_the_engine_does_without_it_if_the_checkpoint_has_gone(tiny, tmp_path):
         assert after.outputs == before.outputs
 
 
-def test_ranks_build_it_together(tiny):
+def test_ranks_build_it_together(tiny, monkeypatch):
+    def always_drafting(**settings):
+        """The setting that asks for this would also have the copy built before serving."""
+        return Speculator(**settings | {"adaptive": False})
+
+    monkeypatch.setattr(startup, "Speculator", always_drafting)
     with LLM(tiny, tp_size=2, quantization="int8", **SETTINGS) as llm:
         wait_until_built(llm)
         llm.generate([5, 6], PARAMS)
