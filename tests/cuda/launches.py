@@ -15,11 +15,15 @@ from xllm.backend import AttentionSpec, Detection, GroupedSpec, LinearSpec, Rout
 from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
 from xllm.backend.discovery import Plugin
+from xllm.backend.ops.clamp import ClampSpec
 from xllm.backend.ops.clamped_swiglu import ClampedSwigluSpec
 from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
+from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.linear import EmbeddingSpec
 from xllm.backend.ops.mrope import MropeSpec
+from xllm.backend.ops.packed_attention import PackedAttentionSpec
+from xllm.backend.ops.plain_activation import PlainActivationSpec
 from xllm.backend.ops.qk_norm import QkNormSpec
 from xllm.backend.ops.query_temperature import QueryTemperatureSpec
 from xllm.backend.ops.scan import ScanSpec
@@ -151,6 +155,19 @@ def launch_row_ops(rig):
     rig.backend.make(QueryTemperatureSpec(gain=0.1, period=8192))(x, integers)
     weights = {"factors": torch.ones(ROWS), "biases": x.float()}
     rig.backend.make(ExpertAffineSpec(), **weights)(x, integers)
+
+
+def launch_encoder_ops(rig):
+    """The heads of SigLIP and of mpnet, and the largest of each other tiling."""
+    starts = torch.tensor([0, ROWS], dtype=torch.int32)
+    for size, bias in (72, None), (64, torch.zeros(16, 257)), (128, None), (256, None):
+        spec = PackedAttentionSpec(heads=16, kv_heads=16, head_size=size, scale=0.1)
+        x = rig.rows(spec.heads * size)
+        rig.backend.make(spec, bias=bias)(x, x, x, starts, ROWS)
+
+    rig.backend.make(LayerNormSpec(width=x.shape[1], eps=1e-5), weight=x[0], bias=x[0])(x, x)
+    rig.backend.make(PlainActivationSpec(activation="gelu"))(x)
+    rig.backend.make(ClampSpec(low=-1.0, high=1.0))(x)
 
 
 def launch_recurrent(rig):

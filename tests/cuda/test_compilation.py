@@ -39,7 +39,7 @@ def compiled(architecture, dtype):
 @pytest.mark.parametrize(("architecture", "dtype"), TARGETS)
 def test_every_variant_compiles_and_fits(architecture, dtype):
     for variant in compiled(architecture, dtype):
-        multiplies = variant["kernel"] in ("attend", "_matmul")
+        multiplies = variant["kernel"] in ("attend", "attend_packed", "_matmul")
         assert variant["shared"] <= SHARED_MEMORY_KB[architecture] * 1024, variant
         assert variant["spilled"] == 0, variant
         assert not multiplies or variant["tensor_cores"] == (dtype != "float32"), variant

@@ -1,8 +1,8 @@
 import pytest
 
 from support.accelerators import (
-    ALWAYS_ON_THE_REFERENCE,
     TOLERANCE,
+    assert_conforms,
     assert_matches_transformers,
     assert_real_greedy_text,
     assert_speculates,
@@ -26,8 +26,12 @@ SERVED = {
     "gate",
     "scan",
     "short_conv",
+    "packed_attention",
+    "layer_norm",
+    "plain_activation",
+    "clamp",
 }
-SLOW_CHECKS = ("attention", "model", "graphs", "sampler", "scan", "short_conv")
+SLOW_CHECKS = ("attention", "model", "graphs", "sampler", "scan", "short_conv", "packed_attention")
 
 
 def dtypes_for(check):
@@ -42,9 +46,7 @@ CASES = [(check, dtype) for check in conformance.CHECKS for dtype in dtypes_for(
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_conformance(device, name, dtype):
-    expected = "fallen back" if name in set(ALWAYS_ON_THE_REFERENCE) - SERVED else "passed"
-    result = conformance.check(device, name, dtype=dtype)
-    assert result.status == expected, result.detail
+    assert_conforms(device, name, dtype, served=SERVED)
 
 
 def test_speculation(device, tmp_path):

@@ -11,6 +11,7 @@ import torch
 
 from support.families import write_family
 from xllm import LLM, SamplingParams
+from xllm.backend.ops.packed_attention import PackedAttentionSpec
 
 PROMPT = [(7 * i) % 400 for i in range(21)]
 PARAMS = SamplingParams(seed=1, top_p=0.9, max_tokens=4, logprobs=3, ignore_eos=True)
@@ -58,6 +59,19 @@ def test_decoding_gives_the_bits_of_a_prefill(comparison_for):
     prefilled, decoded = comparison.run(prefill_then_decode, q, k, v, cache)
 
     assert torch.equal(decoded, prefilled)
+
+
+def test_a_packed_sequence_has_the_same_bits_alone_and_in_pieces_in_a_crowd(comparison_for):
+    comparison = comparison_for("float32", batch_invariant=True)
+    spec = PackedAttentionSpec(heads=1, kv_heads=1, head_size=24, scale=0.2, window=19)
+    op = comparison.backend.make(spec, bias=None)
+    x = comparison.data.random(60, 24)
+    own = x[7:57]
+
+    [alone] = comparison.run(op, own, own, own, torch.tensor([0, 50]).int(), 50)
+    [piece] = comparison.run(op, x[30:], x, x, torch.tensor([0, 7, 57, 60]).int(), 50, 30)
+
+    assert torch.equal(piece[:27], alone[23:])
 
 
 def test_ranks_are_summed_in_order(comparison_for):

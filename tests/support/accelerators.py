@@ -59,8 +59,9 @@ def device_fixture(name):
     return device
 
 
-def assert_conforms(device, name, dtype, fallen_back=()):
-    expected = "fallen back" if name in (*ALWAYS_ON_THE_REFERENCE, *fallen_back) else "passed"
+def assert_conforms(device, name, dtype, fallen_back=(), served=()):
+    on_the_reference = {*ALWAYS_ON_THE_REFERENCE, *fallen_back} - set(served)
+    expected = "fallen back" if name in on_the_reference else "passed"
     result = conformance.check(device, name, dtype=dtype)
     assert result.status == expected, result.detail
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from attrs import evolve
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas.ops.tpu import megablox, ragged_paged_attention
+from jax.experimental.pallas.ops.tpu import flash_attention, megablox, ragged_paged_attention
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from support.accelerators import (
@@ -30,8 +30,9 @@ from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
 from xllm.backend.discovery import discover, select
 from xllm.backend.ops.grouped_matmul import Experts as ReferenceExperts
+from xllm.backend.ops.packed_attention import PackedAttentionSpec
 from xllm.engine.cache.tables import batch_layout
-from xllm_tpu import attention, bridge, experts, graphs, mesh, page_table
+from xllm_tpu import attention, bridge, experts, graphs, mesh, packed_attention, page_table
 from xllm_tpu.cache_write import plan_runs, write_rows
 from xllm_tpu.hooks import TpuHooks
 from xllm_tpu.tiles import choose_tiles
@@ -59,6 +60,7 @@ def real_kernels(standin, monkeypatch):
     monkeypatch.setattr(attention, "ragged_paged_attention", real_attention)
     monkeypatch.setattr(attention, "write_rows", write_rows)
     monkeypatch.setattr(experts, "gmm", megablox.gmm)
+    monkeypatch.setattr(packed_attention, "flash_attention", flash_attention.flash_attention)
 
 
 @pytest.fixture
@@ -80,7 +82,7 @@ def traced_steps(monkeypatch):
     [*((name, "bfloat16") for name in conformance.CHECKS), ("grouped_matmul", "float32")],
 )
 def test_conformance(device, name, dtype):
-    assert_conforms(device, name, dtype, fallen_back=["router"])
+    assert_conforms(device, name, dtype, fallen_back=["router"], served=["packed_attention"])
 
 
 def test_speculation(device, tmp_path):
@@ -268,6 +270,20 @@ def test_the_real_kernels_lower_with_expert_groups_and_a_table_in_parts(real_ker
     assert len(plan.parts.sequences) == 2
     assert module.count("@tpu_custom_call") == 3
     assert str(128 << 20) in module  # the attention kernel's limit of vector memory
+
+
+@without_hardware
+def test_a_towers_attention_lowers_for_a_mesh_that_its_heads_do_not_divide(real_kernels):
+    chips = AbstractMesh((1, 6), (mesh.GROUPS, mesh.MEMBERS), abstract_device=V6E)
+    spec = PackedAttentionSpec(heads=16, kv_heads=16, head_size=72, scale=0.1)
+
+    def attend(x, starts):
+        return packed_attention._attend(spec, chips, x[1024:2048], x, x, starts, 1024)
+
+    x = jax.ShapeDtypeStruct((4096, 16 * 72), "bfloat16")
+    module = lowered_for_tpu(jax.jit(attend), x, np.zeros(2, np.int32), chips=chips)
+
+    assert module.count("@tpu_custom_call") == 1
 
 
 def scattered_layout(new_tokens, contexts, page_size):

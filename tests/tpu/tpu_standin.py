@@ -1,4 +1,4 @@
-"""The TPU backend on JAX's CPU device. megablox is interpreted; the rest has stand-ins.
+"""The TPU backend on JAX's CPU device. Pallas's kernels are interpreted, or have stand-ins.
 
 The kernel that writes the cache has one only because its interpreter is slow. Tests run both.
 """
@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from attrs import evolve
 from jax._src.pallas.mosaic import tpu_info
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
 from jax.experimental.pallas.ops.tpu.megablox import gmm
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
 from xllm.backend import Detection, ceil_div, hookimpl
-from xllm_tpu import CAPABILITIES, attention, experts
+from xllm_tpu import CAPABILITIES, attention, experts, packed_attention
 from xllm_tpu.hooks import TpuHooks
 
 API_VERSION = 1
@@ -68,9 +70,16 @@ def ragged_paged_attention(q, cache, lengths, table, starts, count, **options):
     return jnp.where(is_token[:, None, None], out, jnp.nan).astype(q.dtype)
 
 
+def interpreted_flash_attention(*arguments, **options):
+    """Pallas's plain interpreter is much faster than the one that imitates a TPU's memory."""
+    with pltpu.force_tpu_interpret_mode(True):
+        return flash_attention(*arguments, **options)
+
+
 attention.ragged_paged_attention = ragged_paged_attention
 attention.write_rows = write_rows
 experts.gmm = partial(gmm, interpret=True)
+packed_attention.flash_attention = interpreted_flash_attention
 
 
 @hookimpl

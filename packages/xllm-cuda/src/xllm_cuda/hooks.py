@@ -30,11 +30,15 @@ from xllm.backend import (
     hookimpl,
 )
 from xllm.backend.accelerator import DeviceHooks, PooledGraphs, Projection, Sender
+from xllm.backend.ops.clamp import ClampSpec
 from xllm.backend.ops.clamped_swiglu import ClampedSwigluSpec
 from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.head_linear import HeadLinearSpec
+from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.mrope import MropeSpec
+from xllm.backend.ops.packed_attention import PackedAttentionSpec
+from xllm.backend.ops.plain_activation import PlainActivationSpec
 from xllm.backend.ops.qk_norm import QkNormSpec
 from xllm.backend.ops.query_temperature import QueryTemperatureSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
@@ -47,12 +51,14 @@ from xllm_cuda.attention import PagedAttention, bucket_of, supports
 from xllm_cuda.collectives import OrderedCollectives
 from xllm_cuda.flash import FlashPrefill, flash_fits
 from xllm_cuda.gpu import Gpu
-from xllm_cuda.kernels.activation import Gated
+from xllm_cuda.kernels.activation import Gated, activate
+from xllm_cuda.kernels.clamp import clamp
 from xllm_cuda.kernels.clamped_swiglu import clamped_swiglu
 from xllm_cuda.kernels.expert_affine import expert_affine
 from xllm_cuda.kernels.gate import gate
 from xllm_cuda.kernels.matmul import Matmul
-from xllm_cuda.kernels.norm import QkNorm, RmsNorm
+from xllm_cuda.kernels.norm import QkNorm, RowNorm
+from xllm_cuda.kernels.packed_attention import MAX_HEAD_SIZE, PackedAttention
 from xllm_cuda.kernels.query_temperature import query_temperature
 from xllm_cuda.kernels.rope import Rotary
 from xllm_cuda.kernels.router import TopKRouter
@@ -175,7 +181,7 @@ class CudaHooks(DeviceHooks):
 
     @hookimpl
     def xllm_norm(self, target: Target, spec: NormSpec, weight: Tensor) -> Norm:
-        return RmsNorm(weight.to(target.device, copy=True), spec.eps)
+        return RowNorm(target, spec.eps, weight)
 
     @hookimpl
     def xllm_gated_activation(self, activation: Activation) -> GatedActivation:
@@ -210,7 +216,21 @@ class CudaHooks(DeviceHooks):
                 )
             case SelectRowsSpec():  # torch makes one pass over the rows, as a kernel would
                 return spec.reference(target)
-        return _family_op(target, spec, weights)
+        return _encoder_op(target, spec, weights) or _family_op(target, spec, weights)
+
+
+def _encoder_op(target: Target, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
+    """The ops of text encoders, vision towers and speech encoders."""
+    match spec:
+        case PackedAttentionSpec() if spec.head_size <= MAX_HEAD_SIZE:
+            return PackedAttention(target, spec, weights.get("bias"))
+        case LayerNormSpec():
+            return RowNorm(target, spec.eps, **weights, centered=True)
+        case PlainActivationSpec():
+            return partial(activate, spec.activation)
+        case ClampSpec():
+            return partial(clamp, spec)
+    return None
 
 
 def _family_op(target: Target, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:

@@ -20,6 +20,7 @@ from xllm.backend import (
     MemoryInfo,
     Norm,
     NormSpec,
+    OpSpec,
     Quantized,
     Rope,
     Sampler,
@@ -28,11 +29,13 @@ from xllm.backend import (
     hookimpl,
 )
 from xllm.backend.accelerator import DenseHooks, Projection, RmsNorm, Rotary
+from xllm.backend.ops.packed_attention import PackedAttentionSpec
 from xllm_tpu.attention import PagedAttention
 from xllm_tpu.bridge import JaxStream
 from xllm_tpu.experts import Experts, Gated
 from xllm_tpu.graphs import JitGraphs
 from xllm_tpu.mesh import mesh_of, shard_weights
+from xllm_tpu.packed_attention import PackedAttention, supports
 from xllm_tpu.sampler import sample
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -125,6 +128,12 @@ class TpuHooks(DenseHooks):
     @hookimpl
     def xllm_sampler(self) -> Sampler:
         return sample
+
+    @hookimpl
+    def xllm_op(self, target: Target, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
+        if isinstance(spec, PackedAttentionSpec) and supports(spec, weights.get("bias")):
+            return PackedAttention(spec, self._mesh(target))
+        return None
 
     def _mesh(self, target: Target) -> Any:
         devices = self._devices[self._index : self._index + target.devices]

@@ -1,16 +1,29 @@
-"""Gated activations: SwiGLU and GeGLU."""
+"""Activations: plain, and gated as in SwiGLU and GeGLU."""
 
 import triton.language as tl
 from torch import Tensor
 
 from xllm.backend import Activation, ceil_div
+from xllm.backend.ops.plain_activation import QUICK_GELU_SLOPE, PlainActivation
 from xllm_cuda.kernels import Varying, kernel
 
-ACTIVATION_CODES = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+ACTIVATION_CODES = {
+    None: 0,
+    "silu": 1,
+    "gelu": 2,
+    "gelu_tanh": 3,
+    "quick_gelu": 4,
+    "relu": 5,
+    "tanh": 6,
+}
 """Kernels choose the activation as they run, so that they have fewer variants."""
 
 _SILU = tl.constexpr(ACTIVATION_CODES["silu"])
 _GELU = tl.constexpr(ACTIVATION_CODES["gelu"])
+_QUICK_GELU = tl.constexpr(ACTIVATION_CODES["quick_gelu"])
+_RELU = tl.constexpr(ACTIVATION_CODES["relu"])
+_TANH = tl.constexpr(ACTIVATION_CODES["tanh"])
+_QUICK_GELU_SLOPE = tl.constexpr(QUICK_GELU_SLOPE)
 _ROOT_OF_8_OVER_PI = tl.constexpr(1.5957691216057308)
 _BLOCK = 1024
 
@@ -30,6 +43,38 @@ def gate(x: tl.tensor, up: tl.tensor, activation: tl.tensor) -> tl.tensor:
     else:  # gelu_tanh, where (1 + tanh(y)) / 2 is sigmoid(2y)
         factor = tl.sigmoid(x * _ROOT_OF_8_OVER_PI * (1 + 0.044715 * x * x))
     return x * factor * up
+
+
+@kernel
+def _plain_activation(
+    x: tl.tensor, x_stride: tl.tensor, width: tl.tensor, activation: Varying, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pointers = x + tl.program_id(0).to(tl.int64) * x_stride + columns
+    values = tl.load(pointers, columns < width).to(tl.float32)
+
+    if activation == _QUICK_GELU:
+        result = values * tl.sigmoid(_QUICK_GELU_SLOPE * values)
+    elif activation == _RELU:
+        result = tl.where(values < 0, 0.0, values)
+    elif activation == _TANH:
+        result = tanh(values)
+    else:
+        result = gate(values, 1.0, activation)
+    tl.store(pointers, result, columns < width)
+
+
+def activate(activation: PlainActivation, x: Tensor) -> Tensor:
+    """The activation of each value, written over it."""
+    rows, width = x.shape
+    _plain_activation[rows, ceil_div(width, _BLOCK)](
+        x=x,
+        x_stride=x.stride(0),
+        width=width,
+        activation=ACTIVATION_CODES[activation],
+        BLOCK=_BLOCK,
+    )
+    return x
 
 
 @kernel

@@ -92,7 +92,7 @@ def _slots(
 
 
 @kernel
-def _load_channels(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_channels(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """`SIZE` channels from each pointer, filled up with zeros."""
     channels = tl.arange(0, BLOCK)[None, :]
     if SIZE == BLOCK:
@@ -103,14 +103,14 @@ def _load_channels(starts: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -
 
 
 @kernel
-def _masked(scores: tl.tensor, keys: tl.tensor, firsts: tl.tensor, lasts: tl.tensor) -> tl.tensor:
+def masked(scores: tl.tensor, keys: tl.tensor, firsts: tl.tensor, lasts: tl.tensor) -> tl.tensor:
     """Each row sees the keys from its first position to its last."""
     visible = (keys[None, :] >= firsts[:, None]) & (keys[None, :] <= lasts[:, None])
     return tl.where(visible, scores, -float("inf"))
 
 
 @kernel
-def _online_softmax(
+def online_softmax(
     scores: tl.tensor, scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
 ) -> tl.tensor:
     """A block's weights, the factor for what was summed before, and the new maximum and sum."""
@@ -178,9 +178,9 @@ def attend(
     tokens = tl.minimum(tokens, token_count - 1)  # spare rows repeat the last token
     rows = (first_row + tokens).to(tl.int64)
     query_starts = q + rows * q_stride + heads * HEAD_SIZE
-    queries = _load_channels(query_starts, VALUE_SIZE, BLOCK_VALUE)
+    queries = load_channels(query_starts, VALUE_SIZE, BLOCK_VALUE)
     if REST_SIZE:
-        query_rests = _load_channels(query_starts + VALUE_SIZE, REST_SIZE, BLOCK_REST)
+        query_rests = load_channels(query_starts + VALUE_SIZE, REST_SIZE, BLOCK_REST)
 
     positions = first_position + tokens
     last_position = first_position + token_count - 1
@@ -203,20 +203,20 @@ def attend(
         slots = _slots(pages + page_start, key_positions, last_key, PAGE_SIZE)
         key_starts = cache + (slots * slot_heads + kv_head) * HEAD_SIZE
 
-        keys = _load_channels(key_starts, VALUE_SIZE, BLOCK_VALUE)
+        keys = load_channels(key_starts, VALUE_SIZE, BLOCK_VALUE)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if REST_SIZE:
-            key_rests = _load_channels(key_starts + VALUE_SIZE, REST_SIZE, BLOCK_REST)
+            key_rests = load_channels(key_starts + VALUE_SIZE, REST_SIZE, BLOCK_REST)
             scores = tl.dot(query_rests, tl.trans(key_rests), scores, input_precision="ieee")
         if soft_cap > 0:
             scores = tanh(scores * (scale / soft_cap)) * (soft_cap / scale)
         if (start < seen_by_all) | (start + BLOCK_KEYS - 1 > first_position):
-            scores = _masked(scores, key_positions, first_keys, row_lasts)
-        weights, rescale, row_max, row_sum = _online_softmax(scores, scale, row_max, row_sum)
+            scores = masked(scores, key_positions, first_keys, row_lasts)
+        weights, rescale, row_max, row_sum = online_softmax(scores, scale, row_max, row_sum)
 
         values = keys
         if not LATENT:
-            values = _load_channels(key_starts + kv_heads * HEAD_SIZE, VALUE_SIZE, BLOCK_VALUE)
+            values = load_channels(key_starts + kv_heads * HEAD_SIZE, VALUE_SIZE, BLOCK_VALUE)
         total = tl.dot(weights.to(values.dtype), values, total * rescale, input_precision="ieee")
 
     if SPLIT_KV and splits > 1:

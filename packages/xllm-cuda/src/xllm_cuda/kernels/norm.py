@@ -1,24 +1,26 @@
-"""RMSNorm: of rows, fused with the residual sum, and of the heads of queries and keys."""
+"""Norms: of rows, fused with the residual sum, and of the heads of queries and keys."""
 
 import triton.language as tl
 from torch import Tensor
 
-from xllm.backend import ceil_div, power_above
+from xllm.backend import Target, ceil_div, power_above
 from xllm_cuda.kernels import Varying, kernel, warps_for
 
 _BLOCK_HEADS = tl.constexpr(8)
 
 
 @kernel
-def _rms_norm(
+def _row_norm(
     out: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     ADD: tl.constexpr,
+    CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -33,33 +35,49 @@ def _rms_norm(
         values += tl.load(x + row * x_stride + columns, mask, 0.0).to(tl.float32)
         tl.store(residual_pointers, values, mask)
 
+    if CENTERED:
+        values = tl.where(mask, values - tl.sum(values) / WIDTH, 0.0)
     mean_square = tl.sum(values * values) / WIDTH
     normed = values * tl.rsqrt(mean_square + eps)
-    scale = tl.load(weight + columns, mask).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, normed * scale, mask)
+    result = normed * tl.load(weight + columns, mask).to(tl.float32)
+    if bias is not None:
+        result += tl.load(bias + columns, mask).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, result, mask)
 
 
-class RmsNorm:
-    """RMSNorm that updates the residual in place."""
+class RowNorm:
+    """RMSNorm, or LayerNorm if `centered`. It updates the residual in place."""
 
-    def __init__(self, weight: Tensor, eps: float) -> None:
-        self._weight = weight
+    def __init__(
+        self,
+        target: Target,
+        eps: float,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        centered: bool = False,
+    ) -> None:
+        self._weight = weight.to(target.device, copy=True)
+        self._bias = None if bias is None else bias.to(target.device, copy=True)
         self._eps = eps
+        self._centered = centered
         self._block = power_above(len(weight))
         self._warps = warps_for(self._block)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         out = x.new_empty(x.shape)
         total = x if residual is None else residual
-        _rms_norm[len(x),](
+        _row_norm[len(x),](
             out=out,
             residual=total,
             residual_stride=total.stride(0),
             x=x,
             x_stride=x.stride(0),
             weight=self._weight,
+            bias=self._bias,
             eps=self._eps,
             ADD=residual is not None,
+            CENTERED=self._centered,
             WIDTH=x.shape[1],
             BLOCK=self._block,
             num_warps=self._warps,
