@@ -21,6 +21,7 @@ from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.linear import EmbeddingSpec
+from xllm.backend.ops.lora import LoraSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.packed_attention import PackedAttentionSpec
 from xllm.backend.ops.plain_activation import PlainActivationSpec
@@ -187,6 +188,13 @@ def launch_recurrent(rig):
     ):
         launch(spec, *spec.input_widths)
     rig.backend.make(GateSpec(function="silu"))(rig.rows(2048), rig.rows(2048))
+
+
+def launch_lora(rig):
+    tokens = torch.zeros(ROWS, dtype=torch.int32)
+    for x in rig.rows(INPUTS), tokens:
+        spec = LoraSpec(inputs=INPUTS, outputs=OUTPUTS, slots=2, rank=32, looks_up=x is tokens)
+        rig.backend.make(spec)(rig.rows(OUTPUTS), x, tokens[:, None])
 
 
 def launch_sampler(rig):

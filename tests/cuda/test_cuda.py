@@ -17,6 +17,7 @@ HARDWARE = on_hardware("cuda")
 SERVED = {
     "clamped_swiglu",
     "expert_affine",
+    "lora",
     "query_temperature",
     "head_linear",
     "mrope",

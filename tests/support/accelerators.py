@@ -18,6 +18,7 @@ ALWAYS_ON_THE_REFERENCE = (
     "soft_cap",
     "clamped_swiglu",
     "expert_affine",
+    "lora",
     "query_temperature",
     "gate",
     "scan",

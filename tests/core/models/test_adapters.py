@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText
 
+from support.adapters import base_model, merged_by_peft, train
 from support.checkpoints import (
     PROSE,
     VOCAB,
@@ -40,29 +40,6 @@ def load(model, **settings):
 
 def worst_error(llm, judge):
     return max(logprob_errors(llm, judge, PROSE[:100], new_tokens=3))
-
-
-def base_model(base, vocab_size=None, auto=AutoModelForCausalLM):
-    model = auto.from_pretrained(base, dtype=torch.float32, experts_implementation="eager")
-    if vocab_size:
-        model.resize_token_embeddings(vocab_size)
-    return model
-
-
-def train(model, folder, **settings):
-    """Saves an adapter with noise in all that it trains. Returns it as peft has it."""
-    torch.manual_seed(0)
-    defaults = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"}
-    adapted = get_peft_model(model, LoraConfig(**defaults | settings))
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn(parameter.shape)
-    adapted.save_pretrained(folder)
-    return adapted.eval()
-
-
-def merged_by_peft(base, adapter, **options):
-    return PeftModel.from_pretrained(base_model(base, **options), adapter).merge_and_unload()
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from xllm.config import EngineConfig
 from xllm.errors import RequestError, XllmError
 from xllm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall, Usage
-from xllm.params import SamplingParams
+from xllm.params import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
     from xllm.llm import LLM
@@ -15,6 +15,7 @@ __all__ = [
     "CompletionOutput",
     "Delta",
     "EngineConfig",
+    "LoRARequest",
     "Logprob",
     "RequestError",
     "RequestOutput",

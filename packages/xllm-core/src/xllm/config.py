@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,13 @@ _PLUGIN_OPTIONS = Check(
         isinstance(options, dict) and all(isinstance(own, dict) for own in options.values())
     ),
 )
+_LORA_MODULES = Check(
+    "a list of NAME=PATH with different names",
+    lambda modules: (
+        all(re.fullmatch("[^=]+=.+", each) for each in modules)
+        and len({each.partition("=")[0] for each in modules}) == len(modules)
+    ),
+)
 
 
 def setting(default: object, check: Check, doc: str, **options: Any) -> Any:
@@ -61,6 +69,20 @@ def _path(value: object) -> object:
 
 def _unset_if_negative(value: object) -> object:
     return None if isinstance(value, int) and value < 0 else value
+
+
+def _lora_modules(given: Any) -> tuple[str, ...]:
+    """From a mapping of names to paths, or from words: `NAME=PATH`, or JSON with both."""
+    if isinstance(given, Mapping):
+        return tuple(f"{name}={os.fspath(path)}" for name, path in given.items())
+
+    modules = []
+    for word in map(str, given if isinstance(given, list | tuple) else [given]):
+        try:
+            modules.append("{name}={path}".format_map(json.loads(word)))
+        except (ValueError, KeyError, TypeError):
+            modules.append(word)
+    return tuple(modules)
 
 
 def _as_json_data(value: Any) -> object:
@@ -167,6 +189,25 @@ class EngineConfig:
         "auto",
         one_of("auto", "safetensors", "dummy"),
         "auto, safetensors, or dummy for random weights from a config.json alone",
+    )
+
+    # LoRA adapters beside the base model
+    enable_lora: bool = setting(
+        False, FLAG, "serve LoRA adapters beside the model; lora_modules turns it on"
+    )
+    lora_modules: tuple[str, ...] = setting(
+        (),
+        _LORA_MODULES,
+        "PEFT adapters as NAME=PATH, with a folder or a hub name; requests choose one as the model",
+        converter=_lora_modules,
+    )
+    max_loras: int = setting(
+        8, integer(1, 1024), "adapters that can be loaded at once, if lora_modules has no more"
+    )
+    max_lora_rank: int | None = setting(
+        None,
+        integer(1, 4096),
+        "largest rank of an adapter (default: the largest in lora_modules, and at least 32)",
     )
 
     # The KV cache
@@ -277,6 +318,8 @@ class EngineConfig:
     )
 
     def __attrs_post_init__(self) -> None:
+        if self.lora_modules:
+            object.__setattr__(self, "enable_lora", True)
         if self.tp_size == 1:
             object.__setattr__(self, "tp_size", self.nnodes)
         for name, value in (("ep_size", self.ep_size), ("nnodes", self.nnodes)):
@@ -291,6 +334,15 @@ class EngineConfig:
                 f"draft_model and speculative_algorithm {self.speculative_algorithm} "
                 "exclude each other"
             )
+
+    @property
+    def lora_paths(self) -> dict[str, str]:
+        """`lora_modules`, by name."""
+        return dict(each.split("=", 1) for each in self.lora_modules)
+
+    @property
+    def lora_slots(self) -> int:
+        return max(self.max_loras, len(self.lora_modules))
 
     def resolved(
         self,

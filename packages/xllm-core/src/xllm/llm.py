@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from numbers import Integral
 from typing import Any
 
@@ -28,9 +28,11 @@ from xllm.frontend.retrieval import Embedding, Reranking
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.tokenizer import Message
 from xllm.outputs import Delta, RequestOutput
-from xllm.params import SamplingParams
+from xllm.params import LoRARequest, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Lora = LoRARequest | str | None
+"""An adapter, or the name of one that is loaded. `None` is the base model."""
 
 
 class LLM:
@@ -82,14 +84,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Lora | Sequence[Lora] = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or many, with one set of parameters or one for each.
 
-        `use_tqdm` shows progress.
+        `use_tqdm` shows progress. `lora_request` is an adapter for all, or one for each.
         """
-        inputs = self._inputs()
         pairs = _with_params(_as_list(prompts), sampling_params)
-        states = process_list("prompt", pairs, lambda pair: inputs.completion(*pair))
+        items = list(zip(self._inputs_for_each(lora_request, len(pairs)), pairs, strict=True))
+        states = process_list("prompt", items, lambda item: item[0].completion(*item[1]))
         return self._run(states, use_tqdm)
 
     def chat(
@@ -98,19 +101,21 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Lora | Sequence[Lora] = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation or many. The options are the fields of `ChatOptions`."""
-        inputs = self._inputs()
         chat_options = ChatOptions(**options)
         is_many = isinstance(next(iter(messages), None), list | tuple)
         pairs = _with_params(messages if is_many else [messages], sampling_params)
+
+        inputs = self._inputs_for_each(lora_request, len(pairs))
 
         states = []
         for i, (conversation, params) in enumerate(pairs):
             name = f"messages[{i}]" if len(pairs) > 1 else "messages"
             with renaming_fields(partial(re.sub, "^messages", name)):
-                states.append(inputs.chat(conversation, params, chat_options))
+                states.append(inputs[i].chat(conversation, params, chat_options))
         return self._run(states, use_tqdm)
 
     def embed(
@@ -139,21 +144,36 @@ class LLM:
         return work.scores()
 
     def stream(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: Lora = None,
     ) -> Generator[Delta, None, None]:
         """A completion as it is made. Closing the generator aborts it."""
         params = sampling_params or SamplingParams()
-        return self._stream(self._inputs().completion(prompt, params))
+        return self._stream(self._inputs(lora_request).completion(prompt, params))
 
     def stream_chat(
         self,
         messages: Sequence[Message],
         sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: Lora = None,
         **options: Any,
     ) -> Generator[Delta, None, None]:
         """A reply as it is made. Closing the generator aborts it."""
         params = sampling_params or SamplingParams()
-        return self._stream(self._inputs().chat(messages, params, ChatOptions(**options)))
+        return self._stream(
+            self._inputs(lora_request).chat(messages, params, ChatOptions(**options))
+        )
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Load an adapter, in the place of any with that name. Requests in flight keep theirs."""
+        self._inputs().adapters.load(name, os.fspath(path))
+
+    def unload_lora(self, name: str) -> None:
+        self._inputs().adapters.unload(name)
 
     def batch(self, states: list[RequestState]) -> RequestBatch:
         """Requests from `input_processor`, to be run by iterating over the result."""
@@ -181,9 +201,18 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _inputs(self) -> InputProcessor:
+    def _inputs(self, lora: Lora = None) -> InputProcessor:
         self.engine.check_running()
-        return self.input_processor
+        processor = self.input_processor
+        return processor.with_adapter(processor.adapters.resolve(lora)) if lora else processor
+
+    def _inputs_for_each(self, loras: Lora | Sequence[Lora], count: int) -> list[InputProcessor]:
+        if loras is None or isinstance(loras, LoRARequest | str):
+            return [self._inputs(loras)] * count
+        if len(loras) != count:
+            problem = f"must be one adapter, or one for each of the {count} prompts"
+            raise RequestError("lora_request", problem)
+        return list(map(cache(self._inputs), loras))
 
     def _stream(self, state: RequestState) -> Generator[Delta, None, None]:
         with closing(iter(self.batch([state]))) as deltas:

@@ -1,8 +1,9 @@
 """How a request chooses its tokens and when it stops."""
 
 import copy
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import Attribute, evolve, field, frozen
 
@@ -154,3 +155,12 @@ class SamplingParams:
         if not unset:
             return self
         return evolve(self, **{name: defaults.get(name, NEUTRAL[name]) for name in unset})
+
+
+class LoRARequest(NamedTuple):
+    """The LoRA adapter that a request runs with. With a path, it is loaded on first use."""
+
+    lora_name: str
+    lora_int_id: int = 0
+    """Taken for vLLM's sake. The name and the path tell adapters apart."""
+    lora_path: str | os.PathLike[str] = ""

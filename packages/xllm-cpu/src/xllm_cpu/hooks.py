@@ -36,6 +36,7 @@ from xllm.backend.ops.clamped_swiglu import ClampedSwigluSpec
 from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.layer_norm import LayerNormSpec
+from xllm.backend.ops.lora import LoraSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.packed_attention import PackedAttentionSpec
 from xllm.backend.ops.plain_activation import PlainActivationSpec
@@ -56,6 +57,7 @@ from xllm_cpu.kernels.expert_affine import expert_affine
 from xllm_cpu.kernels.gate import gate
 from xllm_cpu.kernels.layer_norm import LayerNorm
 from xllm_cpu.kernels.linear import Experts, Projection
+from xllm_cpu.kernels.lora import PackedLora
 from xllm_cpu.kernels.mrope import MultimodalRotary
 from xllm_cpu.kernels.norm import RmsNorm
 from xllm_cpu.kernels.packed_attention import PackedAttention
@@ -178,6 +180,8 @@ class CpuHooks:
             case ScanSpec():
                 scratch = self._scan_scratch(spec.key_size, spec.value_size)
                 return Scan(self._launch, scratch, spec, **weights)
+            case LoraSpec():
+                return PackedLora(self._launch, spec, target.dtype)
             case MropeSpec():
                 return MultimodalRotary(self._launch, spec.axes, weights["table"])
             case QuantizerSpec():

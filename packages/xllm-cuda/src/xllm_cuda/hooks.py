@@ -36,6 +36,7 @@ from xllm.backend.ops.expert_affine import ExpertAffineSpec
 from xllm.backend.ops.gate import GateSpec
 from xllm.backend.ops.head_linear import HeadLinearSpec
 from xllm.backend.ops.layer_norm import LayerNormSpec
+from xllm.backend.ops.lora import LoraSpec
 from xllm.backend.ops.mrope import MropeSpec
 from xllm.backend.ops.packed_attention import PackedAttentionSpec
 from xllm.backend.ops.plain_activation import PlainActivationSpec
@@ -56,6 +57,7 @@ from xllm_cuda.kernels.clamp import clamp
 from xllm_cuda.kernels.clamped_swiglu import clamped_swiglu
 from xllm_cuda.kernels.expert_affine import expert_affine
 from xllm_cuda.kernels.gate import gate
+from xllm_cuda.kernels.lora import SlottedLora
 from xllm_cuda.kernels.matmul import Matmul
 from xllm_cuda.kernels.norm import QkNorm, RowNorm
 from xllm_cuda.kernels.packed_attention import MAX_HEAD_SIZE, PackedAttention
@@ -238,6 +240,8 @@ def _family_op(target: Target, spec: OpSpec[Any], weights: dict[str, Any]) -> An
     match spec:
         case ClampedSwigluSpec():
             return partial(clamped_swiglu, spec)
+        case LoraSpec():
+            return SlottedLora(target, spec)
         case ExpertAffineSpec():
             factors = weights["factors"].to(target.device, copy=True)
             biases = weights["biases"].to(target.device, copy=True)

@@ -82,9 +82,12 @@ class JitGraphs:
         function, weights = trace(step, inputs)
         # Compiled ahead of time, a program refuses other shapes where `jit` would compile again.
         program = function.lower(weights, *arguments(inputs)).compile()
+        buffers = dict(step.named_buffers())
 
         def replay(inputs: StepInputs) -> StepOutputs:
-            hidden, caches = program(weights, *arguments(inputs))
+            # Read anew each time, since loading a LoRA adapter replaces arrays.
+            latest = {name: to_jax(buffer) for name, buffer in buffers.items()}
+            hidden, caches = program(latest, *arguments(inputs))
             return StepOutputs(to_torch(hidden), _wrapped(caches, inputs))
 
         return replay

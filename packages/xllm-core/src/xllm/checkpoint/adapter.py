@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -117,10 +117,31 @@ class Adapter:
                 return tensors["a"].shape[1] if key == EMBEDDING else tensors["b"].shape[0]
         return None
 
-    def digest(self) -> str:
+    @property
+    def rank(self) -> int:
+        """The largest of any module."""
+        return max((tensors["a"].shape[0] for tensors in self._modules.values()), default=0)
+
+    def low_rank_updates(self, base_files: Callable[[], TensorFiles]) -> dict[str, Lora]:
+        """By the key of each matrix, to apply beside the base. Refuses one that does more."""
+        if self._settings.get("use_dora"):
+            raise only_merged(self.name, "uses DoRA (use_dora)")
+        if any("bias" in tensors for tensors in self._modules.values()):
+            raise only_merged(self.name, "uses lora_bias")
+        if any(_STACK.search(key) or StackedExpert.of(key) for key in self._by_key):
+            raise only_merged(self.name, "changes the experts")
+
+        for key, saved in self._saved.items():  # PEFT saves a table that it adapts, unchanged
+            entries = base_files().entries
+            original = entries.get(key) or (entries.get(EMBEDDING) if key == HEAD else None)
+            if original is None or not saved.equals(original):
+                raise only_merged(self.name, f"replaces {key} (modules_to_save, or bias)")
+        return {key: self._lora(module) for key, [module, *_] in self._by_key.items()}
+
+    def digest(self, *, sampled: bool = False) -> str:
         """A hash of its tensors, and of the settings that scale them."""
         scaling = [self._settings.get(name) for name in _SCALING_SETTINGS]
-        return hash_of(self._files.digest(), scaling)
+        return hash_of(self._files.digest(sampled=sampled), scaling)
 
     def replacement(self, key: str, *, tied: bool = False) -> Entry | None:
         """The tensor that replaces the base's. `tied` says that the base has one table."""
@@ -279,6 +300,14 @@ class Adapter:
             raise CheckpointError(
                 f"{module} in {self.name} has rank {stored_rank}, but {ADAPTER_CONFIG} says {rank}"
             )
+
+
+def only_merged(name: str, what_it_does: str) -> CheckpointError:
+    """The error for an adapter that cannot run beside its base."""
+    return CheckpointError(
+        f"the adapter {name} {what_it_does}, so it cannot be served beside its base model; "
+        "name it as the model instead, which merges it"
+    )
 
 
 def _key_of(name: str) -> str:

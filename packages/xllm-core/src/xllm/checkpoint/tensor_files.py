@@ -20,6 +20,7 @@ _INDEX = "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLED_BYTES = 256
 _HASHING_THREADS = 4
+_COMPARED_AT_ONCE = 1 << 22
 _LENGTH_BYTES = 8  # of the header's length, with which a file starts
 _DTYPES = {
     "BOOL": torch.bool,
@@ -61,6 +62,13 @@ class Entry(NamedTuple):
         if self.start % dtype.itemsize:  # older writers did not align tensors
             content = content.clone()
         return content.view(dtype).view(self.shape)
+
+    def equals(self, other: "Entry") -> bool:
+        """Whether two tensors hold the same values, whatever their dtypes."""
+        if self.shape != other.shape:
+            return False
+        blocks = (each.read().flatten().split(_COMPARED_AT_ONCE) for each in (self, other))
+        return all(one.float().equal(two.float()) for one, two in zip(*blocks, strict=True))
 
 
 class TensorFiles:

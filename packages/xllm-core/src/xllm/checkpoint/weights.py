@@ -20,7 +20,6 @@ from xllm.checkpoint.tensor_files import Entry, hash_of
 from xllm.errors import CheckpointError, describe
 
 _MATRIX_SUFFIXES = ("weight", "qweight", "weight_packed")
-_ROWS_COMPARED_AT_ONCE = 1024
 
 
 class Part(NamedTuple):
@@ -182,7 +181,7 @@ class StoredWeights(Weights):
 
         embedding = self._replacement(EMBEDDING)
         head = self._replacement(HEAD)
-        return _equal(embedding, head) if embedding and head else embedding is head
+        return embedding.equals(head) if embedding and head else embedding is head
 
     def digest(self) -> str:
         """A hash that tells checkpoints of one shape apart without reading all their weights."""
@@ -197,7 +196,7 @@ class StoredWeights(Weights):
             return HEAD
         embedding = self._files.entries.get(EMBEDDING)
         head = self._files.entries.get(HEAD)
-        return EMBEDDING if embedding and head and _equal(embedding, head) else None
+        return EMBEDDING if embedding and head and embedding.equals(head) else None
 
     def _source(self, key: str) -> str:
         """The key under which the base model stores this tensor."""
@@ -304,17 +303,6 @@ def _from_stack(stack: Entry, expert: StackedExpert, shape: tuple[int, ...]) -> 
     if len(stack.shape) != 3 or expert.expert >= stack.shape[0]:
         raise CheckpointError(f"{stack.name} in {stack.path} lacks expert {expert.expert}")
     return _checked(stack, expert.pick(stack.read()), shape)
-
-
-def _equal(first: Entry, second: Entry) -> bool:
-    """Whether two tables hold the same values, whatever their dtypes."""
-    if first.shape != second.shape:
-        return False
-    one = first.read()
-    other = second.read()
-    starts = range(0, len(one), _ROWS_COMPARED_AT_ONCE)
-    blocks = (slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in starts)
-    return all(one[rows].float().equal(other[rows].float()) for rows in blocks)
 
 
 def _resized(table: Matrix, vocab_size: int) -> Matrix:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from xllm.cli.flags import Parser, add_model, engine_settings, load_model
+from xllm.config import EngineConfig
 from xllm.worker.heap import loading
 
 
@@ -32,11 +33,17 @@ def run(arguments: argparse.Namespace) -> int:
     with OutputFile(arguments.output, arguments.input) as output:
         # Only now, so that a faulty file is refused without waiting for torch.
         with loading():
+            from xllm.checkpoint.adapter import Adapter
+            from xllm.checkpoint.hub import Location
+            from xllm.checkpoint.tensor_files import hash_of
             from xllm.models.checkpoint import Checkpoint
             from xllm.server.batch.runner import run_batch
 
         checkpoint = Checkpoint(settings["model"], settings.get("backend"))
         digest = checkpoint.digest(weights=settings.get("load_format") != "dummy")
+        if paths := EngineConfig(**settings).lora_paths:
+            adapters = {name: Adapter(Location(paths[name])).digest() for name in sorted(paths)}
+            digest = hash_of(digest, adapters)
         model = ModelIdentity(checkpoint.location.name, digest)
         output.check_model(model)
 

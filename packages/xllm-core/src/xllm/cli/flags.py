@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from xllm.llm import LLM
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_TAKE_SEVERAL = ("--lora-modules",)
 
 
 class Parser(argparse.ArgumentParser):
@@ -70,9 +71,11 @@ def add_settings(parser: Parser, settings: type, title: str) -> None:
         doc = field.metadata["help"]
         if field.default not in (None, "", ()):
             doc += f" (default: {str(field.default).lower()})"
+        takes_several = flag in _TAKE_SEVERAL
         group.add_argument(
             flag,
-            action="append" if repeats else "store",
+            action="extend" if takes_several else "append" if repeats else "store",
+            nargs="+" if takes_several else None,
             type=_boolean if kind is bool else kind,
             metavar=kind.__name__.upper(),
             help=doc,

@@ -72,6 +72,7 @@ _CODEC: Codec[Any] = Codec(
     *get_args(protocol.Report),
     protocol.GetStats,
     protocol.WarmUpGrammars,
+    protocol.LoadAdapter,
     protocol.HoldConstraint,
     protocol.CountImageTokens,
     protocol.DescribeImage,

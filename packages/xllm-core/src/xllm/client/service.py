@@ -18,7 +18,7 @@ from xllm.engine.client import CLOSED
 from xllm.engine.loop import EngineLoop
 from xllm.engine.messages import Constraint, Request
 from xllm.engine.stats import EngineStats
-from xllm.errors import GenerationError
+from xllm.errors import CheckpointError, GenerationError
 from xllm.frontend.images import ImageFile
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.worker.worker import Worker
@@ -36,6 +36,7 @@ class EngineService:
         self.backend: Backend = worker.backend
         self.constraints = ConstraintBuilder(tokenizer, info)
         self._device_stats = worker.stats
+        self._adapter_loader = worker.models.adapter_loader
 
         self._closing = threading.RLock()  # so that no handle goes while a submit looks it up
         self._held_constraints: dict[int, Constraint | None] = {}
@@ -82,6 +83,9 @@ class EngineService:
             case protocol.WarmUpGrammars():
                 self.constraints.grammars.warm_up()
                 return protocol.Done()
+            case protocol.LoadAdapter(slot, path):
+                self._load_adapter(slot, path)
+                return protocol.Done()
             case protocol.HoldConstraint():
                 constraint, facts = self.constraints.build(question)
                 self._held_constraints[handle] = constraint
@@ -122,6 +126,7 @@ class EngineService:
             self._image_queue = None
         self.constraints.grammars.close()
         self.loop.close()
+        self._adapter_loader = None
         with self._closing:
             self._held_images.clear()
             self._held_constraints.clear()
@@ -132,6 +137,12 @@ class EngineService:
         if queue is None:
             raise GenerationError(CLOSED)
         return queue.encoder
+
+    def _load_adapter(self, slot: int, path: str) -> None:
+        self.loop.call(lambda engine: engine.install_adapter(slot, path))
+        loader = self._adapter_loader
+        if loader and loader.failure:
+            raise CheckpointError(loader.failure)
 
     def _submit(self, requests: list[Request]) -> None:
         ready = []

@@ -1,16 +1,16 @@
 """Rank 0's commands as bytes. The codec checks their types, and this module their shapes."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from numpy.typing import NDArray
 
 from xllm.backend import BatchLayout, SampleBatch
 from xllm.codec import Codec, DamagedMessageError
-from xllm.engine.commands import Build, Command, Draft, Forward, Sample, Step
+from xllm.engine.commands import Command, Draft, Forward, Sample, Step
 from xllm.engine.sampling import ROW_COLUMNS
 from xllm.errors import RankError
 
-_CODEC = Codec[Command](Forward, Sample, Draft, Build)
+_CODEC = Codec[Command](*get_args(Command))
 
 
 class Message(NamedTuple):

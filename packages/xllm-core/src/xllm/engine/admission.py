@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import frozen
 
-from xllm.engine.messages import Request
+from xllm.engine.messages import LoadedAdapter, Request
 from xllm.errors import TOO_LONG, RequestError
 from xllm.params import SamplingParams
 
@@ -23,6 +23,8 @@ class Admission:
     eos_tokens: frozenset[int]
     sampling_defaults: Mapping[str, Any]
     seeds: random.Random
+    adapter: LoadedAdapter | None = None
+    """For all the requests that it admits."""
 
     @property
     def max_length(self) -> int:
@@ -46,6 +48,7 @@ class Admission:
             seed=self.seeds.getrandbits(64) if params.seed is None else int(params.seed),
             max_tokens=max_tokens,
             stop_tokens=frozenset((*params.stop_token_ids, *eos_tokens)),
+            adapter=self.adapter,
         )
 
     def check_tokens(self, field: str, tokens: Collection[int]) -> None:

@@ -79,6 +79,8 @@ class DraftSequence(NamedTuple):
     stop_tokens: list[int]
     rope_shift: int
     """What to add to a token's position for RoPE. Images move it under M-RoPE."""
+    adapter_slot: int = 0
+    """Only for a quantized copy, which shares the model's adapters."""
 
 
 class DraftTokens(NamedTuple):
@@ -110,7 +112,14 @@ class Build(NamedTuple):
     """The command to build the next matrix of a model that is still loading."""
 
 
-Command = Forward | Sample | Draft | Build
+class InstallAdapter(NamedTuple):
+    """The command to read a LoRA adapter into a slot that no unfinished request has."""
+
+    slot: int
+    path: str
+
+
+Command = Forward | Sample | Draft | Build | InstallAdapter
 
 
 @define

@@ -6,12 +6,12 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from xllm.engine.commands import Executor, Forward
+from xllm.engine.commands import Executor, Forward, InstallAdapter
 from xllm.engine.messages import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import DraftToken, Sequence
 from xllm.engine.speculation.speculator import Speculator
-from xllm.engine.step import SamplePlan, build_sample_plan, build_step
+from xllm.engine.step import SamplePlan, build_sample_plan, build_step, group_by_adapter
 from xllm.errors import GenerationError
 
 _NOT_FINITE = (
@@ -37,10 +37,15 @@ class Engine:
         self._overlap = overlap
         self._speculator = speculator
         self._in_flight: SamplePlan | None = None
+        self._has_adapters = False
 
     def add(self, *requests: Request) -> None:
         """Queue the requests of one call, which get one share of the engine between them."""
         self.scheduler.add(*requests)
+
+    def install_adapter(self, slot: int, path: str) -> None:
+        self._has_adapters = True
+        self._executor.submit(InstallAdapter(slot, path))
 
     def step(self) -> list[TokenEvent]:
         """Run one step. With overlap, the events are those of the step before.
@@ -52,6 +57,8 @@ class Engine:
         if not chunks:
             return self._collect() + self._fail_out_of_memory()
 
+        if self._has_adapters:
+            group_by_adapter(chunks)
         speculator = self._speculator
         if speculator:
             chunks = speculator.extend(chunks, may_draft=self._in_flight is None)

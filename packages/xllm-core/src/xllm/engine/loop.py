@@ -3,9 +3,10 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from xllm.console import log
 from xllm.engine.client import CLOSED
@@ -13,11 +14,14 @@ from xllm.engine.core import Engine
 from xllm.engine.encoder_jobs import EncoderJob, EncoderJobs
 from xllm.engine.messages import Request, TokenEvent
 from xllm.engine.protocol import Report, StepEvents, Stopped
-from xllm.errors import describe
+from xllm.errors import GenerationError, describe
+
+Result = TypeVar("Result")
 
 CLOSE_SECONDS = 10.0
 """How long `close` waits for the step that is running."""
 
+_CALL_POLL_SECONDS = 0.2
 _CHORES_PER_STEP = 3  # in time; they make steps faster, so the sooner they are done the better
 _LONGEST_PAUSE_SECONDS = 0.25  # between two steps, not counting the piece that passes it
 
@@ -60,6 +64,15 @@ class EngineLoop:
 
     def abort(self, request_ids: list[str], choice: int | None) -> None:
         self._inbox.put(partial(self._abort, request_ids, choice))
+
+    def call(self, function: Callable[[Engine], Result]) -> Result:
+        """Run a function between two steps, and wait for it. If it raises, the engine fails."""
+        result: Future[Result] = Future()
+        self._inbox.put(lambda: result.set_result(function(self.engine)))
+        while not wait([result], _CALL_POLL_SECONDS).done:
+            if self.failure:
+                raise GenerationError(self.failure)
+        return result.result()
 
     def fail(self, failure: str) -> None:
         if self._end(failure):

@@ -46,6 +46,15 @@ class ImageSlot(NamedTuple):
     rows: NDArray[np.intp]
 
 
+@frozen
+class LoadedAdapter:
+    """A LoRA adapter that the engine holds."""
+
+    slot: int
+    digest: str
+    """Of its content. Only requests with equal digests share cached pages."""
+
+
 @frozen(kw_only=True, eq=False)
 class Request:
     """A prompt to run. `Admission` makes it, so it is valid and leaves nothing to a default."""
@@ -56,6 +65,7 @@ class Request:
     seed: int
     max_tokens: int
     stop_tokens: frozenset[int]
+    adapter: LoadedAdapter | None = None
     constraint_handle: int | None = None
     image_slots: tuple[ImageSlot, ...] = ()
     positions: NDArray[np.int32] | None = None

@@ -125,6 +125,14 @@ class WarmUpGrammars(Question[Done]):
     """Do the slow part of the first grammar now, since it would stall every stream."""
 
 
+@frozen
+class LoadAdapter(Question[Done]):
+    """Read a LoRA adapter into a slot that no unfinished request has, between two steps."""
+
+    slot: int
+    path: str
+
+
 class ReasoningRule(NamedTuple):
     """The reasoning that may come before a constrained answer."""
 

@@ -31,6 +31,7 @@ class Sequence:
         self.choice = choice
         self.job = job
         self.finished = False
+        self.adapter_slot = request.adapter.slot if request.adapter else 0
 
         self.tokens = array("i", request.prompt)
         self.max_length = len(request.prompt) + request.max_tokens
@@ -137,12 +138,12 @@ class Sequence:
         self.in_flight = next_sample
 
     def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
-        """Digests of the salt, tokens and images up to the end of each of so many full pages."""
+        """Digests of salt, adapter, tokens and images up to the end of each of so many pages."""
         hashes = self._hashes
         for page in range(len(hashes), pages):
             start = page * page_size
             end = start + page_size
-            parent = hashes[-1] if hashes else _root_hash(self.request.params.cache_salt)
+            parent = hashes[-1] if hashes else _root_hash(self.request)
             content = parent + self.tokens[start:end].tobytes()
             for image in self.request.images:
                 if image.rows[0] < end and start <= image.rows[-1]:
@@ -167,9 +168,10 @@ class Sequence:
         return np.concatenate([of_prompt[:, start:end], np.tile(of_output, (3, 1))], axis=1)
 
 
-def _root_hash(salt: str | None) -> bytes:
+def _root_hash(request: Request) -> bytes:
     """What a first page's hash is chained to.
 
     It comes from another hash function than the pages', so no salt can pose as a run of pages.
     """
-    return hashlib.blake2s(ascii(salt).encode()).digest()
+    adapter = request.adapter.digest if request.adapter else None
+    return hashlib.blake2s(ascii((request.params.cache_salt, adapter)).encode()).digest()

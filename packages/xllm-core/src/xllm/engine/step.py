@@ -7,6 +7,7 @@ from attrs import Factory, define, evolve
 from numpy.typing import NDArray
 
 from xllm.backend.graphs import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
+from xllm.backend.ops.lora import ADAPTER_SLOTS
 from xllm.backend.state_plan import STATE_PLAN
 from xllm.engine.cache.tables import StateTables, page_tables, state_tables
 from xllm.engine.commands import NamedRows, Sample, Sampling, Step
@@ -59,6 +60,8 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
         if named:
             named[MROPE_POSITIONS] = NamedRows(np.arange(rows), mrope_positions.T)
     named |= state_inputs(state_tables(sequences, draft=draft), query_starts, ends)
+    if not draft:
+        named |= adapter_inputs([sequence.adapter_slot for sequence in sequences], query_starts)
 
     carried = np.array([carried_rows, carried_indices], np.int32)
     read_rows = _read_rows(chunks, rows)
@@ -87,6 +90,19 @@ def state_inputs(
         return {}
     plan = states.plan(query_starts, ends)
     return {STATE_PLAN: NamedRows(np.arange(len(plan)), plan)}
+
+
+def adapter_inputs(slots: list[int], query_starts: list[int]) -> dict[str, NamedRows]:
+    """The named input with each row's adapter, unless all these sequences have the base model."""
+    if not any(slots):
+        return {}
+    of_rows = np.repeat(np.array(slots, np.int32), np.diff(query_starts))
+    return {ADAPTER_SLOTS: NamedRows(np.arange(len(of_rows)), of_rows[:, None])}
+
+
+def group_by_adapter(chunks: list[Chunk]) -> None:
+    """Reorder a step so that a kernel reads each adapter once. Prompts come after decoding."""
+    chunks.sort(key=lambda chunk: (chunk.end - chunk.start > 1, chunk.sequence.adapter_slot))
 
 
 def _image_inputs(chunks: list[tuple[int, Chunk]]) -> dict[str, NamedRows]:

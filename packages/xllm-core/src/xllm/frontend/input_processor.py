@@ -1,5 +1,6 @@
 """From a prompt or a conversation to a validated request that is ready to run."""
 
+import copy
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +10,9 @@ from typing import Any, TypeVar
 from attrs import evolve
 
 from xllm.engine.client import EngineClient
-from xllm.engine.messages import Request
+from xllm.engine.messages import LoadedAdapter, Request
 from xllm.errors import TOO_LONG, RequestError, list_item
+from xllm.frontend.adapters import AdapterRegistry
 from xllm.frontend.image_prompts import ImagePrompts, PromptImage
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.reply_planner import ReplyPlanner
@@ -43,6 +45,7 @@ class InputProcessor:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, engine: EngineClient) -> None:
         self.tokenizer = tokenizer
         self.admission = engine.info.admission()
+        self.adapters = AdapterRegistry(engine)
         self.pooling = checkpoint.pooling
         self.width = checkpoint.text_config.hidden_size
         self.replies = ReplyPlanner(engine.info.config, tokenizer, engine)
@@ -58,6 +61,12 @@ class InputProcessor:
         )
         most = max(context, MAX_TOKENS)
         self._counting_limit = TokenLimit(most, f"the limit is {most}")
+
+    def with_adapter(self, adapter: LoadedAdapter) -> "InputProcessor":
+        """A processor whose requests run with that adapter."""
+        adapted = copy.copy(self)
+        adapted.admission = evolve(self.admission, adapter=adapter)
+        return adapted
 
     def completion(
         self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True

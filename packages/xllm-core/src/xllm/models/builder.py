@@ -31,12 +31,11 @@ from xllm.checkpoint.quantize import Matrix, arranged, quantize_with, widened
 from xllm.checkpoint.weights import Part, Weights
 from xllm.errors import CheckpointError
 from xllm.models.balancing import Balanced, balance
-from xllm.models.sharding import RowParallel, Shard, Split, VocabParallel
+from xllm.models.lora import Adapters
+from xllm.models.sharding import RowParallel, Shard, Split, VocabParallel, held_ranges, whole_size
+from xllm.models.sharding import Size as Size
 
 _Op = TypeVar("_Op")
-
-Size = int | Split
-"""The length of an axis: whole on every rank, or split among them."""
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -66,6 +65,8 @@ class Builder:
     shard: Shard = Factory(Shard)
     collectives: Collectives | None = None
     """`None` with one rank."""
+    adapters: Adapters | None = None
+    """With these, projections and tables take the LoRA update of each row's adapter."""
     prefix: str = ""
     input_sizes: NDArray[np.float64] | None = None
     """The root mean square of each input of the matrix that is built, if it was measured."""
@@ -92,13 +93,17 @@ class Builder:
         table = self._table(name, vocab_size, width)
         may_balance = self.collectives is None  # they look tokens up in the backend's own op
         rows = self._op(self.backend.embedding, table, self._table_kind, may_balance=may_balance)
-        return self._vocab_parallel(rows, vocab_size)
+        op = self._vocab_parallel(rows, vocab_size)
+        if self.adapters is None:
+            return op
+        return self.adapters.table(op, self.prefix + name, (vocab_size, width), self.weights.tied)
 
     def head(self, name: str, vocab_size: int, width: int) -> Linear:
         """Likewise. Every rank gets all the logits."""
         table = self._table(name, vocab_size, width)
         rows = self._op(self.backend.output_head, table, self._table_kind)
-        return self._vocab_parallel(cast(Embedding, rows), vocab_size)
+        op = self._vocab_parallel(cast(Embedding, rows), vocab_size)
+        return self._adapted(op, width, {name: vocab_size})
 
     def linear(
         self,
@@ -123,6 +128,7 @@ class Builder:
             biases = None if biases is None else biases[order]
 
         op = self._op(partial(self.backend.linear, bias=biases), weight, self.quantization)
+        op = self._adapted(op, inputs, outputs, order)
         return RowParallel(op, collectives) if collectives else op
 
     def experts(
@@ -138,7 +144,7 @@ class Builder:
         A name with `{}` is each expert's own matrix, and several share `outputs` equally.
         A name without is a stack of all the experts' matrices.
         """
-        held = [expert for run in _held(count) for expert in run]
+        held = [expert for run in held_ranges(count) for expert in run]
         if "{}" in names[0]:
             matrices = {
                 f"{name.format(expert)}.weight": outputs // len(names)
@@ -150,7 +156,7 @@ class Builder:
         else:
             weight = self._read({f"{names[0]}.weight": count}, outputs, inputs)
 
-        is_partial = len(held) < _length(count)
+        is_partial = len(held) < whole_size(count)
         make = partial(self.backend.grouped_matmul, activation=activation, partial=is_partial)
         return self._op(make, weight, self.quantization)
 
@@ -167,6 +173,14 @@ class Builder:
         if order is not None:
             weight = weight[order]
         return self.backend.norm(weight.to(self.backend.target.activation_dtype), eps)
+
+    def _adapted(
+        self, op: Linear, inputs: Size, outputs: Mapping[str, Size], order: Tensor | None = None
+    ) -> Linear:
+        if self.adapters is None:
+            return op
+        named = {self.prefix + name: size for name, size in outputs.items()}
+        return self.adapters.linear(op, inputs, named, order)
 
     def _read(
         self, rows: Mapping[str, Size], *width: Size, dtype: torch.dtype | None = None
@@ -237,21 +251,12 @@ def _suffixed(sizes: Mapping[str, Size], suffix: str) -> dict[str, Size]:
     return {f"{name}.{suffix}": size for name, size in sizes.items()}
 
 
-def _length(size: Size) -> int:
-    return size.length if isinstance(size, Split) else size
-
-
-def _held(size: Size) -> tuple[range, ...]:
-    is_cut = isinstance(size, Split) and len(size) < size.length
-    return cast(Split, size).held if is_cut else (range(_length(size)),)
-
-
 def _parts(name: str, sizes: tuple[Size, ...]) -> list[Part]:
     """The pieces of a tensor that this rank reads."""
-    shape = tuple(_length(size) for size in sizes)
-    if len(sizes) > 1 and len(_held(sizes[-1])) > 1:
+    shape = tuple(whole_size(size) for size in sizes)
+    if len(sizes) > 1 and len(held_ranges(sizes[-1])) > 1:
         raise CheckpointError(f"the inputs of {name} are split into more than one range")
     return [
         Part(name, shape, tuple(slice(run.start, run.stop) for run in runs))
-        for runs in itertools.product(*(_held(size) for size in sizes))
+        for runs in itertools.product(*(held_ranges(size) for size in sizes))
     ]

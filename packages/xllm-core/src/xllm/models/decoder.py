@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from xllm.backend import Rope, StepInputs, StepOutputs, state_plan
 from xllm.backend.graphs import IMAGE_MASK, MROPE_POSITIONS
+from xllm.backend.ops.lora import ADAPTER_SLOTS
 from xllm.backend.ops.mrope import AXES, MropeSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm.errors import CheckpointError
@@ -16,6 +17,7 @@ from xllm.models.kv_cache import KVCache
 from xllm.models.layers.context import Context, SharedKeys
 from xllm.models.layers.images import ImageMerger
 from xllm.models.layers.norm import rms_norm
+from xllm.models.lora import applying
 from xllm.models.model import NamedInput
 from xllm.models.rope import rope_table
 from xllm.models.sharding import Shard
@@ -132,6 +134,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.design = design
         self.cache = cache
+        self.adapters = build.adapters
         self.vocab_size: int = design.config.vocab_size
         self.hidden_size: int = design.config.hidden_size
 
@@ -166,8 +169,14 @@ class Decoder(nn.Module):
             self.named_inputs |= self.images.named_inputs
         if images and images.mrope_axes:
             self.named_inputs[MROPE_POSITIONS] = NamedInput(AXES, torch.int32)
+        if build.adapters:
+            self.named_inputs[ADAPTER_SLOTS] = NamedInput(1, torch.int32)
 
     def forward(self, step: StepInputs) -> StepOutputs:
+        with applying(self.adapters, step.named.get(ADAPTER_SLOTS)):
+            return self._run_layers(step)
+
+    def _run_layers(self, step: StepInputs) -> StepOutputs:
         step = step._replace(caches=list(step.caches))  # which the layers replace one by one
         has_images = IMAGE_MASK in step.named
 
@@ -196,12 +205,15 @@ class Decoder(nn.Module):
         """After a step that stopped early: the last layer, whose MLP takes only these rows."""
         step = step._replace(caches=list(step.caches))
         last = cast(Block, self.blocks[-1])
-        x, residual = last.mix(hidden, None, step, {})
+        slots = step.named.get(ADAPTER_SLOTS)
+        with applying(self.adapters, slots):
+            x, residual = last.mix(hidden, None, step, {})
 
         if len(rows):
             x, residual = x[rows], cast(Tensor, residual)[rows]
             if last.mlp:
-                x, residual = last.mlp(x, residual)
+                with applying(self.adapters, None if slots is None else slots[rows]):
+                    x, residual = last.mlp(x, residual)
             hidden[rows], _ = self.norm(x, residual)
         return StepOutputs(hidden, step.caches)
 

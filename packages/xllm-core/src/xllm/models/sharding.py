@@ -10,8 +10,9 @@ A layer declares it where it builds the weight, by giving the `Builder` a `Split
 | Plain integers | Replicated: each rank has the whole weight, and computes the whole result |
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import torch
 from attrs import frozen
 from torch import Tensor
 
@@ -67,6 +68,28 @@ class Split:
     def __floordiv__(self, count: int) -> "Split":
         """One of so many like matrices that were added up."""
         return Split(self.length // count, self.held[: len(self.held) // count])
+
+
+Size = int | Split
+"""The length of an axis: whole on every rank, or split among them."""
+
+
+def whole_size(size: Size) -> int:
+    return size.length if isinstance(size, Split) else size
+
+
+def held_size(size: Size) -> int:
+    return len(size) if isinstance(size, Split) else size
+
+
+def held_ranges(size: Size) -> tuple[range, ...]:
+    is_cut = isinstance(size, Split) and len(size) < size.length
+    return cast(Split, size).held if is_cut else (range(whole_size(size)),)
+
+
+def held_part(tensor: Tensor, rows: Size) -> Tensor:
+    """The rows of a whole tensor that this rank holds."""
+    return torch.cat([tensor[run.start : run.stop] for run in held_ranges(rows)])
 
 
 class Shard(NamedTuple):

@@ -85,20 +85,23 @@ def _openapi_schema() -> Json:
 
 def _get_routes(service: Service) -> list[Route]:
     served = service.served
-    card = {
-        "id": served.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "xllm",
-        "max_model_len": served.input_processor.admission.max_length,
-    }
+    started = int(time.time())
+
+    def card(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "xllm",
+            "max_model_len": served.input_processor.admission.max_length,
+            **({} if name == served.name else {"parent": served.name}),
+        }
 
     async def models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": list(map(card, served.names))})
 
     async def model(request: Request) -> Response:
-        served.check_name(request.path_params["name"])
-        return json_response(card)
+        return json_response(card(served.named(request.path_params["name"]).name))
 
     async def health(request: Request) -> Response:
         if service.llm.failure(service.config.step_timeout):

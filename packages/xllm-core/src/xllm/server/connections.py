@@ -103,7 +103,7 @@ class LimitedProtocol(HttpToolsProtocol):
             cycle.message_event.set()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         for start in range(0, len(data), _SLICE_BYTES):
             if self.transport.is_closing():
                 return

@@ -8,7 +8,7 @@ from xllm.engine.commands import Draft, DraftSequence, DraftTokens, Sampling, St
 from xllm.engine.sampling import look_ahead
 from xllm.engine.speculation.lookup import find_repeat
 from xllm.engine.speculation.proposers import MAX_HINTS
-from xllm.engine.step import state_inputs
+from xllm.engine.step import adapter_inputs, state_inputs
 from xllm.worker.runner import Runner
 
 _LONG_REPEAT = 3  # after a shorter one, a second hint is too seldom right to pay for its row
@@ -137,6 +137,7 @@ class DraftLoop:
             rope_shifts += [continuation.sequence.rope_shift] * continuation.pending
         layouts = [group.layout(query_starts, ends) for group in self._command.tables]
         named = state_inputs(self._states, query_starts, ends)
+        named |= adapter_inputs([each.sequence.adapter_slot for each in active], query_starts)
         self._states = self._states and self._states.afterwards()
 
         # After a round that is unread, row `i` takes the token that it sampled for sequence `i`.

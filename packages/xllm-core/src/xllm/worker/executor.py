@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from xllm.engine.commands import Build, Command, Draft, Forward, Results, Sample
+from xllm.engine.commands import Build, Command, Draft, Forward, InstallAdapter, Results, Sample
+from xllm.worker.adapters import AdapterLoader
 from xllm.worker.draft_loop import DraftLoop
 from xllm.worker.runner import Runner
 
@@ -10,9 +11,15 @@ from xllm.worker.runner import Runner
 class LocalExecutor:
     """An `Executor` over one model's runner."""
 
-    def __init__(self, runner: Runner, build_next: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        build_next: Callable[[], None] = lambda: None,
+        adapter_loader: AdapterLoader | None = None,
+    ) -> None:
         self.runner = runner
         self._build_next = build_next
+        self._adapter_loader = adapter_loader
         self._draft_loop: DraftLoop | None = None
 
     def submit(self, command: Command) -> None:
@@ -26,6 +33,8 @@ class LocalExecutor:
                 self._draft_loop.run()
             case Build():
                 self._build_next()
+            case InstallAdapter(slot, path) if self._adapter_loader:
+                self._adapter_loader.load(slot, path)
 
     def collect(self) -> Results:
         draft_loop = self._draft_loop

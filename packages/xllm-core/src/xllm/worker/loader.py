@@ -21,10 +21,12 @@ from xllm.models.decoder import Decoder, cache_specs
 from xllm.models.deferred import DeferringBuilder
 from xllm.models.kv_cache import KVCache, Role
 from xllm.models.layers.experts import Mixture
+from xllm.models.lora import Adapters
 from xllm.models.model import Model
 from xllm.models.sharding import Shard
 from xllm.models.spec import LayerCacheSpec
 from xllm.models.vision import Vision
+from xllm.worker.adapters import AdapterLoader, room_for_adapters
 from xllm.worker.cache_budget import CacheBudget, least_sizes, log_rows
 from xllm.worker.calibration import calibrate
 from xllm.worker.late_weights import LateWeights
@@ -77,6 +79,7 @@ class Models(NamedTuple):
     pool_sizes: list[int]
     """The pages in each pool of the cache, and then a recurrent model's state slots."""
     budget: CacheBudget
+    adapter_loader: AdapterLoader | None = None
 
     @property
     def late(self) -> LateWeights | None:
@@ -91,6 +94,7 @@ class _Source(NamedTuple):
     weights: Weights
     original: "Original | None" = None
     """For a model that runs through Transformers."""
+    adapters: Adapters | None = None
 
 
 @frozen
@@ -108,6 +112,8 @@ class Loader:
 
         draft_checkpoint = self._draft_checkpoint(checkpoint)
         source = self._open(checkpoint, "target" if draft_checkpoint else "alone")
+        adapters = room_for_adapters(config, checkpoint, self.backend)
+        source = source._replace(adapters=adapters)
         draft_source = self._open(draft_checkpoint, "draft") if draft_checkpoint else None
 
         budget = CacheBudget(config, source.cache, draft_source.cache if draft_source else None)
@@ -127,9 +133,12 @@ class Loader:
             draft = self._copy(source, main)
 
         weight_bytes = main.bytes + (draft.bytes if draft else 0)
+        if adapters and not self.backend.capabilities.on_host:  # there, empty slots take none
+            weight_bytes += adapters.parameters * self.backend.target.dtype.itemsize
         pages = pages_beside(weight_bytes // self.backend.target.devices)
         sizes = least_sizes(self._of_each_rank(budget.divide(pages)))
-        return Models(main, draft, sizes, budget)
+        loader = AdapterLoader(adapters, checkpoint, gatherer(self.ranks)) if adapters else None
+        return Models(main, draft, sizes, budget, loader)
 
     @property
     def _shard(self) -> Shard:
@@ -273,9 +282,9 @@ class Loader:
 
     def _builder_fields(
         self, source: _Source, quantization: Code | None
-    ) -> tuple[Backend, Weights, Code | None, Shard, Collectives | None]:
+    ) -> tuple[Backend, Weights, Code | None, Shard, Collectives | None, Adapters | None]:
         collectives = self.ranks.collectives if self.ranks else None
-        return self.backend, source.weights, quantization, self._shard, collectives
+        return self.backend, source.weights, quantization, self._shard, collectives, source.adapters
 
     def _check_expert_parallelism(self, checkpoint: Checkpoint, main: LoadedModel) -> None:
         ep_size = self.config.ep_size
@@ -285,7 +294,8 @@ class Loader:
 
     def _with_vision(self, main: LoadedModel, source: _Source) -> LoadedModel:
         """Rank 0 alone encodes images."""
-        checkpoint, _, weights, _ = source
+        checkpoint = source.checkpoint
+        weights = source.weights
         make_vision = checkpoint.vision
         if checkpoint.kind != "vlm" or make_vision is None or self._shard.rank > 0:
             return main

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import Linear, SampleBatch, Sampled, Sampler, power_above
-from xllm.engine.commands import Results, Sampling, Step
+from xllm.backend.ops.lora import ADAPTER_SLOTS
+from xllm.engine.commands import NamedRows, Results, Sampling, Step
 from xllm.engine.messages import Score
 from xllm.engine.sampling import padded
+from xllm.models.lora import Adapters, applying
 from xllm.worker.graph_runner import GraphRunner
 from xllm.worker.stream import CheckedStream, Fetch
 
@@ -37,12 +39,16 @@ class ModelRunner:
     sampler: Sampler
     stream: CheckedStream
     static_shapes: bool
+    adapters: Adapters | None = None
+    _adapter_slots: NamedRows | None = field(init=False, default=None)
+    """Of the latest step."""
     _hidden: Tensor = field(init=False)
     _sampled_tokens: list[Tensor] = field(init=False, factory=list)
     """Of the latest `sample`, on the device."""
     _uncollected: list[_Uncollected] = field(init=False, factory=list)
 
     def forward(self, step: Step) -> None:
+        self._adapter_slots = step.named.get(ADAPTER_SLOTS)
         with self.stream.scope():
             self._hidden = self.model(step, self._sampled_tokens)
 
@@ -84,11 +90,21 @@ class ModelRunner:
         return results
 
     def _draw(self, sampling: Sampling) -> Sampled:
-        logits = self.head(self._hidden_rows(sampling.rows))
+        hidden = self._hidden_rows(sampling.rows)
+        with applying(self.adapters, self._head_slots(sampling.rows, len(hidden))):
+            logits = self.head(hidden)
         batch = sampling.batch
         if len(logits) > len(sampling.rows):
             batch = padded(batch, len(logits))
         return self.sampler(logits, batch)
+
+    def _head_slots(self, rows: NDArray[np.int32], padded_rows: int) -> Tensor | None:
+        """The adapters of the sampled rows, if the head needs them."""
+        slots = self._adapter_slots
+        if not (slots and len(slots.rows) and self.adapters and self.adapters.changes_head):
+            return None
+        of_rows = slots.values[np.resize(rows, padded_rows)]
+        return self.stream.to_device(torch.from_numpy(of_rows), self.model.device)
 
     def _hidden_rows(self, rows: NDArray[np.int32]) -> Tensor:
         """With static shapes, more rows follow."""

@@ -45,7 +45,8 @@ class Worker(NamedTuple):
 
     def executors(self) -> list[LocalExecutor]:
         """One for each runner."""
-        executors = [LocalExecutor(runner) for runner in self.runners]
+        loader = self.models.adapter_loader
+        executors = [LocalExecutor(runner, adapter_loader=loader) for runner in self.runners]
         if late := self.models.late:
             executors[1] = LocalExecutor(self.runners[1], late.build_next)
         return executors
@@ -177,7 +178,9 @@ def _runner(
     vocab_size = worker.models.main.model.vocab_size
     if model.vocab_size != vocab_size:
         head = partial(_resized, head, vocab_size)
-    return ModelRunner(forward, head, sampler, stream, backend.capabilities.static_shapes)
+    loader = worker.models.adapter_loader
+    adapters = loader.adapters if loader else None
+    return ModelRunner(forward, head, sampler, stream, backend.capabilities.static_shapes, adapters)
 
 
 def _allocate(worker: Worker, pool_sizes: list[int]) -> None:

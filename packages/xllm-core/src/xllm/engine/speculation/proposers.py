@@ -197,6 +197,7 @@ class DraftModel:
                     wanted=wanted[sequence],
                     stop_tokens=list(sequence.request.stop_tokens),
                     rope_shift=sequence.rope_shift,
+                    adapter_slot=sequence.adapter_slot if self.shares_cache else 0,
                 )
             )
             sample = sequence.latest_sampling.row()

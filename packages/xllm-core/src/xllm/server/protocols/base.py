@@ -39,10 +39,25 @@ class Served(NamedTuple):
             return None
         return to_json([self.tenant, chosen or ""])
 
-    def check_name(self, name: str | None) -> None:
-        if self.strict and name and name != self.name:
-            message = f"model: is not served; this server has {self.name!r} only"
+    @property
+    def names(self) -> list[str]:
+        """Of the model, and then of its adapters."""
+        return [self.name, *self.input_processor.adapters.names]
+
+    def named(self, name: str | None) -> "Served":
+        """What a request with this `model` field is served by: the model, or an adapter of it."""
+        processor = self.input_processor
+        if not name or name == self.name:
+            return self
+        if adapter := processor.adapters.get(name):
+            return self._replace(input_processor=processor.with_adapter(adapter), name=name)
+
+        # A misspelt adapter must not get the base model's answer.
+        if self.strict or processor.adapters.is_enabled:
+            served = ", ".join(map(repr, self.names))
+            message = f"model: is not served; this server has {served} only"
             raise ApiError(404, message, "model", "model_not_found")
+        return self
 
 
 class Reply(ABC):
@@ -100,7 +115,7 @@ class ModelBody(Fields):
     model: str | None = None
 
     def check(self, served: Served) -> None:
-        served.check_name(self.model)
+        served.named(self.model)
         self.check_fields()
 
 
@@ -127,6 +142,7 @@ class Body(ModelBody, ABC):
         """Validate and tokenize, which may be slow. Nothing runs yet."""
         salted = self.model_copy(update={"cache_salt": served.cache_salt(self.cache_salt)})
         try:
+            served = served.named(self.model)
             self.check(served)
             with renaming_fields(self._spell_path):
                 return salted.reply(served, request_id)
