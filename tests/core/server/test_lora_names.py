@@ -7,7 +7,6 @@ import pytest
 from support.adapters import base_model, train
 from support.servers import in_thread
 from xllm import LLM
-from xllm.cli import main
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {
@@ -63,14 +62,15 @@ def test_a_misspelt_adapter_is_not_answered_by_the_base_model(client):
     assert "'tiny', 'mine'" in response.json()["error"]["message"]
 
 
-def test_a_batch_is_not_resumed_with_other_adapters(tiny, adapter, tmp_path, capsys):
+def test_a_batch_is_not_resumed_with_other_adapters(tiny, adapter, tmp_path, xllm):
     body = {"model": "mine", **BODIES["/v1/completions"]}
     line = {"custom_id": "1", "method": "POST", "url": "/v1/completions", "body": body}
     (tmp_path / "in").write_text(json.dumps(line))
     command = ["batch", str(tiny), "--device=reference", f"-i={tmp_path}/in", f"-o={tmp_path}/out"]
-    assert main([*command, "--lora-modules", f"mine={adapter}", f"too={adapter}"]) == 0
+    assert xllm(*command, "--lora-modules", f"mine={adapter}", f"too={adapter}").status == 0
     assert json.loads((tmp_path / "out").read_text())["response"]["body"]["model"] == "mine"
 
     train(base_model(tiny), tmp_path / "newer", seed=1)
-    assert main([*command, "--lora-modules", f"mine={tmp_path}/newer", f"too={adapter}"]) != 0
-    assert "another model" in capsys.readouterr().err
+    outcome = xllm(*command, "--lora-modules", f"mine={tmp_path}/newer", f"too={adapter}")
+    assert outcome.status == 1
+    assert "another model" in outcome.errors
