@@ -67,7 +67,7 @@ def measure(backend: Backend, spec: AttentionSpec, work: Workload) -> str:
     for layout in (first, whole):
         stored = torch.randn(layout.tokens, spec.kv_heads * spec.head_size)
         for layer, cache in enumerate(caches):
-            op.store(layer, stored, stored, cache, op.plan(layout, None))
+            op.storage.store(layer, stored, stored, stored, cache, op.plan(layout, None))
 
     step = layout_of(work, work.new_tokens)
     plan = op.plan(step, None)

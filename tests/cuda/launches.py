@@ -11,7 +11,7 @@ import torch
 from attrs import evolve
 
 from support.device_module import DeviceModule
-from xllm.backend import AttentionSpec, Detection, GroupedSpec, LinearSpec, RouterSpec
+from xllm.backend import AttentionSpec, Detection, GroupedSpec, IndexerSpec, LinearSpec, RouterSpec
 from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
 from xllm.backend.discovery import Plugin
@@ -40,6 +40,10 @@ KINDS = ("int4", "int8", "fp8", "mxfp4")
 ROWS = 2
 INPUTS = 512
 OUTPUTS = 128  # the matmul's sizes are no constants, so small ones give the same variants
+LLAMA = AttentionSpec(
+    heads=32, kv_heads=8, head_size=128, scale=0.1, page_size=16, max_context=64, windows=(None,)
+)
+LAYOUT = batch_layout([0, ROWS], [ROWS], [0, 1], np.ones(1, np.int32), LLAMA.page_size)
 
 
 class Rig:
@@ -114,32 +118,34 @@ def launch_routers(rig):
 
 def launch_attention(rig):
     """Each size of block, and a head that does not fill its block."""
-    llama = AttentionSpec(
-        heads=32,
-        kv_heads=8,
-        head_size=128,
-        scale=0.1,
-        page_size=16,
-        max_context=64,
-        windows=(None,),
-    )
-    latent = evolve(llama, kv_heads=1, head_size=576, latent_size=512)
-    layout = batch_layout([0, ROWS], [ROWS], [0, 1], np.ones(1, np.int32), llama.page_size)
-    gemma = evolve(llama, head_size=256, bidirectional=True)
-    for spec in latent, gemma, *(evolve(llama, head_size=size) for size in (512, 64, 96, 128, 256)):
+    latent = evolve(LLAMA, kv_heads=1, head_size=576, latent_size=512)
+    gemma = evolve(LLAMA, head_size=256, bidirectional=True)
+    for spec in latent, gemma, *(evolve(LLAMA, head_size=size) for size in (512, 64, 96, 128, 256)):
         attention = rig.backend.attention(spec)
         [cache] = attention.allocate(2)
         q = rig.rows(spec.heads * spec.head_size)
         k = v = rig.rows(spec.kv_heads * spec.head_size)
-        attention.attend(0, q, k, v, cache, attention.plan(layout, None))
+        attention.attend(0, q, k, v, cache, attention.plan(LAYOUT, None))
 
-    table = torch.zeros(llama.max_context, spec.head_size)
+    table = torch.zeros(LLAMA.max_context, spec.head_size)
     positions = torch.zeros(3, ROWS, dtype=torch.int32)
     rope = rig.backend.rope(table)
     rope(q, k, positions[0])
     fused = rig.backend.rotary_attention(attention, rope)
-    fused(0, q, k, v, positions[0], cache, attention.plan(layout, None))
+    fused(0, q, k, v, positions[0], cache, attention.plan(LAYOUT, None))
     rig.backend.make(MropeSpec(axes=(0,) * (spec.head_size // 2)), table=table)(q, k, positions)
+
+
+def launch_sparse_attention(rig):
+    """DeepSeek-V3.2's, on one of 8 ranks."""
+    indexer = IndexerSpec(heads=64, head_size=128, top_k=2048)
+    latent = evolve(LLAMA, heads=16, kv_heads=1, head_size=576, latent_size=512)
+    attention = rig.backend.attention(evolve(latent, indexer=indexer, indexer_layers=(0,)))
+    [cache] = attention.allocate(2)
+    plan = attention.plan(LAYOUT, None)
+
+    chosen, _ = attention.choose(0, rig.rows(64 * 128), rig.rows(128), rig.rows(64), cache, plan)
+    attention.attend(0, rig.rows(16 * 576), rig.rows(576), rig.rows(576), cache, plan, chosen)
 
 
 def launch_row_ops(rig):

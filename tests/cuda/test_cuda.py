@@ -59,8 +59,12 @@ def test_a_model_matches_transformers(device, tmp_path, family):
     assert_matches_transformers(device, tmp_path, family, "float32")
 
 
-def test_latent_attention_and_experts_run_in_graphs(device, tmp_path):
-    model = write_family(tmp_path, "deepseek_v3")
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("deepseek_v3", {}), ("deepseek_v32", {"index_topk": 9, "num_hidden_layers": 1})],
+)
+def test_latent_attention_and_experts_run_in_graphs(device, tmp_path, family, changes):
+    model = write_family(tmp_path, family, **changes)
     with LLM(model, device=device, dtype="float32", max_cache_size=2**23) as llm:
         errors = logprob_errors(llm, model, PROSE[:30], new_tokens=4)
         stats = llm.stats().device

@@ -33,6 +33,12 @@ DEEPSEEK = {
     "topk_group": 2,
     "head_dim": 10,
 }
+SPARSE = DEEPSEEK | {
+    "q_lora_rank": 26,
+    "index_topk": 29,
+    "index_head_dim": 18,
+    "index_n_heads": 25,  # with few, many scores are exactly 0, and Transformers breaks ties anyhow
+}
 YARN = {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 0.9, **LONG}
 DELTA_NET = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -181,6 +187,8 @@ FAMILIES = {
     "deepseek_v2 with groups and YaRN": DEEPSEEK
     | {"q_lora_rank": 26, "topk_method": "group_limited_greedy", "rope_parameters": YARN},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 26, "rope_parameters": YARN, "attention_bias": True},
+    "deepseek_v32": SPARSE | {"rope_parameters": YARN},
+    "glm_moe_dsa": SPARSE | {"num_hidden_layers": 4, "indexer_types": ["full", "shared"] * 2},
     "glm4_moe": V3_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "glm4_moe_lite": DEEPSEEK | {"q_lora_rank": 26, "mlp_layer_types": ["sparse", "dense"]},
     "minimax_m2": EXPERTS | {"rotary_dim": 10},

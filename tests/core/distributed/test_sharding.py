@@ -21,6 +21,7 @@ from xllm.errors import ConfigError
         ("mixtral", 2, 2, "reference"),
         ("qwen3_moe", 2, 1, "cpu"),
         ("deepseek_v3", 2, 2, "cpu"),
+        ("glm_moe_dsa", 2, 1, "cpu"),
         ("gemma3_text", 2, 1, "cpu"),
         ("minimax_m2", 3, 1, "cpu"),
         ("gpt_oss", 4, 2, "cpu"),

@@ -56,6 +56,22 @@ def test_latent_attention_caches_one_vector_for_all_heads(tmp_path):
     assert llm.stats().total_pages + 1 == 2**20 // page_bytes
 
 
+def test_sparse_attention_reads_a_cached_prefix_and_takes_quantized_weights(tmp_path):
+    write_family(tmp_path, "deepseek_v32")
+    params = SamplingParams(seed=0, max_tokens=5, logprobs=1)
+    with LLM(tmp_path, device="cpu", quantization="int8", max_cache_size=2**22) as llm:
+        [first] = llm.generate(PROSE[:300], params)
+        [second] = llm.generate(PROSE[:300], params)
+
+    assert second.num_cached_tokens > FAMILIES["deepseek_v32"]["index_topk"]
+    assert second.outputs == first.outputs
+
+
+def test_a_first_layer_without_an_indexer_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="layer 0 has no indexer"):
+        config_only(tmp_path, "glm_moe_dsa", index_topk_pattern="SF", num_hidden_layers=2).design  # noqa: B018
+
+
 def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
     tower = {
         "hidden_size": 16,
@@ -119,7 +135,7 @@ def test_what_is_no_language_model_is_named(tiny, tmp_path):
         LLM(tiny, backend="vlm")
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "llama4_text"])
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "llama4_text", "glm_moe_dsa"])
 def test_drafts_from_a_quantized_copy_change_no_bit(tmp_path, family):
     write_family(tmp_path, family)
     load = partial(LLM, tmp_path, device="cpu", max_cache_size=2**22)

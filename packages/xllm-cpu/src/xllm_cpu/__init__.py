@@ -16,6 +16,7 @@ _ATTENTION_FEATURES = (
     "bidirectional_attention",
     "soft_cap",
     "latent_attention",
+    "sparse_attention",
     "cache_groups",
     "int8_cache",
 )

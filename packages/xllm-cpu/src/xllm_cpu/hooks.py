@@ -50,7 +50,7 @@ from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm_cpu.collectives import collectives_for
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated, activate
-from xllm_cpu.kernels.attention import PagedAttention
+from xllm_cpu.kernels.attention import PagedAttention, PagedSparseAttention
 from xllm_cpu.kernels.clamp import clamp
 from xllm_cpu.kernels.clamped_swiglu import clamped_swiglu
 from xllm_cpu.kernels.expert_affine import expert_affine
@@ -115,7 +115,8 @@ class CpuHooks:
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention:
         # A model asks for this op first, and its kernels take the longest to compile.
         self._precompilers += start_precompilers(target.dtype, spare_cores=self._launch.threads - 1)
-        return PagedAttention(self._launch, spec, target.dtype)
+        kind = PagedSparseAttention if spec.indexer else PagedAttention
+        return kind(self._launch, spec, target.dtype)
 
     @hookimpl
     def xllm_embedding(self, weight: Tensor | Quantized) -> Projection | None:

@@ -18,7 +18,7 @@ CAPABILITIES = Capabilities(
         {
             *("sliding_window", "chunked_attention", "attention_sinks", "soft_cap"),
             *("latent_attention", "cache_groups", "qk_norm", "expert_parallel"),
-            "bidirectional_attention",
+            *("bidirectional_attention", "sparse_attention"),
             *("int4", "int8", "fp8", "mxfp4"),
         }
     ),

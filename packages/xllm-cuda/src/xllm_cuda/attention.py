@@ -5,7 +5,7 @@ contexts (flash decoding). The others go to a prefill launch, with tall tiles. T
 the bucket alone, and the tasks are read on the device, so one graph serves every context.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +48,8 @@ class Plan(NamedTuple):
     slots: Tensor
     last_keys: Tensor
     """Empty unless the attention is bidirectional."""
+    tokens: Tensor
+    """Empty unless it is sparse. Then it is the table of `kernels.indexer`."""
     decode_tasks: Tensor
     merges: Tensor
     prefill_tasks: Tensor
@@ -105,7 +107,7 @@ class PagedAttention:
         self._variants = Variants(kernels.attend, tilings)
         self._shares = ceil_div(gpu.full_grid, self._programs_per_task(self._decode))
 
-    def allocate(self, pages: int) -> list[Tensor]:
+    def allocate(self, pages: int) -> list[Any]:
         spec = self.spec
         vectors = 1 if spec.latent_size else 2
         shape = (pages * spec.page_size, vectors, spec.kv_heads, spec.head_size)
@@ -118,7 +120,11 @@ class PagedAttention:
         return self.plan_for(np.ones(layout.sequences, np.bool_), layout, bucket)
 
     def plan_for(
-        self, chosen: NDArray[np.bool_], layout: BatchLayout, bucket: Bucket | None
+        self,
+        chosen: NDArray[np.bool_],
+        layout: BatchLayout,
+        bucket: Bucket | None,
+        tokens: NDArray[np.int32] | None = None,
     ) -> Plan:
         """A plan that stores every row, and attends for the chosen sequences."""
         most_decodes, most_merges, most_prefills = self._table_sizes(bucket)
@@ -130,6 +136,7 @@ class PagedAttention:
         on_device = self._send(
             layout.slots,
             layout.last_visible() if self.spec.bidirectional else layout.positions[:0],
+            layout.positions[:0] if tokens is None else tokens,
             tasks.task_table(short, splits, most_decodes),
             tasks.merge_table(short, splits, most_merges),
             tasks.task_table(tall, np.ones_like(tall.first_rows), most_prefills),
@@ -155,7 +162,12 @@ class PagedAttention:
             cache.flatten(1)[plan.slots] = k
         else:
             rotate_and_store(q, k, spec.head_size, rotation, CacheWrite(v, cache, plan.slots))
+        return self._launch(layer, q, cache, plan, sinks, chosen=plan.slots[:0, None]), cache
 
+    def _launch(
+        self, layer: int, q: Tensor, cache: Tensor, plan: Plan, sinks: Tensor | None, chosen: Tensor
+    ) -> Tensor:
+        spec = self.spec
         # A split tile has at least two tasks, so those are at most twice as many as are added.
         out = q.new_empty(len(q), spec.heads * spec.value_size)
         split_tokens = 2 * self._shares * self._tokens_in(self._decode)
@@ -175,6 +187,8 @@ class PagedAttention:
                     cache=cache,
                     pages=plan.pages,
                     last_keys=plan.last_keys,
+                    chosen=chosen,
+                    top_k=chosen.shape[1],
                     tasks=table,
                     sinks=self._no_sinks if sinks is None else sinks,
                     scale=float(spec.scale),
@@ -185,7 +199,7 @@ class PagedAttention:
                     group=self._group,
                 )
         self._merge(out, partials, plan.merges)
-        return out, cache
+        return out
 
     def _merge(self, out: Tensor, partials: Tensor, merges: Tensor) -> None:
         spec = self.spec
@@ -227,6 +241,7 @@ class PagedAttention:
             "VALUE_SIZE": spec.value_size,
             "LATENT": bool(spec.latent_size),
             "BIDIRECTIONAL": spec.bidirectional,
+            "SPARSE": bool(spec.indexer),
             "PAGE_SIZE": spec.page_size,
             "BLOCK_VALUE": self._block_value,
             "BLOCK_REST": power_above(spec.head_size - spec.value_size, least=MIN_DOT_SIZE),

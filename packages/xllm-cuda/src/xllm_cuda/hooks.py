@@ -77,6 +77,7 @@ from xllm_cuda.products import (
     fits_fp8_cores,
     scale_columns,
 )
+from xllm_cuda.sparse import PagedSparseAttention
 
 
 class CudaHooks(DeviceHooks):
@@ -106,7 +107,7 @@ class CudaHooks(DeviceHooks):
         if not supports(spec):
             return None
         arguments = self.gpu, target, spec, Sender(stream, target.device)
-        paged = partial(PagedAttention, *arguments)
+        paged = partial(PagedSparseAttention if spec.indexer else PagedAttention, *arguments)
         if target.batch_invariant or not flash_fits(target, spec):
             return paged()
         return Candidates({"triton": paged, "flash_prefill": partial(FlashPrefill, *arguments)})

@@ -6,7 +6,13 @@ A plugin may also import `xllm.backend.accelerator`, and the files of `xllm.back
 from typing import TYPE_CHECKING, Any
 
 from xllm.backend.arithmetic import ceil_div, power_above
-from xllm.backend.attention import Attention, AttentionSpec, BatchLayout
+from xllm.backend.attention import (
+    Attention,
+    AttentionSpec,
+    BatchLayout,
+    IndexerSpec,
+    SparseAttention,
+)
 from xllm.backend.candidates import Candidates
 from xllm.backend.collectives import Collectives
 from xllm.backend.device import API_VERSION, Capabilities, Detection, Extension, MemoryInfo, Target
@@ -63,6 +69,7 @@ __all__ = [
     "GroupedMatmul",
     "GroupedSpec",
     "HostStream",
+    "IndexerSpec",
     "Linear",
     "LinearSpec",
     "MemoryInfo",
@@ -79,6 +86,7 @@ __all__ = [
     "SampleBatch",
     "Sampled",
     "Sampler",
+    "SparseAttention",
     "StepFunction",
     "StepInputs",
     "StepLimits",

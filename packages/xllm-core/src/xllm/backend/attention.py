@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
-from attrs import frozen
+from attrs import evolve, frozen
 from numpy.typing import NDArray
 
 from xllm.backend.op import OpSpec
@@ -15,6 +15,16 @@ if TYPE_CHECKING:
 
     from xllm.backend.device import Target
     from xllm.backend.graphs import Bucket
+
+
+@frozen(kw_only=True)
+class IndexerSpec:
+    """The learned index of DeepSeek's sparse attention (DSA). Its heads share one key."""
+
+    heads: int
+    head_size: int
+    top_k: int
+    """How many keys it chooses for each token."""
 
 
 @frozen(kw_only=True)
@@ -56,6 +66,13 @@ class AttentionSpec(OpSpec["Attention"]):
 
     Only keys are stored, `v` is ignored, and each head of the output has this size.
     """
+    indexer: IndexerSpec | None = None
+    """For sparse attention, in which a token sees only chosen keys. See `SparseAttention`.
+
+    It is latent attention with one KV head, and no window, sinks or later keys.
+    """
+    indexer_layers: tuple[int, ...] = ()
+    """The layers that choose keys, and so cache the indexer's too. The others reuse a choice."""
     shares_caches: bool = False
     """Whether it serves one of several cache groups, whose specs differ only in `windows`.
 
@@ -80,7 +97,28 @@ class AttentionSpec(OpSpec["Attention"]):
     def page_values(self) -> int:
         """The keys' and values' elements in a page, over all layers, without any padding."""
         vectors = 1 if self.latent_size else 2
-        return self.layers * self.page_size * vectors * self.kv_heads * self.head_size
+        per_token = self.layers * vectors * self.kv_heads * self.head_size
+        if self.indexer:
+            per_token += len(self.indexer_layers) * self.indexer.head_size
+        return self.page_size * per_token
+
+    def of_indexer(self) -> AttentionSpec:
+        """The indexer's cache, described as latent attention over its keys."""
+        assert self.indexer is not None
+        return evolve(
+            self,
+            heads=self.indexer.heads,
+            head_size=self.indexer.head_size,
+            latent_size=self.indexer.head_size,
+            windows=(None,) * len(self.indexer_layers),
+            indexer=None,
+            indexer_layers=(),
+        )
+
+    def paired_caches(self, latents: list[Any], index_keys: list[Any]) -> list[tuple[Any, Any]]:
+        """For each layer of sparse attention its latent cache, and its indexer's or `None`."""
+        by_layer = dict(zip(self.indexer_layers, index_keys, strict=True))
+        return [(cache, by_layer.get(layer)) for layer, cache in enumerate(latents)]
 
     @property
     def features(self) -> frozenset[str]:
@@ -93,14 +131,15 @@ class AttentionSpec(OpSpec["Attention"]):
             "int8_cache": self.cache_dtype == "int8",
             "soft_cap": self.soft_cap,
             "latent_attention": self.latent_size,
+            "sparse_attention": self.indexer,
             "cache_groups": self.shares_caches,
         }
         return frozenset(name for name, value in used.items() if value)
 
     def reference(self, target: Target) -> Attention:
-        from xllm.backend.reference.attention import PagedAttention
+        from xllm.backend.reference.attention import PagedAttention, PagedSparseAttention
 
-        return PagedAttention(target, self)
+        return (PagedSparseAttention if self.indexer else PagedAttention)(target, self)
 
 
 @frozen(eq=False)
@@ -206,3 +245,30 @@ class SinkAttention(Attention, Protocol):
         Each is the score of a key that every query of the head sees, and whose value is zero. It is
         neither scaled nor capped.
         """
+
+
+class SparseAttention(Attention, Protocol):
+    """The attention for a spec with an `indexer`. A layer's cache holds that one's keys too."""
+
+    def choose(
+        self, layer: int, q: Tensor, k: Tensor, weights: Tensor, cache: Any, plan: Any
+    ) -> tuple[Tensor, Any]:
+        """Store the indexer's keys `k`, then choose. Returns the chosen positions, and the cache.
+
+        `q` has the indexer's heads, and `weights` a value for each. A key's score is the sum over
+        the heads of `weight * relu(q @ key)`. A row chooses the `top_k` highest up to its own
+        position, and of equal scores the earlier. The result is int32, `[rows, top_k]`: in each row
+        `min(position + 1, top_k)` positions in rising order, and then anything.
+        """
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Any,
+        plan: Any,
+        chosen: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        """`chosen` is from `choose` in the same step, of this layer or an earlier one."""

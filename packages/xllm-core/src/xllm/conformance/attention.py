@@ -6,13 +6,14 @@ import numpy as np
 from attrs import evolve
 from torch import Tensor
 
-from xllm.backend import AttentionSpec, BatchLayout
+from xllm.backend import AttentionSpec, BatchLayout, IndexerSpec
 from xllm.backend.active import Backend
 from xllm.conformance.context import CheckContext, require
 from xllm.engine.cache.groups import window_pages
 from xllm.worker.selfcheck.attention import (
     INT8_CACHE_TOLERANCE,
     Steps,
+    as_dense,
     random_inputs,
     sink_arguments,
     step_layouts,
@@ -34,6 +35,9 @@ def check_attention(context: CheckContext) -> None:
         max_context=2048,
         windows=(None,),
     )
+    latent = evolve(base, heads=3, kv_heads=1, head_size=96, latent_size=72)
+    indexer = IndexerSpec(heads=7, head_size=40, top_k=21)
+    sparse = evolve(latent, indexer=indexer, indexer_layers=(0,))
     cases = {
         "grouped queries": evolve(base, windows=(None, None)),
         "heads of 20": evolve(base, heads=2, head_size=20),
@@ -43,7 +47,7 @@ def check_attention(context: CheckContext) -> None:
         "heads of 256": evolve(base, heads=1, kv_heads=1, head_size=256, scale=0.1),
         "sliding windows": evolve(base, heads=2, kv_heads=1, windows=(5, 270)),
         "soft cap": evolve(base, heads=2, kv_heads=1, soft_cap=2.0),
-        "latent attention": evolve(base, heads=3, kv_heads=1, head_size=96, latent_size=72),
+        "latent attention": latent,
         "latent attention at DeepSeek's size": evolve(
             base, heads=3, kv_heads=1, head_size=576, latent_size=512, scale=0.07
         ),
@@ -51,6 +55,10 @@ def check_attention(context: CheckContext) -> None:
         "sinks": evolve(base, heads=4, windows=(None, 5), sinks=True),
         "bidirectional": evolve(base, heads=2, kv_heads=1, windows=(None, 5), bidirectional=True),
         "int8 cache": evolve(base, heads=4, cache_dtype="int8"),
+        "sparse attention, with a choice reused": evolve(sparse, windows=(None, None)),
+        "sparse attention over many keys, in int8": evolve(
+            sparse, indexer=evolve(indexer, top_k=270), cache_dtype="int8"
+        ),
     }
     for case, spec in cases.items():
         _check_groups(context, case, [spec], _mixed_steps(spec.page_size))
@@ -82,8 +90,8 @@ def _check_groups(
     if not made:
         return
     require(len(made) == len(specs), "it serves some groups of a model, but not all")
-    ops, judges = zip(*made, strict=True)
     spec = specs[0]
+    ops, judges = ([as_dense(op, spec) for op in each] for each in zip(*made, strict=True))
     least = spec.page_values * (1 if spec.cache_dtype else context.target.dtype.itemsize)
     too_small = f"bytes_per_page is {ops[0].bytes_per_page}, but a page holds {least}"
     require(ops[0].bytes_per_page >= least, too_small)

@@ -25,6 +25,7 @@ from xllm.backend import (
     RouterSpec,
 )
 from xllm.backend.active import Backend
+from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.quantize import QuantizerSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
 from xllm.checkpoint.quantize import Matrix, arranged, quantize_with, widened
@@ -169,10 +170,28 @@ class Builder:
         self, name: str, width: int, eps: float, offset: float = 0.0, order: Tensor | None = None
     ) -> Norm:
         """`order` is that of its input's channels, if a projection has changed it."""
-        weight = self.read({f"{name}.weight": width}, dtype=torch.float32) + offset
+        return self.backend.norm(self._channels(f"{name}.weight", width, offset, order), eps)
+
+    def layer_norm(
+        self,
+        name: str,
+        width: int,
+        eps: float,
+        offset: float = 0.0,
+        order: Tensor | None = None,
+        *,
+        bias: bool = True,
+    ) -> Norm:
+        weight = self._channels(f"{name}.weight", width, offset, order)
+        shift = self._channels(f"{name}.bias", width, 0.0, order) if bias else None
+        return self.backend.make(LayerNormSpec(width=width, eps=eps), weight=weight, bias=shift)
+
+    def _channels(self, name: str, width: int, offset: float, order: Tensor | None) -> Tensor:
+        """A norm's value for each channel."""
+        values = self.read({name: width}, dtype=torch.float32) + offset
         if order is not None:
-            weight = weight[order]
-        return self.backend.norm(weight.to(self.backend.target.activation_dtype), eps)
+            values = values[order]
+        return values.to(self.backend.target.activation_dtype)
 
     def _adapted(
         self, op: Linear, inputs: Size, outputs: Mapping[str, Size], order: Tensor | None = None

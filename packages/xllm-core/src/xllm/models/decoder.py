@@ -21,7 +21,7 @@ from xllm.models.lora import applying
 from xllm.models.model import NamedInput
 from xllm.models.rope import rope_table
 from xllm.models.sharding import Shard
-from xllm.models.spec import Design, ImageSpec, LayerCacheSpec, LayerSpec, RotarySpec, SharedCache
+from xllm.models.spec import Design, ImageSpec, LayerCacheSpec, LayerSpec, RotarySpec
 
 
 def cache_specs(layers: Sequence[LayerSpec], shard: Shard) -> list[LayerCacheSpec | None]:
@@ -156,7 +156,7 @@ class Decoder(nn.Module):
         self.soft_cap = build.backend.make(SoftCapSpec(cap=cap)) if cap else None
 
         last = layers[-1]
-        is_plain = last.mixer and not isinstance(last.cache, SharedCache) and not self.layer_ends
+        is_plain = last.mixer and not last.reads_earlier_layer and not self.layer_ends
         deepstack_layers = images.deepstack_layers if images else 0
         self.can_stop_early = bool(is_plain) and len(layers) > max(deepstack_layers, 1)
         """Whether the last layer needs nothing of the others but their hidden states."""

@@ -10,13 +10,13 @@ A step's `caches` are those of each pool in turn, and then the recurrent layers'
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from attrs import evolve
 from torch import Tensor, nn
 
-from xllm.backend import Attention, AttentionSpec, Rope, StepInputs, ceil_div
+from xllm.backend import Attention, AttentionSpec, Rope, SparseAttention, StepInputs, ceil_div
 from xllm.backend.active import Backend
 from xllm.errors import BackendError, CheckpointError, ConfigError
 from xllm.models.spec import CacheSpec, LayerCacheSpec, SharedCache, StateSpec
@@ -171,12 +171,21 @@ class LayerCache(nn.Module):
         if rope is not None:
             self.fused = cache.backend.rotary_attention(self.attention, rope)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, step: StepInputs, *sinks: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, step: StepInputs, *extra: Tensor) -> Tensor:
+        """`extra` is the sinks or the chosen keys, if the spec has either."""
         cache = step.caches[self.cache_index]
         plan = step.plans[self.group]
-        out, cache = self.attention.attend(self.index, q, k, v, cache, plan, *sinks)
+        out, cache = self.attention.attend(self.index, q, k, v, cache, plan, *extra)
         step.caches[self.cache_index] = cache
         return out
+
+    def choose(self, q: Tensor, k: Tensor, weights: Tensor, step: StepInputs) -> Tensor:
+        cache = step.caches[self.cache_index]
+        plan = step.plans[self.group]
+        attention = cast(SparseAttention, self.attention)
+        chosen, cache = attention.choose(self.index, q, k, weights, cache, plan)
+        step.caches[self.cache_index] = cache
+        return chosen
 
     def rotate_and_attend(self, q: Tensor, k: Tensor, v: Tensor, step: StepInputs) -> Tensor:
         """With the RoPE that it was given, at `step.positions`."""
@@ -230,7 +239,7 @@ def _layers_by_shape(
     shapes: dict[CacheSpec, dict[int, CacheSpec]] = defaultdict(dict)
     for index, layer in enumerate(layers):
         if isinstance(layer, CacheSpec):
-            shapes[evolve(layer, window=None, chunked=False)][index] = layer
+            shapes[evolve(layer, window=None, chunked=False, reuses_choice=False)][index] = layer
         elif isinstance(layer, SharedCache):
             owner = layers[layer.layer] if 0 <= layer.layer < index else None
             if not isinstance(owner, CacheSpec):
@@ -284,6 +293,11 @@ def _attention_spec(
         sinks=first.sinks,
         bidirectional=first.bidirectional,
     )
+    if first.indexer:
+        choosing = tuple(index for index, each in enumerate(layers) if not each.reuses_choice)
+        return evolve(
+            spec, latent_size=first.latent_size, indexer=first.indexer, indexer_layers=choosing
+        )
     if _has_feature(backend, spec, latent_size=first.latent_size):
         return evolve(spec, latent_size=first.latent_size)
     return spec

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from attrs import Factory, evolve, field, frozen
 from torch import Tensor, nn
 
-from xllm.backend import StepInputs
+from xllm.backend import IndexerSpec, StepInputs
 from xllm.errors import CheckpointError
 from xllm.models.builder import Builder
 from xllm.models.sharding import Shard
@@ -39,6 +39,10 @@ class CacheSpec:
     """Whether the mixer passes `attend` a learned logit for each head."""
     bidirectional: bool = False
     """Whether the tokens of an image all see each other."""
+    indexer: IndexerSpec | None = None
+    """For sparse attention, in which the mixer passes `attend` the keys that were chosen."""
+    reuses_choice: bool = False
+    """Whether those are an earlier layer's choice, so that this one caches no indexer's keys."""
 
     def on_rank(self, shard: Shard) -> "CacheSpec":
         heads, kv_heads = shard.heads(self.heads, self.kv_heads)
@@ -108,6 +112,13 @@ class LayerSpec:
     """What the block is built from, if it differs from the model's, as in its heads."""
 
     @property
+    def reads_earlier_layer(self) -> bool:
+        """Whether its mixer needs more of a step than the hidden state."""
+        if isinstance(self.cache, CacheSpec):
+            return self.cache.reuses_choice
+        return isinstance(self.cache, SharedCache)
+
+    @property
     def splits_heads(self) -> bool:
         """Whether the mixer declares that ranks share out its heads. If not, each runs it whole.
 
@@ -128,10 +139,13 @@ def layer_type_of(config: Any, index: int, *known: str) -> str:
     return layer_type
 
 
-def usual_layer(design: "Design", index: int) -> LayerSpec:
-    """Full or sliding-window attention with RoPE, and the design's MLP."""
+def usual_layer(design: "Design", index: int, *other_types: str) -> LayerSpec:
+    """Full or sliding-window attention with RoPE, and the design's MLP.
+
+    `other_types` of layers pass as full attention, which the caller then changes.
+    """
     config = design.config
-    layer_type = layer_type_of(config, index, *_LAYER_TYPES)
+    layer_type = layer_type_of(config, index, *_LAYER_TYPES, *other_types)
 
     cache = attention_cache(design, design.windows[index])
     one_rope_for_all = "rope_type" in rope_parameters(config)
@@ -200,6 +214,8 @@ class Design:
     """The size of the heads that RoPE sees, if the cache has others."""
     rope_interleaved: bool = False
     """Whether the checkpoint rotates neighbouring channels, not the halves of a head."""
+    indexer_rope_interleaved: bool = False
+    """Likewise, in the indexer of sparse attention."""
     qkv_bias: bool = False
     out_bias: bool = False
     fused_qkv: bool = False

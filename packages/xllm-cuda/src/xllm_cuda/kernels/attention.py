@@ -82,11 +82,9 @@ def _blocks_of_split(
 
 
 @kernel
-def _slots(
-    pages: tl.tensor, positions: tl.tensor, last: tl.tensor, PAGE_SIZE: tl.constexpr
-) -> tl.tensor:
-    """Where keys are stored. Those past the `last` repeat it, since their slots hold anything."""
-    stored = tl.minimum(positions, last).to(tl.uint32)
+def slots_of(pages: tl.tensor, positions: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Where the keys at these positions are stored."""
+    stored = positions.to(tl.uint32)
     page = tl.load(pages + stored // PAGE_SIZE)
     return (page * PAGE_SIZE + (stored % PAGE_SIZE).to(tl.int32)).to(tl.int64)
 
@@ -145,6 +143,8 @@ def attend(
     cache: tl.tensor,
     pages: tl.tensor,
     last_keys: tl.tensor,
+    chosen: tl.tensor,
+    top_k: Varying,
     tasks: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
@@ -157,6 +157,7 @@ def attend(
     VALUE_SIZE: tl.constexpr,
     LATENT: tl.constexpr,
     BIDIRECTIONAL: tl.constexpr,
+    SPARSE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
     BLOCK_REST: tl.constexpr,
@@ -166,7 +167,8 @@ def attend(
 ) -> None:
     """Writes to `out`, or with several splits to `partials`. `group` heads share a KV head.
 
-    A `LATENT` key is its own value, followed by the rest of its channels.
+    A `LATENT` key is its own value, followed by the rest of its channels. A `SPARSE` task is one
+    token, whose context is its row of `chosen`, and whose position counts in that.
     """
     REST_SIZE: tl.constexpr = HEAD_SIZE - VALUE_SIZE
     task, kv_head, tokens, heads, head_exists = _rows_of_program(kv_heads, group, BLOCK_ROWS)
@@ -200,7 +202,9 @@ def attend(
     for block in range(first_block, end_block):
         start = block * BLOCK_KEYS
         key_positions = start + tl.arange(0, BLOCK_KEYS)
-        slots = _slots(pages + page_start, key_positions, last_key, PAGE_SIZE)
+        stored = tl.minimum(key_positions, last_key)  # slots past the last hold anything
+        stored = tl.load(chosen + first_row.to(tl.int64) * top_k + stored) if SPARSE else stored
+        slots = slots_of(pages + page_start, stored, PAGE_SIZE)
         key_starts = cache + (slots * slot_heads + kv_head) * HEAD_SIZE
 
         keys = load_channels(key_starts, VALUE_SIZE, BLOCK_VALUE)
@@ -220,7 +224,7 @@ def attend(
         total = tl.dot(weights.to(values.dtype), values, total * rescale, input_precision="ieee")
 
     if SPLIT_KV and splits > 1:
-        task_tokens = task * tl.maximum(BLOCK_ROWS // group, 1) + tokens
+        task_tokens = task * (1 if SPARSE else tl.maximum(BLOCK_ROWS // group, 1)) + tokens
         _store_partial(
             partials, task_tokens * kv_heads * group + heads, row_mask, total, row_max, row_sum
         )

@@ -16,6 +16,7 @@ def xllm_detect() -> Detection:
         "chunked_attention",
         "attention_sinks",
         "bidirectional_attention",
+        "sparse_attention",
         "int8_cache",
     }
     features = frozenset({*of_attention, "int4", "int8", "fp8", "mxfp4", "expert_parallel"})

@@ -1,8 +1,9 @@
 """Paged attention in plain torch, one sequence at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from xllm.backend.attention import AttentionSpec, BatchLayout
@@ -22,6 +23,9 @@ class Span(NamedTuple):
     """Of every token up to the last that a row sees."""
     positions: Tensor
     last_keys: Tensor
+
+    def key_positions(self) -> Tensor:
+        return torch.arange(len(self.context_slots), device=self.positions.device)
 
 
 class Plan(NamedTuple):
@@ -83,42 +87,113 @@ class PagedAttention:
         plan: Plan,
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        self.store(k, v, cache, plan)
+        out = q.new_zeros(len(q), self.spec.heads * self.spec.value_size)
+        for span in plan.spans:
+            visible = self._visible(span, layer)
+            out[span.rows] = self.weigh(q[span.rows], self.read(cache, span), visible, sinks)
+        return out, cache
+
+    def store(self, k: Tensor, v: Tensor, cache: Tensor, plan: Plan) -> None:
         spec = self.spec
         new = torch.stack([k] if spec.latent_size else [k, v], dim=1)
         new = new.view(*new.shape[:2], spec.kv_heads, spec.head_size)
         cache[plan.slots] = _quantize(new) if spec.cache_dtype else new.to(cache.dtype)
 
-        out = q.new_zeros(len(q), spec.heads * spec.value_size)
-        for span in plan.spans:
-            stored = cache[span.context_slots]
-            context = _dequantize(stored) if spec.cache_dtype else stored.float()
-            keys = context[:, 0]
-            values = context[:, -1, :, : spec.value_size]
-            queries = q[span.rows].float()
-            out[span.rows] = self._masked(queries, keys, values, span, layer, sinks)
-        return out, cache
+    def read(self, cache: Tensor, span: Span) -> Tensor:
+        """The span's context in float32."""
+        stored = cache[span.context_slots]
+        return _dequantize(stored) if self.spec.cache_dtype else stored.float()
 
-    def _masked(
-        self, q: Tensor, keys: Tensor, values: Tensor, span: Span, layer: int, sinks: Tensor | None
+    def weigh(
+        self, q: Tensor, context: Tensor, visible: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
+        """Attention of each row over the keys that are `visible` to it."""
         spec = self.spec
-        q = q.reshape(len(q), spec.kv_heads, -1, spec.head_size)
+        keys = context[:, 0]
+        values = context[:, -1, :, : spec.value_size]
+        q = q.float().reshape(len(q), spec.kv_heads, -1, spec.head_size)
         scores = torch.einsum("qhgd,khd->hgqk", q, keys) * spec.scale
         if spec.soft_cap:
             scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
-
-        positions = torch.arange(len(keys), device=q.device)
-        own = span.positions[:, None]
-        last = span.last_keys[:, None]
-        window = spec.windows[layer] or len(keys)
-        first = own // window * window if spec.chunked else own + 1 - window
-        scores = scores.masked_fill((positions < first) | (positions > last), -torch.inf)
+        scores = scores.masked_fill(~visible, -torch.inf)
 
         if sinks is not None:
             sink_scores = sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
             scores = torch.cat([scores, sink_scores], dim=-1)
         weights = scores.softmax(-1)[..., : len(keys)]
         return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+    def _visible(self, span: Span, layer: int) -> Tensor:
+        positions = span.key_positions()
+        own = span.positions[:, None]
+        window = self.spec.windows[layer] or len(positions)
+        first = own // window * window if self.spec.chunked else own + 1 - window
+        return (positions >= first) & (positions <= span.last_keys[:, None])
+
+
+class PagedSparseAttention:
+    """The reference's sparse attention, which masks the keys that were not chosen.
+
+    A layer's cache is its latent vectors, and its indexer's keys or `None`.
+    """
+
+    capturable = False
+
+    def __init__(self, target: Target, spec: AttentionSpec) -> None:
+        assert spec.indexer is not None
+        self.spec = spec
+        self.top_k = spec.indexer.top_k
+        self.latent = PagedAttention(target, evolve(spec, indexer=None))
+        self.indexer = PagedAttention(target, spec.of_indexer())
+        self.bytes_per_page = self.latent.bytes_per_page + self.indexer.bytes_per_page
+
+    def allocate(self, pages: int) -> list[tuple[Tensor, Tensor | None]]:
+        return self.spec.paired_caches(self.latent.allocate(pages), self.indexer.allocate(pages))
+
+    def plan(self, layout: BatchLayout, bucket: Bucket | None) -> Plan:
+        return self.latent.plan(layout, bucket)
+
+    def choose(
+        self, layer: int, q: Tensor, k: Tensor, weights: Tensor, cache: Any, plan: Plan
+    ) -> tuple[Tensor, Any]:
+        _, index_keys = cache
+        self.indexer.store(k, k, index_keys, plan)
+
+        chosen = q.new_zeros(len(q), self.top_k, dtype=torch.int32)
+        for span in plan.spans:
+            keys = self.indexer.read(index_keys, span).flatten(1)
+            queries = q[span.rows].float().unflatten(1, (-1, keys.shape[1]))
+            scores = ((queries @ keys.T).relu() * weights[span.rows, :, None]).sum(1)
+            scores = scores.masked_fill(span.key_positions() > span.positions[:, None], -torch.inf)
+
+            best = scores.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
+            chosen[span.rows, : best.shape[1]] = best.sort(dim=1).values.int()
+        return chosen, cache
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: Any,
+        plan: Plan,
+        chosen: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
+        assert chosen is not None
+        latents, _ = cache
+        self.latent.store(k, v, latents, plan)
+
+        out = q.new_zeros(len(q), self.spec.heads * self.spec.value_size)
+        for span in plan.spans:
+            context = self.latent.read(latents, span)
+            entries = chosen[span.rows, : len(context)].long()
+            is_valid = span.key_positions()[: self.top_k] <= span.positions[:, None]
+            positions = entries.where(is_valid, entries[:, :1])
+            visible = is_valid.new_zeros(len(entries), len(context)).scatter(1, positions, True)
+            out[span.rows] = self.latent.weigh(q[span.rows], context, visible)
+        return out, cache
 
 
 def _quantize(vectors: Tensor) -> Tensor:

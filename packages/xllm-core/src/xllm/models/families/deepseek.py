@@ -1,19 +1,21 @@
-"""DeepSeek-V2 and V3: latent attention, shared experts and grouped routing."""
+"""DeepSeek-V2 and V3: latent attention, shared experts and grouped routing. V3.2 is sparse."""
 
 import math
 from collections.abc import Container
+from functools import partial
 from typing import Any
 
 from attrs import evolve
 from torch import nn
 
-from xllm.backend import RouterSpec
+from xllm.backend import IndexerSpec, RouterSpec
 from xllm.errors import CheckpointError
 from xllm.models.builder import Builder
 from xllm.models.families.llama import llama
 from xllm.models.layers.experts import Mixture
 from xllm.models.layers.latent import LatentAttention
 from xllm.models.layers.mlp import Mlp, dense_mlp
+from xllm.models.layers.sparse import IndexedAttention, ReusingAttention
 from xllm.models.spec import CacheSpec, Design, LayerSpec, MlpFactory, usual_layer
 
 
@@ -31,6 +33,25 @@ def deepseek_v2(config: Any) -> Design:
 
 def deepseek_v3(config: Any) -> Design:
     return v3_with(config, dense_layers=range(config.first_k_dense_replace))
+
+
+def deepseek_v32(config: Any) -> Design:
+    return v32_with(config, reusing_layers=())
+
+
+def v32_with(config: Any, reusing_layers: Container[int]) -> Design:
+    """`reusing_layers` have no indexer, and attend to the keys that an earlier layer chose."""
+    if not config.q_lora_rank:
+        raise CheckpointError(f"{config.model_type} needs a q_lora_rank, which its indexer reads")
+    if 0 in reusing_layers:
+        raise CheckpointError("layer 0 has no indexer, and no earlier layer whose choice to reuse")
+
+    design = _deepseek(config, v3_experts(config, listed_dense_layers(config)))
+    return evolve(design, layer=partial(_sparse_layer, reusing_layers))
+
+
+def listed_dense_layers(config: Any) -> set[int]:
+    return {layer for layer, kind in enumerate(config.mlp_layer_types) if kind != "sparse"}
 
 
 def v3_with(config: Any, dense_layers: Container[int]) -> Design:
@@ -88,10 +109,23 @@ def _deepseek(config: Any, mlp: MlpFactory) -> Design:
     )
 
 
-def _latent_layer(design: Design, index: int) -> LayerSpec:
-    layer = usual_layer(design, index)
+def _latent_layer(design: Design, index: int, *other_types: str) -> LayerSpec:
+    layer = usual_layer(design, index, *other_types)
     assert isinstance(layer.cache, CacheSpec)
     return evolve(layer, cache=evolve(layer.cache, latent_size=design.config.kv_lora_rank))
+
+
+def _sparse_layer(reusing_layers: Container[int], design: Design, index: int) -> LayerSpec:
+    config = design.config
+    indexer = IndexerSpec(
+        heads=config.index_n_heads, head_size=config.index_head_dim, top_k=config.index_topk
+    )
+    reuses = index in reusing_layers
+
+    layer = _latent_layer(design, index, "indexed_attention")
+    assert isinstance(layer.cache, CacheSpec)
+    cache = evolve(layer.cache, indexer=indexer, reuses_choice=reuses)
+    return evolve(layer, mixer=ReusingAttention if reuses else IndexedAttention, cache=cache)
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:

@@ -1,10 +1,10 @@
-"""GLM-4, and the later ones with DeepSeek-V3's experts."""
+"""GLM-4, and the later ones with DeepSeek-V3's experts or V3.2's sparse attention."""
 
 from typing import Any
 
 from attrs import evolve
 
-from xllm.models.families.deepseek import v3_experts, v3_with
+from xllm.models.families.deepseek import listed_dense_layers, v3_experts, v3_with, v32_with
 from xllm.models.families.llama import llama
 from xllm.models.spec import Design, Norms
 
@@ -22,5 +22,9 @@ def glm4_moe(config: Any) -> Design:
 
 
 def glm4_moe_lite(config: Any) -> Design:
-    kinds = enumerate(config.mlp_layer_types)
-    return v3_with(config, dense_layers={layer for layer, kind in kinds if kind != "sparse"})
+    return v3_with(config, listed_dense_layers(config))
+
+
+def glm_moe_dsa(config: Any) -> Design:
+    reusing = {layer for layer, kind in enumerate(config.indexer_types) if kind == "shared"}
+    return evolve(v32_with(config, reusing), indexer_rope_interleaved=True)

@@ -9,8 +9,13 @@ from xllm.backend.graphs import MROPE_POSITIONS
 from xllm.backend.ops.recurrence import Recurrence
 from xllm.models.kv_cache import LayerCache
 
-SharedKeys = dict[int, tuple[Tensor, Tensor]]
-"""A step's keys and values before RoPE, of each layer whose cache later layers read."""
+SharedKeys = dict[int | str, tuple[Tensor, ...]]
+"""What a step's layers leave for later ones.
+
+Under its index, a layer whose cache they read has its keys and values before RoPE.
+"""
+
+_CHOSEN = "chosen"  # the latest choice of sparse attention
 
 
 @define
@@ -35,6 +40,14 @@ class Context:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         assert self.cache is not None, "this layer's spec declares no cache"
         return self.cache.attend(q, k, v, self.step, *sinks)
+
+    def choose(self, q: Tensor, k: Tensor, weights: Tensor) -> None:
+        """Choose the keys of sparse attention, for this layer and those that reuse its choice."""
+        assert self.cache is not None, "this layer's spec declares no cache"
+        self.shared[_CHOSEN] = (self.cache.choose(q, k, weights, self.step),)
+
+    def attend_to_chosen(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.attend(q, k, v, *self.shared[_CHOSEN])
 
     def rotate_and_attend(self, q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> Tensor:
         """Both, in one op where the backend has that."""

@@ -64,8 +64,8 @@ class LatentAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         by_head = (len(x), self.heads, -1)
-        q = self.q_norm(self.q_down(x), None)[0] if self.compresses_q else x
-        q_nope, q_rope = self.q(q).split_with_sizes(self.q_sizes, dim=-1)
+        q_input = self.q_norm(self.q_down(x), None)[0] if self.compresses_q else x
+        q_nope, q_rope = self.q(q_input).split_with_sizes(self.q_sizes, dim=-1)
         latent, k_rope = self.kv_down(x).split_with_sizes([self.latent_size, self.rope_size], -1)
         q_rope, k_rope = context.rotate(q_rope, k_rope)
 
@@ -74,7 +74,11 @@ class LatentAttention(nn.Module):
         latent, _ = self.kv_norm(latent, None)
         kv = torch.cat([latent, k_rope], dim=-1)
 
-        mixed = context.attend(q.flatten(1), kv, kv)
+        mixed = self.attend(q.flatten(1), kv, x, q_input, context)
         # A backend without latent attention gives the rotary channels too.
         mixed = mixed.reshape(by_head)[..., : self.latent_size]
         return self.out(self.out_of_latent(mixed).flatten(1))
+
+    def attend(self, q: Tensor, kv: Tensor, x: Tensor, q_input: Tensor, context: Context) -> Tensor:
+        """Over all keys. Sparse attention chooses some, by the inputs of the projections."""
+        return context.attend(q, kv, kv)

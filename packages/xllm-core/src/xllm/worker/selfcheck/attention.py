@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from attrs import evolve
 from torch import Tensor
 
 from xllm.backend import Attention, AttentionSpec, BatchLayout, ceil_div
@@ -14,8 +15,10 @@ from xllm.backend.active import Offer
 from xllm.backend.cases import CaseData
 from xllm.engine.cache.tables import batch_layout
 from xllm.worker.selfcheck.compare import Comparison, Probe, Work
+from xllm.worker.selfcheck.sparse import ChoosingAttention, index_inputs
 
 INT8_CACHE_TOLERANCE = 0.08  # a backend need not round as the reference does
+_PROBED_TOP_K = 20  # so that a short prompt has keys to leave out
 
 
 class Steps(NamedTuple):
@@ -27,9 +30,15 @@ class Steps(NamedTuple):
 
 
 def random_inputs(data: CaseData, spec: AttentionSpec, rows: int) -> list[Tensor]:
-    """Queries, keys and values."""
+    """Queries, keys and values, as the op from `as_dense` takes them."""
     head_counts = spec.heads, spec.kv_heads, spec.kv_heads
-    return [data.random(rows, heads * spec.head_size) for heads in head_counts]
+    q, k, v = (data.random(rows, heads * spec.head_size) for heads in head_counts)
+    return [q, k, index_inputs(data, spec.indexer, rows) if spec.indexer else v]
+
+
+def as_dense(attention: Any, spec: AttentionSpec) -> Attention:
+    """An op whose `attend` needs no chosen keys."""
+    return ChoosingAttention(attention, spec) if spec.indexer else attention
 
 
 def step_layouts(steps: Steps, page_size: int) -> tuple[int, list[BatchLayout]]:
@@ -69,6 +78,9 @@ class _Scenario:
         self._comparison = comparison
         self._pages, self._layouts = step_layouts(Steps(counts[: spec.max_context]), spec.page_size)
         self._layers = sorted({spec.windows.index(window) for window in spec.windows})
+        if spec.indexer:  # the first layer, and one that reuses its choice
+            reusing = [layer for layer in range(spec.layers) if layer not in spec.indexer_layers]
+            self._layers += reusing[:1]
         self._sinks = sink_arguments(spec)
         self._least_tolerance = INT8_CACHE_TOLERANCE if spec.cache_dtype else 0.0
 
@@ -120,13 +132,17 @@ class _Scenario:
 
 
 def attention_probe(comparison: Comparison, offer: Offer, spec: AttentionSpec, rows: int) -> Probe:
+    if spec.indexer:
+        spec = evolve(spec, indexer=evolve(spec.indexer, top_k=_PROBED_TOP_K))
     scenario = _Scenario(comparison, spec, rows)
-    expected = scenario.on_host(spec.reference(comparison.data.host))
+    expected = scenario.on_host(as_dense(spec.reference(comparison.data.host), spec))
 
     def run(kernel: str) -> Work | None:
         fresh = comparison.backend.offer(offer.provider, spec, {})  # each allocates only once
         op = fresh and fresh.kernel(kernel)
-        return None if op is None else scenario.check(op, _unrotated(op), op, expected)
+        if op is None:
+            return None
+        return scenario.check(op, _unrotated(as_dense(op, spec)), op, expected)
 
     return Probe(rows, run)
 

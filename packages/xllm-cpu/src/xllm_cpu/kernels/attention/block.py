@@ -78,7 +78,7 @@ def _offsets_of(cache: Cache, keys: Keys, strip: int) -> tuple[int, int]:
 
 
 @function
-def _locate(work: Workspace, cache: Cache, keys: Keys) -> None:
+def locate(work: Workspace, cache: Cache, keys: Keys) -> None:
     """Note where the keys and their values lie, and gather their tokens' scales."""
     count = keys.end - keys.start
     squares = ceil_div(cache.head_size, WIDTH)
@@ -97,8 +97,16 @@ def _locate(work: Workspace, cache: Cache, keys: Keys) -> None:
             store(at(work.scores, _VALUE_SCALES) + first, load_part(value_scales, count - first))
 
 
+@inlined
+def located_keys(work: Workspace, cache: Cache, strips: int) -> Matrix:
+    squares = ceil_div(cache.head_size, WIDTH)
+    offsets = at(work.offsets, _KEYS)
+    scales = at(work.scores, _KEY_SCALES)
+    return Matrix(cache.memory, offsets, squares, 1, strips, cache.head_size, scales)
+
+
 @function
-def _locate_upcoming(work: Workspace, cache: Cache, keys: Keys, tiles: int) -> Upcoming:
+def locate_upcoming(work: Workspace, cache: Cache, keys: Keys, tiles: int) -> Upcoming:
     """The squares of these keys and of their values in turn, so that memory sees two streams."""
     offsets = at(work.offsets, _UPCOMING)
     count = 0
@@ -195,9 +203,9 @@ def attend_block(
     length = keys.end - keys.start
     strips = ceil_div(length, WIDTH)
     squares = ceil_div(cache.head_size, WIDTH)
-    _locate(work, cache, keys)
+    locate(work, cache, keys)
     tiles = ceil_div(count, TILE_ROWS)
-    upcoming = _locate_upcoming(work, cache, next_keys, tiles)
+    upcoming = locate_upcoming(work, cache, next_keys, tiles)
 
     value_offsets = at(work.offsets, _VALUES)
     value_base = cache.memory
@@ -205,9 +213,7 @@ def attend_block(
         _transpose_values(work, cache, strips)
         value_base = work.transposed
 
-    key_scales = at(work.scores, _KEY_SCALES)
-    key_offsets = at(work.offsets, _KEYS)
-    key_matrix = Matrix(cache.memory, key_offsets, squares, 1, strips, cache.head_size, key_scales)
+    key_matrix = located_keys(work, cache, strips)
     panels = ceil_div(cache.value_size, WIDTH)
     channel_scales = at(cache.channel_scales, VALUE_SCALES)
     value_matrix = Matrix(value_base, value_offsets, 1, squares, panels, length, channel_scales)

@@ -83,7 +83,7 @@ def token_scales(cache: Cache, squares: Pointer) -> Pointer:
 
 
 @inlined
-def _token_scale(cache: Cache, x: Pointer, inverses: Pointer) -> float:
+def token_scale(cache: Cache, x: Pointer, inverses: Pointer) -> float:
     """The least under which a key's or a value's integers fit. It is NaN if any channel is."""
     largest = largest_integer(cache.memory)
     if not largest:
@@ -92,14 +92,14 @@ def _token_scale(cache: Cache, x: Pointer, inverses: Pointer) -> float:
     peaks = splat(0.0)
     poison = splat(0.0)
     for i in range(0, cache.head_size, WIDTH):
-        balanced = _balanced(cache, x, inverses, i)
+        balanced = balanced_channels(cache, x, inverses, i)
         peaks = maximum(magnitude(balanced), peaks)
         poison = poison + balanced * 0.0
     return float(max_of(peaks) / largest + sum_of(poison) + LEAST_SCALE)
 
 
 @inlined
-def _balanced(cache: Cache, x: Pointer, inverses: Pointer, channel: int) -> Vector:
+def balanced_channels(cache: Cache, x: Pointer, inverses: Pointer, channel: int) -> Vector:
     return load_part(x + channel, cache.head_size - channel) * load(inverses + channel)
 
 
@@ -110,12 +110,12 @@ def _write_token(cache: Cache, slot: int, x: Pointer, is_value: bool) -> None:
     keys, values = strip_offsets(cache, slot)
     squares = cache.memory + (values if is_value else keys)
     inverses = at(cache.channel_scales, VALUE_INVERSES if is_value else KEY_INVERSES)
-    scale = _token_scale(cache, x, inverses)
+    scale = token_scale(cache, x, inverses)
     if largest_integer(squares):
         token_scales(cache, squares)[token] = scale
 
     for i in range(0, cache.head_size, WIDTH):
-        scaled = _balanced(cache, x, inverses, i) * (1.0 / scale)
+        scaled = balanced_channels(cache, x, inverses, i) * (1.0 / scale)
         if is_value:
             store_depth(squares + i * WIDTH, token, scaled)
         else:

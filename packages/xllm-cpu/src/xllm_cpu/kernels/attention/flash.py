@@ -71,7 +71,7 @@ class Scratch(NamedTuple):
 
 
 def scratch_sizes(most_queries: int, padded_head: int) -> tuple[int, int, int]:
-    """Of `floats`, `operands` and `integers`, as `_lay_out` fills them."""
+    """Of `floats`, `operands` and `integers`, as `lay_out` fills them."""
     results = (TILE_ROWS + most_queries) * (HEADER + padded_head)
     floats = SCORE_ROWS * BLOCK + results + most_queries
     operands = TILE_ROWS * BLOCK + most_queries * padded_head
@@ -80,7 +80,7 @@ def scratch_sizes(most_queries: int, padded_head: int) -> tuple[int, int, int]:
 
 
 @inlined
-def _lay_out(scratch: Scratch, thread: int, head_size: int) -> tuple[Workspace, Queries]:
+def lay_out(scratch: Scratch, thread: int, head_size: int) -> tuple[Workspace, Queries]:
     squares = ceil_div(head_size, WIDTH)
     strips = BLOCK // WIDTH
 
@@ -106,7 +106,7 @@ def _first_key(position: int, scoring: Scoring) -> int:
 
 
 @inlined
-def _round_query(operands: Pointer, q: Pointer, cache: Cache) -> float:
+def round_query(operands: Pointer, q: Pointer, cache: Cache) -> float:
     """Store a query as it is to meet the cache's keys, and return its scale."""
     size = cache.head_size
     channel_scales = at(cache.channel_scales, KEY_SCALES)
@@ -127,7 +127,7 @@ def _round_query(operands: Pointer, q: Pointer, cache: Cache) -> float:
 
 
 @function
-def _start_queries(
+def start_queries(
     queries: Queries, q: Pointer, span: Pointer, first_head: int, cache: Cache, scoring: Scoring
 ) -> None:
     query = 0
@@ -135,7 +135,7 @@ def _start_queries(
         token = at(span, index)
         for head in range(first_head, first_head + scoring.queries_per_token):
             source = at(q, index) + head * cache.head_size
-            scale = _round_query(queries.operands + query * WIDTH, source, cache)
+            scale = round_query(queries.operands + query * WIDTH, source, cache)
             queries.scales[query] = scale * scoring.scale
             start_result(at(queries.results, query), cache.value_size, scoring.sinks[head])
 
@@ -217,7 +217,7 @@ def _attend_runs(
 
 
 @inlined
-def _finish_queries(out: Pointer, queries: Queries, tokens: int, heads: int, size: int) -> None:
+def finish_queries(out: Pointer, queries: Queries, tokens: int, heads: int, size: int) -> None:
     for token in range(tokens):
         for head in range(heads):
             result = at(queries.results, token * heads + head)
@@ -241,7 +241,7 @@ def attend(
     next_share = at(share, 1)
     cache = of_head(layer_cache, kv_head)
     first_head = kv_head * scoring.queries_per_token
-    work, queries = _lay_out(scratch, task.thread, cache.head_size)
+    work, queries = lay_out(scratch, task.thread, cache.head_size)
 
     row = share[START_ROW]
     position = share[START_POSITION]
@@ -251,12 +251,12 @@ def attend(
         if row == next_share[START_ROW]:
             end = next_share[START_POSITION]
 
-        _start_queries(queries, at(q, row), span, first_head, cache, scoring)
+        start_queries(queries, at(q, row), span, first_head, cache, scoring)
         for block in range(max(start, position), end, BLOCK):
             _attend_runs(work, cache, queries, span, plan.pages, block, scoring, partials)
         if span[PARTIALS] == WHOLE:
             own_out = at(out, row) + first_head * cache.value_size
-            _finish_queries(
+            finish_queries(
                 own_out, queries, span[SPAN], scoring.queries_per_token, cache.value_size
             )
 

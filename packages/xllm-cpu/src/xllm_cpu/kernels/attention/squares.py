@@ -69,6 +69,19 @@ def store_depth(builder: Builder, square: Address, depth: Value, x: Value) -> No
 
 
 @primitive(types.void)
+def copy_two_depths(builder: Builder, target: Address, first: Address, second: Address) -> None:
+    """Copy two runs of `WIDTH` stored elements to an even depth of a square, and the next."""
+    run = ir.VectorType(ELEMENTS[target.element], WIDTH)
+    runs = [builder.load(source.of(I64(0), run), align=1) for source in (first, second)]
+
+    lanes = list(range(2 * WIDTH))
+    if depths_per_word(target.element) > 1:
+        lanes = [column + start for column in range(WIDTH) for start in (0, WIDTH)]
+    both = shuffle(builder, runs[0], runs[1], lanes)
+    builder.store(both, target.of(I64(0), both.type), align=1)
+
+
+@primitive(types.void)
 def transpose(builder: Builder, target: Address, source: Address) -> None:
     """Copy a square, so that its depths become its columns."""
     depths = depths_per_word(source.element)
