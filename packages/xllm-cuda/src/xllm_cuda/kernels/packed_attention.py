@@ -124,9 +124,10 @@ def _constants(head_size: int, dtype: torch.dtype, has_bias: bool) -> dict[str, 
     block_main = max(power_above(head_size + 1) // 2, MIN_DOT_SIZE)
     main_size = min(block_main, head_size)
 
+    is_heavy = has_bias or head_size > 128  # on registers
     if dtype == torch.float32:
-        rows, keys, warps, stages = 16, 16, 8 if has_bias else 4, 1
-    elif has_bias or head_size > 128:
+        rows, keys, warps, stages = 16, 16, 8 if is_heavy else 4, 1
+    elif is_heavy:
         rows, keys, warps, stages = 64, 32, 8, 2
     else:
         rows, keys, warps, stages = 128, 64, 8, 3 if head_size <= 80 else 2
