@@ -90,7 +90,7 @@ def test_pooling_is_as_the_checkpoint_declares(tmp_path):
     [vector] = LLM(plain).embed("abc")
     np.testing.assert_allclose(vector, judged(plain, "abc", "mean_tokens"), atol=1e-5)
 
-    with pytest.raises(CheckpointError, match="cls_token"):
+    with pytest.raises(CheckpointError, match="pooling by cls"):
         LLM(write_embedder(tmp_path / "cls", "cls_token"))
     with pytest.raises(CheckpointError, match="Dense"):
         LLM(write_embedder(tmp_path / "dense", "lasttoken", ("Transformer", "Pooling", "Dense")))

@@ -24,9 +24,10 @@ from xllm.engine.stats import EngineStats
 from xllm.errors import BackendError, RequestError, renaming_fields
 from xllm.frontend.input_processor import InputProcessor, Prompt, process_list
 from xllm.frontend.output_processor import RequestBatch, RequestState
-from xllm.frontend.retrieval import Embedding, Reranking
+from xllm.frontend.retrieval import Classification, Embedding, Reranking
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.tokenizer import Message
+from xllm.frontend.vector_inputs import Truncation
 from xllm.outputs import Delta, RequestOutput
 from xllm.params import LoRARequest, SamplingParams
 
@@ -123,12 +124,32 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         *,
         dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
     ) -> list[list[float]]:
-        """A vector for each prompt, pooled as the checkpoint declares and cut to `dimensions`."""
-        work = Embedding(self._inputs(), _as_list(prompts), dimensions)
+        """A vector for each prompt, pooled as the checkpoint declares and cut to `dimensions`.
+
+        `prompt_name` picks the checkpoint's words to put before each, such as those for a `query`.
+        Too long a prompt is refused, or cut to `truncate_prompt_tokens`: -1 is the model's length.
+        """
+        cut = Truncation(truncate_prompt_tokens)
+        work = Embedding(self._inputs(), _as_list(prompts), dimensions, prompt_name, cut=cut)
         self._run(work.states, use_tqdm)
-        return work.vectors()
+        return [vector.tolist() for vector in work.vectors()]
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[dict[str, float]]:
+        """For each prompt, the score of each label. A pair is `{"text": a, "text_pair": b}`."""
+        cut = Truncation(truncate_prompt_tokens)
+        work = Classification(self._inputs(), _as_list(prompts), cut=cut)
+        self._run(work.states, use_tqdm)
+        return [dict(zip(work.labels.names, scores, strict=True)) for scores in work.scores()]
 
     def rerank(
         self,
@@ -136,10 +157,13 @@ class LLM:
         documents: Sequence[str],
         *,
         instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        max_tokens_per_doc: int | None = None,
         use_tqdm: bool = True,
     ) -> list[float]:
         """For each document, how well it answers the query. Higher is better."""
-        work = Reranking(self._inputs(), query, documents, instruction)
+        cut = Truncation(truncate_prompt_tokens, max_tokens_per_doc)
+        work = Reranking(self._inputs(), query, documents, instruction, cut=cut)
         self._run(work.states, use_tqdm)
         return work.scores()
 

@@ -29,6 +29,7 @@ from xllm.engine.cache.states import StateStore
 from xllm.engine.client import EngineClient
 from xllm.engine.commands import Build, Executor
 from xllm.engine.core import Engine
+from xllm.engine.encoder_core import EncoderEngine
 from xllm.engine.loop import EngineLoop
 from xllm.engine.protocol import EngineInfo, ImageMarkers
 from xllm.engine.scheduler import Policy, Scheduler
@@ -45,6 +46,11 @@ from xllm.models.kv_cache import KVCache
 from xllm.params import SamplingParams
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import host_growth
+from xllm.worker.text_encoder.loader import (
+    TextEncoderWorker,
+    check_encoder_settings,
+    load_text_encoder,
+)
 from xllm.worker.worker import Worker, load_worker, return_memory, starting_backend
 
 
@@ -63,6 +69,8 @@ def prepare(config: EngineConfig) -> Plan:
     plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
     features = plugin.detection.capabilities.features
     checkpoint = Checkpoint(config.model, config.backend, config.model_impl, features)
+    if checkpoint.encoder:
+        check_encoder_settings(config)
     tokenizer = load_tokenizer(
         checkpoint.folder,
         checkpoint.config,
@@ -94,8 +102,11 @@ def start(plan: Plan) -> EngineService:
 
     if config.tp_size == 1 or is_mesh:
         with starting_backend(config, checkpoint, plugin, index) as backend:
-            worker = load_worker(config, checkpoint, backend)
-            service = _start_engine(plan, worker, worker.executors())
+            if checkpoint.encoder:
+                service = _start_encoder(plan, load_text_encoder(config, checkpoint, backend))
+            else:
+                worker = load_worker(config, checkpoint, backend)
+                service = _start_engine(plan, worker, worker.executors())
         service.loop.on_exit = partial(_shut_down, backend, None)
         return service
 
@@ -160,6 +171,30 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
     worker.stats.building_draft = late is not None
     chores = _build_copy(late, executors[1], worker.stats) if late else None
     return EngineService(info, EngineLoop(engine, chores), worker, plan.tokenizer)
+
+
+def _start_encoder(plan: Plan, worker: TextEncoderWorker) -> EngineService:
+    config = worker.config
+    backend = worker.backend
+    context = cast(int, config.max_model_len)
+    info = EngineInfo(
+        config=config,
+        backend=backend.name,
+        device=str(backend.target.device),
+        activation_dtype=dtype_name(backend.target.activation_dtype),
+        model_size=worker.size,
+        vocab_size=plan.checkpoint.text_config.vocab_size,
+        context=context,
+        pool_tokens=context,
+        eos_tokens=frozenset(),
+        sampling_defaults={},
+        images=None,
+    )
+    _log_model(backend, plan.checkpoint, info, worker.bytes)
+
+    whole_texts = evolve(_policy(config), max_chunk=None, prefix_cache=False)
+    engine = EncoderEngine(Scheduler(CacheLayout([]), whole_texts), worker.runner)
+    return EngineService(info, EngineLoop(engine), worker, plan.tokenizer)
 
 
 def _build_copy(late: LateWeights, executor: Executor, stats: DeviceStats) -> Iterator[None]:
@@ -316,9 +351,24 @@ def _draft_proposer(worker: Worker, executor: Executor, policy: Policy) -> Draft
 def _log_loaded(
     worker: Worker, checkpoint: Checkpoint, info: EngineInfo, proposers: list[str]
 ) -> None:
-    config = worker.config
-    backend = worker.backend
     draft = worker.models.draft
+    _log_model(
+        worker.backend,
+        checkpoint,
+        info,
+        worker.models.main.bytes,
+        speculation=",".join(proposers) or None,
+        **({"draft_weights": size(draft.bytes)} if draft else {}),
+        kv_tokens=info.pool_tokens,
+    )
+    if info.pool_tokens < info.context:
+        log.warning("the KV cache is smaller than the context", longest_request=info.pool_tokens)
+
+
+def _log_model(
+    backend: Backend, checkpoint: Checkpoint, info: EngineInfo, weight_bytes: int, **facts: object
+) -> None:
+    config = info.config
     log.info(
         "model loaded",
         model=config.model,
@@ -327,14 +377,10 @@ def _log_loaded(
         **({"extensions": backend.extensions} if backend.extensions else {}),
         **({"tp_size": config.tp_size} if config.tp_size > 1 else {}),
         dtype=dtype_name(backend.target.dtype),
-        weights=size(worker.models.main.bytes),
-        speculation=",".join(proposers) or None,
-        **({"draft_weights": size(draft.bytes)} if draft else {}),
+        weights=size(weight_bytes),
         context=info.context,
-        kv_tokens=info.pool_tokens,
+        **facts,
         batch_invariant=backend.batch_invariant,
     )
     if backend.fallbacks:
         log.warning("these ops run on the reference backend", ops=sorted(backend.fallbacks))
-    if info.pool_tokens < info.context:
-        log.warning("the KV cache is smaller than the context", longest_request=info.pool_tokens)

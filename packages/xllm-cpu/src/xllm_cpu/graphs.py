@@ -36,6 +36,7 @@ class TapeGraphs:
     """
 
     takes_named_inputs = True
+    takes_encoders = True
 
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch

@@ -60,6 +60,7 @@ class JitGraphs:
     """Compiled steps. Buckets are coarse, since each costs seconds to compile."""
 
     takes_named_inputs = True
+    takes_encoders = True
     max_graphs = sys.maxsize  # an eager step would compile each of its ops instead
 
     def bucket(self, layout: BatchLayout) -> Bucket:

@@ -108,6 +108,8 @@ class Graphs(Protocol):
     It may also have these:
 
     - `takes_named_inputs = True`. Without it, steps with named inputs run eagerly.
+    - `takes_encoders = True`, if it can capture a text encoder's step. That has no plan and no
+      caches, its named inputs are int32 vectors, and the core picks the bucket.
     - `max_graphs`: how many the device can hold. Further buckets run eagerly.
     - `held_bytes`: the device memory of its graphs so far, which `max_graph_memory` bounds.
     - `warm_up_shapes(limits: StepLimits) -> Iterable[StepShape]`: steps to run in this order before

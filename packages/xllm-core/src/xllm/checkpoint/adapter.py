@@ -76,6 +76,7 @@ class Adapter:
         self._check_settings()
         self.base_name: str | None = self._settings.get("base_model_name_or_path")
         self.base_revision: str | None = self._settings.get("revision")
+        self.classifies = self._settings.get("task_type") == "SEQ_CLS"
 
         location.fetch([_ADAPTER_WEIGHTS])
         if not (location.folder / _ADAPTER_WEIGHTS).exists():

@@ -8,7 +8,7 @@ from typing import Any
 
 from xllm.errors import CheckpointError, describe
 
-_METADATA = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_METADATA = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 
 
 def _special_float(fields: dict[str, Any]) -> Any:

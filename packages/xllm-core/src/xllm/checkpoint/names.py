@@ -8,7 +8,8 @@ from torch import Tensor
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-_WRAPPERS = re.compile(r"^(?:(?:model|language_model|text_model|backbone)\.)+")
+_ENCODERS = "bert|distilbert|mpnet|nomic_bert|roberta"
+_WRAPPERS = re.compile(rf"^(?:(?:model|language_model|text_model|backbone|{_ENCODERS})\.)+")
 _RENAMED = {
     "vision_tower.vision_model.": "vision_tower.",
     ".block_sparse_moe.": ".mlp.",
@@ -20,6 +21,8 @@ _RENAMED = {
     ".self_attn.out_proj.": ".self_attn.o_proj.",
     ".self_attn.q_layernorm.": ".self_attn.q_norm.",
     ".self_attn.k_layernorm.": ".self_attn.k_norm.",
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
     ".w1.": ".gate_proj.",
     ".w3.": ".up_proj.",
     ".w2.": ".down_proj.",

@@ -21,6 +21,7 @@ from xllm.engine.stats import EngineStats
 from xllm.errors import CheckpointError, GenerationError
 from xllm.frontend.images import ImageFile
 from xllm.frontend.text.tokenizer import Tokenizer
+from xllm.worker.text_encoder.loader import TextEncoderWorker
 from xllm.worker.worker import Worker
 
 
@@ -28,7 +29,11 @@ class EngineService:
     """A running engine, with what it holds for requests: constraints and images. Thread-safe."""
 
     def __init__(
-        self, info: protocol.EngineInfo, loop: EngineLoop, worker: Worker, tokenizer: Tokenizer
+        self,
+        info: protocol.EngineInfo,
+        loop: EngineLoop,
+        worker: Worker | TextEncoderWorker,
+        tokenizer: Tokenizer,
     ) -> None:
         self.info = info
         self.loop = loop
@@ -42,7 +47,7 @@ class EngineService:
         self._held_constraints: dict[int, Constraint | None] = {}
         self._held_images: dict[int, HeldImage] = {}
         self._image_queue: ImageQueue | None = None
-        if vision := worker.models.main.vision:
+        if isinstance(worker, Worker) and (vision := worker.models.main.vision):
             encoder = ImageEncoder(vision, info.config.max_image_memory)
             self._image_queue = ImageQueue(encoder, loop)
 

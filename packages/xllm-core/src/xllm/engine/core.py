@@ -147,7 +147,7 @@ class Engine:
             sequence.pooled_rows += count
 
             request = sequence.request
-            is_complete = request.pooling == "last" or sequence.pooled_rows == len(request.prompt)
+            is_complete = request.pooling == "last" or sequence.first_needed == len(request.prompt)
             if sequence.finished or not is_complete:
                 continue
             pooled = sequence.pooled_sum / sequence.pooled_rows

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from xllm.console import log
 from xllm.engine.client import CLOSED
 from xllm.engine.core import Engine
+from xllm.engine.encoder_core import EncoderEngine
 from xllm.engine.encoder_jobs import EncoderJob, EncoderJobs
 from xllm.engine.messages import Request, TokenEvent
 from xllm.engine.protocol import Report, StepEvents, Stopped
@@ -29,7 +30,9 @@ _LONGEST_PAUSE_SECONDS = 0.25  # between two steps, not counting the piece that 
 class EngineLoop:
     """Runs an engine on a thread of its own. Its methods are safe on any thread."""
 
-    def __init__(self, engine: Engine, chores: Iterator[None] | None = None) -> None:
+    def __init__(
+        self, engine: Engine | EncoderEngine, chores: Iterator[None] | None = None
+    ) -> None:
         """`chores` is work in short pieces. It gets idle time, and a share between steps."""
         self.engine = engine
         """Deleted when the thread ends, which frees the model and its cache."""

@@ -71,7 +71,11 @@ class Request:
     positions: NDArray[np.int32] | None = None
     """`[3, prompt]`, for M-RoPE. The output counts on from the highest."""
     pooling: Literal["last", "mean"] | None = None
-    """Return the prompt's hidden states, pooled so, instead of tokens."""
+    """Return the prompt's hidden states, pooled so, instead of tokens. An encoder pools its way."""
+    pooled_from: int = 0
+    """The tokens before this one are not pooled."""
+    second_text: int = 0
+    """For an encoder: where the tokens of type 1 begin, if it has any."""
 
     # What the handles name. The engine's side fills these in, so no message carries them.
     constraint: Constraint | None = None

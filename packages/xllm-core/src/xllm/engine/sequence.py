@@ -94,7 +94,7 @@ class Sequence:
     def first_needed(self) -> int:
         """The first position whose hidden state is needed, and so cannot come from the cache."""
         if self.request.pooling == "mean":
-            return self.pooled_rows
+            return self.request.pooled_from + self.pooled_rows
         if self.prompt_scores is not None:
             return len(self.prompt_scores)
         return len(self.tokens) - 1

@@ -21,6 +21,7 @@ from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.escaping import unmark
 from xllm.frontend.text.reply import Markup
 from xllm.frontend.text.tokenizer import MAX_TOKENS, Message, Tokenizer, TokenLimit
+from xllm.frontend.vector_inputs import VectorInputs
 from xllm.models.checkpoint import Checkpoint
 from xllm.params import SamplingParams
 
@@ -46,8 +47,6 @@ class InputProcessor:
         self.tokenizer = tokenizer
         self.admission = engine.info.admission()
         self.adapters = AdapterRegistry(engine)
-        self.pooling = checkpoint.pooling
-        self.width = checkpoint.text_config.hidden_size
         self.replies = ReplyPlanner(engine.info.config, tokenizer, engine)
 
         markers = engine.info.images
@@ -56,31 +55,36 @@ class InputProcessor:
         self._image_prompts = ImagePrompts(engine, markers) if markers else None
 
         context = self.admission.max_length
-        self._context_limit = TokenLimit(
+        self.context_limit = TokenLimit(
             max(2 * context, _COUNTED_TOKENS), f"the context holds {context} tokens"
         )
         most = max(context, MAX_TOKENS)
         self._counting_limit = TokenLimit(most, f"the limit is {most}")
 
+        self._is_encoder = checkpoint.encoder is not None
+        self.vectors: VectorInputs | None = None
+        """For a model that embeds or classifies."""
+        if checkpoint.pooling:
+            escaper = self.renderer.escaper
+            self.vectors = VectorInputs(
+                checkpoint, tokenizer, escaper, self.admission, self.context_limit
+            )
+
     def with_adapter(self, adapter: LoadedAdapter) -> "InputProcessor":
         """A processor whose requests run with that adapter."""
         adapted = copy.copy(self)
         adapted.admission = evolve(self.admission, adapter=adapter)
+        adapted.vectors = self.vectors and self.vectors.with_admission(adapted.admission)
         return adapted
 
     def completion(
         self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True
     ) -> RequestState:
+        self._check_generates()
         text, tokens = self._read(prompt, add_special_tokens)
-        request = self._admit("prompt", tokens, params)
+        request = self.admission.admit(tokens, params)
         constraint = self.replies.for_completion(params)
         return RequestState(request, self.tokenizer, text, Markup(), constraint)
-
-    def embedding(self, prompt: Prompt, params: SamplingParams) -> RequestState:
-        assert self.pooling
-        text, tokens = self._read(prompt, add_special_tokens=True)
-        request = evolve(self.admission.admit(tokens, params), pooling=self.pooling.mode)
-        return RequestState(request, self.tokenizer, text, Markup())
 
     def chat(
         self,
@@ -90,6 +94,7 @@ class InputProcessor:
         *,
         add_special_tokens: bool = False,
     ) -> RequestState:
+        self._check_generates()
         functions = options.functions()
         rendered = self.renderer.render(messages, functions, options.chat_template_kwargs)
         images: list[PromptImage] = []
@@ -98,14 +103,14 @@ class InputProcessor:
         else:
             prompt = rendered.escaped
             tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
-            request = self._admit("messages", tokens, params)
+            request = self.admission.admit(tokens, params, "messages")
 
         markup, constraint = self.replies.for_chat(prompt, params, options, functions)
         return RequestState(request, self.tokenizer, unmark(prompt), markup, constraint, images)
 
     def encode_escaped(self, prompt: str, field: str, add_special_tokens: bool) -> list[int]:
         """The token ids of a templated prompt. One that is far too long is refused early."""
-        return self.tokenizer.encode_escaped(prompt, field, add_special_tokens, self._context_limit)
+        return self.tokenizer.encode_escaped(prompt, field, add_special_tokens, self.context_limit)
 
     def tokenize_prompt(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
         """The token ids of a completion's prompt, which need not fit the context."""
@@ -126,25 +131,18 @@ class InputProcessor:
 
     def _read(self, prompt: Prompt, add_special_tokens: bool) -> tuple[str | None, list[int]]:
         """A prompt's text, if it has any, and its token ids."""
-        given: Any = prompt
-        if isinstance(prompt, Mapping):
-            if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
-                raise RequestError("prompt", f"{min(unknown)} is not supported")
-            given = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        given = read_prompt(prompt)
+        if not isinstance(given, str):
+            return None, given
+        special = add_special_tokens and bool(given)  # an empty prompt must stay empty
+        return given, self.tokenizer.encode(given, "prompt", special, self.context_limit)
 
-        if isinstance(given, str):
-            special = add_special_tokens and bool(given)  # an empty prompt must stay empty
-            return given, self.tokenizer.encode(given, "prompt", special, self._context_limit)
-        try:
-            return None, list(map(operator.index, given))
-        except TypeError:
-            raise RequestError("prompt", "must be a string or a list of token ids") from None
-
-    def _admit(self, field: str, tokens: list[int], params: SamplingParams) -> Request:
-        if self.pooling:
+    def _check_generates(self) -> None:
+        if self._is_encoder:
+            raise RequestError("model", "is a text encoder, which cannot generate")
+        if self.vectors:
             problem = "is an embedding model; to generate with it, load it with --backend llm"
             raise RequestError("model", problem)
-        return self.admission.admit(tokens, params, field)
 
     def _admit_with_images(
         self, rendered: ChatPrompt, params: SamplingParams, add_special_tokens: bool
@@ -157,7 +155,7 @@ class InputProcessor:
         images = [self._images.hold(file, params.cache_salt) for file in files]
         prompt = self._images.expand(rendered.escaped, [image.facts.text for image in images])
         tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
-        request = self._admit("messages", tokens, params)
+        request = self.admission.admit(tokens, params, "messages")
         return prompt, self._images.attach(request, images, token_counts), images
 
     def _check_room(self, prompt: str, token_counts: list[int]) -> None:
@@ -168,13 +166,29 @@ class InputProcessor:
         total = text_tokens + image_tokens
         if total > self.admission.max_length:
             length = f"at least {total} tokens, {image_tokens} of them for images"
-            problem = f"has {length}, but {self._context_limit.reason}"
+            problem = f"has {length}, but {self.context_limit.reason}"
             raise RequestError("messages", problem, TOO_LONG)
 
     @property
     def _images(self) -> ImagePrompts:
         assert self._image_prompts, "the renderer refuses images for a model without vision"
         return self._image_prompts
+
+
+def read_prompt(prompt: Prompt) -> str | list[int]:
+    """Its text, or its token ids."""
+    given: Any = prompt
+    if isinstance(prompt, Mapping):
+        if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
+            raise RequestError("prompt", f"{min(unknown)} is not supported")
+        given = prompt.get("prompt_token_ids", prompt.get("prompt"))
+
+    if isinstance(given, str):
+        return given
+    try:
+        return list(map(operator.index, given))
+    except TypeError:
+        raise RequestError("prompt", "must be a string or a list of token ids") from None
 
 
 def process_list(

@@ -70,6 +70,12 @@ class RequestState:
             self.output.num_cached_tokens = event.cached_tokens
             self.pooled = event.pooled
 
+        if event.pooled is not None:  # there is no text to make
+            delta = Delta(0, "", [], finish_reason=event.finish_reason)
+            self.output.outputs[0].extend(delta)
+            yield delta
+            return
+
         if event.prompt_scores is not None:
             entries: list[Logprobs | None] = [None]
             for score in event.prompt_scores:

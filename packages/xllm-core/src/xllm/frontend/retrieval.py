@@ -1,7 +1,7 @@
-"""Embedding and reranking, as requests to the engine and as results."""
+"""Embedding, classifying and reranking, as requests to the engine and as results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 from attrs import evolve
 from numpy.typing import NDArray
 
+from xllm.checkpoint.retrieval import Labels
 from xllm.checks import integer
 from xllm.errors import RequestError, list_item
-from xllm.frontend.input_processor import InputProcessor, Prompt, process_list
+from xllm.frontend.input_processor import InputProcessor, Prompt, process_list, read_prompt
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.text.escaping import TemplateInput
+from xllm.frontend.vector_inputs import Truncation, VectorInputs
 from xllm.params import SamplingParams
 
 MAX_INPUTS = 2048
@@ -24,12 +26,13 @@ _JUDGE = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n"
-    "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
 )
+_JUDGE_END = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has
 _MAX_EXPONENT = 700  # `math.exp` overflows soon after
+_WHOLE = Truncation()
 
 
 class Embedding:
@@ -44,35 +47,82 @@ class Embedding:
         input_processor: InputProcessor,
         prompts: Sequence[Prompt],
         dimensions: int | None = None,
+        prompt_name: str | None = None,
         *,
+        cut: Truncation = _WHOLE,
         token_limit: int | None = None,
         **request_params: Any,
     ) -> None:
-        if input_processor.pooling is None:
+        inputs = input_processor.vectors
+        if inputs is None:
             advice = "to embed with its last token, load it with --backend embedding"
             raise RequestError("model", f"declares no pooling; {advice}")
-        if problem := integer(1, input_processor.width).or_none().problem(dimensions):
+        if inputs.labels:
+            advice = "to embed with its encoder, load it with --backend embedding"
+            raise RequestError("model", f"is a classifier; {advice}")
+        if problem := integer(1, inputs.width).or_none().problem(dimensions):
             raise RequestError("dimensions", problem)
-        self._dimensions = dimensions
-        self._normalize = input_processor.pooling.normalize
+        self._dimensions = dimensions or inputs.settings.dimensions
+        self._normalize = inputs.pooling.normalize
 
         params = SamplingParams(max_tokens=0, **request_params)
-        embed = partial(input_processor.embedding, params=params)
+        named_prompt = inputs.named_prompt(prompt_name)
+
+        def embed(prompt: Prompt) -> RequestState:
+            return inputs.single(read_prompt(prompt), params, cut, named_prompt)
+
         self.states = process_list("prompt", prompts, embed, token_limit=token_limit)
 
-    def vectors(self) -> list[list[float]]:
+    def vectors(self) -> list[NDArray[np.float32]]:
         """A vector for each prompt, once the requests have run."""
         vectors = (np.asarray(state.pooled)[: self._dimensions] for state in self.states)
         if self._normalize:
             vectors = (_unit(vector) for vector in vectors)
-        return [vector.astype(np.float32).tolist() for vector in vectors]
+        return [vector.astype(np.float32) for vector in vectors]
+
+
+class Classification:
+    """The requests that classify some prompts, and then their scores.
+
+    A pair of texts is a mapping with `text` and `text_pair`. The keywords are as for `Embedding`.
+    """
+
+    def __init__(
+        self,
+        input_processor: InputProcessor,
+        prompts: Sequence[Prompt],
+        *,
+        cut: Truncation = _WHOLE,
+        token_limit: int | None = None,
+        **request_params: Any,
+    ) -> None:
+        inputs = input_processor.vectors
+        if inputs is None or inputs.labels is None:
+            raise RequestError("model", "is not a text encoder with a head that classifies")
+        self.labels = inputs.labels
+        params = SamplingParams(max_tokens=0, **request_params)
+
+        def classify(prompt: Prompt) -> RequestState:
+            if not isinstance(prompt, Mapping) or prompt.keys() != {"text", "text_pair"}:
+                return inputs.single(read_prompt(prompt), params, cut)
+            texts = prompt["text"], prompt["text_pair"]
+            if not all(isinstance(text, str) for text in texts):
+                raise RequestError("prompt", "must have strings as text and text_pair")
+            first, second = (inputs.pair_tokens(text, cut) for text in texts)
+            return inputs.pair(first, second, params, cut)
+
+        self.states = process_list("prompt", prompts, classify, token_limit=token_limit)
+
+    def scores(self) -> list[list[float]]:
+        """For each prompt the score of each label, once the requests have run."""
+        return [_label_scores(self.labels, state) for state in self.states]
 
 
 class Reranking:
     """The requests that score documents against a query, and then their scores.
 
-    An embedding model compares directions. Any other is asked whether each document answers the
-    query. The keywords are those of `Embedding`.
+    A cross-encoder reads the two together, and an embedding model compares their directions. Any
+    other is asked whether the document answers the query. The keywords are as for `Embedding`.
     """
 
     def __init__(
@@ -82,6 +132,7 @@ class Reranking:
         documents: Sequence[str],
         instruction: str | None,
         *,
+        cut: Truncation = _WHOLE,
         token_limit: int | None = None,
         **request_params: Any,
     ) -> None:
@@ -91,29 +142,67 @@ class Reranking:
             raise RequestError("documents", "must be a list of strings")
 
         self._input_processor = input_processor
+        self._cut = cut
         self._token_limit = token_limit
         self._request_params = request_params
-        build = self._embed if input_processor.pooling else self._ask
-        self.states = build(query, documents, instruction)
+
+        inputs = input_processor.vectors
+        if inputs is None:
+            self.states = self._ask(query, documents, instruction)
+        elif inputs.labels:
+            self.states = self._pair(inputs, query, documents, instruction)
+        else:
+            self.states = self._embed(inputs, query, documents, instruction)
 
     def scores(self) -> list[float]:
-        """The cosine, or the probability of "yes" against "no", once the requests have run."""
-        if self._input_processor.pooling:
-            query, *documents = (_unit(np.asarray(state.pooled)) for state in self.states)
+        """Once the requests have run: the label's score, the cosine, or the chance of "yes"."""
+        inputs = self._input_processor.vectors
+        if inputs and inputs.labels:
+            return [_label_scores(inputs.labels, state)[0] for state in self.states]
+        if inputs:
+            kept = slice(inputs.settings.dimensions)
+            query, *documents = (_unit(np.asarray(state.pooled)[kept]) for state in self.states)
             return [float(query @ document) for document in documents]
 
         logprobs = [state.output.outputs[0].cumulative_logprob or 0.0 for state in self.states]
         pairs = zip(logprobs[::2], logprobs[1::2], strict=True)
-        return [1 / (1 + math.exp(min(no - yes, _MAX_EXPONENT))) for yes, no in pairs]
+        return [_sigmoid(yes - no) for yes, no in pairs]
+
+    def _pair(
+        self, inputs: VectorInputs, query: str, documents: Sequence[str], instruction: str | None
+    ) -> list[RequestState]:
+        """A request for each document, with the query before it."""
+        assert inputs.labels
+        if (count := len(inputs.labels.names)) > 1:
+            raise RequestError("model", f"has {count} labels, and a reranker has one; use classify")
+        if instruction:
+            raise RequestError("instruction", "is not taken by a cross-encoder")
+
+        params = SamplingParams(max_tokens=0, **self._request_params)
+        with list_item("prompt", "query"):
+            asked = inputs.pair_tokens(inputs.named_prompt(None) + query, self._cut)
+            inputs.pair(
+                asked, [], params, self._cut
+            )  # if this is too long, no document is to blame
+
+        def pair(document: str) -> RequestState:
+            return inputs.pair(asked, inputs.pair_tokens(document, self._cut), params, self._cut)
+
+        return process_list("documents", documents, pair, token_limit=self._token_limit)
 
     def _embed(
-        self, query: str, documents: Sequence[str], instruction: str | None
+        self, inputs: VectorInputs, query: str, documents: Sequence[str], instruction: str | None
     ) -> list[RequestState]:
         """A request for the query, then one for each document."""
         params = SamplingParams(max_tokens=0, **self._request_params)
-        embed = partial(self._input_processor.embedding, params=params)
+        prompt = f"Instruct: {instruction}\nQuery:" if instruction else inputs.named_prompt("query")
         with list_item("prompt", "query"):
-            asked = embed(f"Instruct: {instruction}\nQuery:{query}" if instruction else query)
+            asked = inputs.single(
+                query, params, Truncation(self._cut.truncate_prompt_tokens), prompt
+            )
+
+        prompt = inputs.named_prompt("document")
+        embed = partial(inputs.single, params=params, cut=self._cut, prompt=prompt)
         return [asked, *process_list("documents", documents, embed, token_limit=self._token_limit)]
 
     def _ask(
@@ -127,24 +216,41 @@ class Reranking:
         def escape(text: str, field: str) -> str:
             return TemplateInput(processor.renderer.escaper).text(text, field)
 
-        prompt_for = partial(
+        question = partial(
             _JUDGE.format,
             instruction=escape(instruction or _INSTRUCTION, "instruction"),
             query=escape(query, "query"),
         )
 
-        def ask(document: str) -> RequestState:
-            prompt = prompt_for(document=escape(document, "prompt"))
-            tokens = processor.encode_escaped(prompt, "prompt", add_special_tokens=False)
-            return processor.completion(tokens, for_yes)
-
+        encode = partial(
+            processor.tokenizer.encode_escaped,
+            field="prompt",
+            add_special_tokens=False,
+            limit=evolve(processor.context_limit, truncates=self._cut.is_asked),
+        )
+        end = encode(_JUDGE_END)
         with list_item("prompt", "query"):
-            ask("")  # if this is too long, no document is to blame
+            start = encode(question(document="").rstrip(" "))  # the space may join the next word
+            processor.completion(start + end, for_yes)  # if too long, no document is to blame
+        room = self._room_for_document(fixed=len(start) + len(end))
+
+        def ask(document: str) -> RequestState:
+            tokens = encode(question(document=escape(document, "prompt")) + _JUDGE_END)
+            if room is not None and len(tokens) > len(start) + room + len(end):
+                tokens = tokens[: len(start) + room] + end
+            return processor.completion(tokens, for_yes)
 
         states = []
         for state in process_list("documents", documents, ask, token_limit=self._token_limit):
             states += [state, processor.completion(state.request.prompt, for_no)]
         return states
+
+    def _room_for_document(self, fixed: int) -> int | None:
+        """In a prompt that has so many other tokens, and is followed by one."""
+        if not self._cut.is_asked:
+            return None
+        room = self._cut.room(self._input_processor.admission.max_length - 1, fixed)
+        return min(room, self._cut.max_tokens_per_doc or room)
 
     def _forcing_params(self) -> tuple[SamplingParams, SamplingParams]:
         """Those that make the model say "yes", and "no", and report its logprob."""
@@ -167,6 +273,20 @@ class Reranking:
         if query_characters * count > limit:
             problem = f"is repeated for {count} documents, past the limit of {limit} characters"
             raise RequestError("query", problem)
+
+
+def _label_scores(labels: Labels, state: RequestState) -> list[float]:
+    logits = np.asarray(state.pooled)
+    if labels.activation == "sigmoid":
+        return list(map(_sigmoid, logits))
+    if labels.activation == "softmax":
+        weights = np.exp(logits - logits.max())
+        return list(map(float, weights / weights.sum()))
+    return list(map(float, logits))
+
+
+def _sigmoid(logit: float) -> float:
+    return 1 / (1 + math.exp(min(-logit, _MAX_EXPONENT)))
 
 
 def _unit(vector: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,23 +1,26 @@
 """A checkpoint, with the architecture that runs it."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from attrs import evolve
 
 from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.pooling import Pooling, declared_pooling
+from xllm.checkpoint.retrieval import Labels, TextSettings, declared_labels, text_settings
 from xllm.errors import CheckpointError
 from xllm.models import families
+from xllm.models.families.bert import TEXT_ENCODERS
 from xllm.models.registry import architectures
 from xllm.models.spec import CacheSpec, Design, ImageSpec, LayerSpec
+from xllm.models.text_encoder import EncoderDesign
 
 if TYPE_CHECKING:
     from xllm.models.via_transformers.definition import Definition
 
 
 class Checkpoint(CheckpointConfig):
-    """A checkpoint's settings, its architecture, and its model kind: llm, vlm or embedding."""
+    """A checkpoint's settings, its architecture, and its model kind, such as llm or embedding."""
 
     def __init__(
         self,
@@ -30,10 +33,13 @@ class Checkpoint(CheckpointConfig):
         super().__init__(name)
         model_type = str(self.settings.get("model_type"))
         known = {} if model_impl == "transformers" else architectures(built_in=families)
-        if model_impl == "native" and model_type not in known:
+        is_encoder = model_type not in known and not self.settings.get("is_decoder")
+        self.encoder = TEXT_ENCODERS.get(model_type) if is_encoder else None
+        """The family of a text encoder, which has no `architecture`."""
+        if model_impl == "native" and model_type not in known and not self.encoder:
             raise CheckpointError(
                 f"{name} has model_type {model_type!r}, and model_impl is native; "
-                f"these have a native definition: {', '.join(sorted(known))}"
+                f"these have a native definition: {', '.join(sorted({*known, *TEXT_ENCODERS}))}"
             )
 
         self.architecture = known.get(model_type)
@@ -41,8 +47,16 @@ class Checkpoint(CheckpointConfig):
         if self.architecture and self.architecture.config_type:
             self.settings["model_type"] = self.architecture.config_type
         self.vision = self.architecture.vision if self.architecture else None
-        pooling = declared_pooling(self.location) or declared_pooling(self.base)
+        self.labels: Labels | None = None
+        """Of a classifier."""
+        self.definition: Definition | None = None
+        if self.encoder:
+            self._open_encoder(kind, model_impl)
+        else:
+            self._open_decoder(kind, features)
 
+    def _open_decoder(self, kind: str | None, features: frozenset[str] | None) -> None:
+        pooling = declared_pooling(self.location) or declared_pooling(self.base)
         vision = self.vision
         has_vision = vision is not None and vision.runs(self.settings)
         needed = vision.features(self.settings) if vision else frozenset()
@@ -52,12 +66,33 @@ class Checkpoint(CheckpointConfig):
         self.pooling = (pooling or Pooling()) if self.kind == "embedding" else None
 
         if self.kind == "vlm" and not has_vision:
-            raise CheckpointError(f"{name} is of type {model_type}, which xllm runs without vision")
+            model_type = self.settings.get("model_type")
+            raise CheckpointError(
+                f"{self.name} is of type {model_type}, which xllm runs without vision"
+            )
         if self.settings.get("is_causal") is False:
             raise CheckpointError(
-                f"{name} attends in both directions; xllm runs causal decoders only"
+                f"{self.name} attends in both directions; xllm runs its type as causal only"
             )
         self.definition = None if self.architecture else self._definition()
+
+    def _open_encoder(self, kind: str | None, model_impl: str) -> None:
+        if kind not in (None, "embedding"):
+            raise CheckpointError(f"{self.name} is a text encoder, so its kind cannot be {kind}")
+        if model_impl == "transformers":
+            raise CheckpointError(f"{self.name} is a text encoder; model_impl must be native")
+
+        declared = partial(declared_pooling, is_encoder=True)
+        pooling = declared(self.location) or declared(self.base)
+        self.labels = None if kind or pooling else declared_labels(self)
+        self.kind = "classifier" if self.labels else "embedding"
+        mode = self.encoder_design.classifier.pooling if self.labels else "mean"
+        self.pooling = pooling or Pooling((mode,), normalize=False)
+
+        if self.adapter and self.adapter.classifies and not (self.labels or kind):
+            raise CheckpointError(
+                f"{self.name} adds a classifier that its base model lacks; merge it with PEFT first"
+            )
 
     def _definition(self) -> "Definition":
         from xllm.models.via_transformers.definition import Definition
@@ -65,7 +100,24 @@ class Checkpoint(CheckpointConfig):
         return Definition(self, has_head=not self.pooling)
 
     def _needs_original_config(self) -> bool:
+        if self.encoder:
+            return False
         return self.kind == "vlm" or self.architecture not in families.xllm_architectures()
+
+    @property
+    def dtype(self) -> str:
+        """Encoders are published in float32, but lose nothing that matters in 16 bits."""
+        stored = super().dtype
+        return "float16" if self.encoder and stored != "bfloat16" else stored
+
+    @cached_property
+    def encoder_design(self) -> EncoderDesign:
+        assert self.encoder is not None
+        return self.encoder(self.text_config)
+
+    @cached_property
+    def text_settings(self) -> TextSettings:
+        return text_settings(self)
 
     @cached_property
     def design(self) -> Design:

@@ -22,7 +22,7 @@ from xllm.server.protocols.base import Body, Served
 from xllm.server.protocols.chat import ChatBody
 from xllm.server.protocols.completions import CompletionBody
 from xllm.server.protocols.responses import ResponsesBody
-from xllm.server.protocols.retrieval import EmbeddingsBody, RerankBody
+from xllm.server.protocols.retrieval import ClassifyBody, EmbeddingsBody, RerankBody, RerankV2Body
 from xllm.server.protocols.tokens import DetokenizeBody, TokenizeBody
 from xllm.server.refusals import log_refusal
 from xllm.server.service import Service
@@ -34,6 +34,9 @@ PROTOCOLS: dict[str, type[Body]] = {
     "/v1/messages": MessagesBody,
     "/v1/embeddings": EmbeddingsBody,
     "/v1/rerank": RerankBody,
+    "/rerank": RerankBody,
+    "/v2/rerank": RerankV2Body,
+    "/classify": ClassifyBody,
 }
 _TOKENIZER_ROUTES: dict[str, tuple[Any, Callable[[Any, Served], Json]]] = {
     "/v1/messages/count_tokens": (CountBody, CountBody.count),

@@ -223,7 +223,10 @@ class GenerationHandler(RequestHandler[Body]):
         if failure := service.llm.failure():
             raise ApiError(503, failure)
 
-        reply = await self._run_in(service.threads, body.start, self._served, self._id)
+        if body.starts_quickly:
+            reply = body.start(self._served, self._id)
+        else:
+            reply = await self._run_in(service.threads, body.start, self._served, self._id)
         self._reply = reply
         if body.stream:
             await self._writer.start_stream(self._id_headers())

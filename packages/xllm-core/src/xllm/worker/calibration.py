@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from xllm.backend import StepInputs
 from xllm.backend.graphs import GroupPlans
@@ -19,6 +20,12 @@ from xllm.worker.selfcheck.attention import Steps, step_layouts
 
 _SEQUENCES = 4
 _TOKENS = 16
+
+
+def calibration_tokens(vocab_size: int, count: int) -> NDArray[np.int32]:
+    """Tokenizers number the frequent tokens first, so ids are drawn by Zipf's law."""
+    exponents = np.random.RandomState(0).random_sample(count)
+    return (vocab_size**exponents).astype(np.int32) - 1
 
 
 def calibrate(model: Model, config: EngineConfig, *, for_weights: bool) -> None:
@@ -37,9 +44,7 @@ def calibrate(model: Model, config: EngineConfig, *, for_weights: bool) -> None:
     # Over a whole context, RoPE turns a huge channel of the keys into its partner.
     positions = layout.positions * (cache.max_context // length if has_int8_cache else 1)
 
-    # Tokenizers number the frequent tokens first, so ids are drawn by Zipf's law.
-    exponents = np.random.RandomState(0).random_sample(layout.tokens)
-    tokens = (model.vocab_size**exponents).astype(np.int32) - 1
+    tokens = calibration_tokens(model.vocab_size, layout.tokens)
 
     with torch.no_grad(), cache.backend.stream.scope(), ExitStack() as calibrating:
         for attention in uncalibrated:

@@ -116,7 +116,7 @@ def load_worker(
     if check and graphs and config.enable_graph:
         check.graphs([runner.model for runner in worker.runners], checkpoint.config.model_type)
 
-    if _warms_up(config, backend):
+    if warms_up(config, backend):
         is_first_rank = ranks is None or ranks.shard.rank == 0
         for runner in worker.runners:
             warm_up(runner, _sampling_kinds(backend, checkpoint), show_progress=is_first_rank)
@@ -136,7 +136,7 @@ def _resolved(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) ->
     return with_memory_defaults(config, memory, profiles=_profiles(backend), has_vision=has_vision)
 
 
-def _warms_up(config: EngineConfig, backend: Backend) -> bool:
+def warms_up(config: EngineConfig, backend: Backend) -> bool:
     capabilities = backend.capabilities
     wishes = config.enable_warm_up, capabilities.warm_up, capabilities.torch_device != "cpu"
     return next(wish for wish in wishes if wish is not None)

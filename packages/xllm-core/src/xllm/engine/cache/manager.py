@@ -224,7 +224,8 @@ class CacheManager:
         for group, table, length in zip(self.groups, sequence.tables, lengths, strict=True):
             for _ in range(len(table), length):
                 table.append(group.pool.allocate())
-        sequence.capacity = min(map(len, sequence.tables)) * self._page_size
+        pages = min(map(len, sequence.tables), default=sequence.max_length)  # an encoder has none
+        sequence.capacity = pages * self._page_size
 
     def _missing(self, sequence: Sequence, lengths: list[int]) -> PageCounts:
         """The pages that a sequence's tables lack to have these lengths."""

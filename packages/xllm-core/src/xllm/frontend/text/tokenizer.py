@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import tokenizers
 from attrs import Factory, frozen
@@ -48,6 +48,18 @@ class TokenLimit:
 
     tokens: int = MAX_TOKENS
     reason: str = f"the limit is {MAX_TOKENS}"
+    truncates: bool = False
+    """Whether it returns the tokens so far, which may be more, in place of an error."""
+
+
+class PairFrame(NamedTuple):
+    """The special tokens around two texts that a model reads together."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type: int | None
+    """How many of all these precede the first token of type 1, if there is any."""
 
 
 _DEFAULT_LIMIT = TokenLimit()
@@ -151,16 +163,29 @@ class Tokenizer:
         return sum(1 for _ in self._control_pattern.finditer(text))
 
     def _framed(self, tokens: list[int]) -> list[int]:
-        before, after = self._frame
+        before, after = self.frame
         return before + tokens + after
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after any text."""
         sample = self._codec.encode("a", add_special_tokens=True)
         length = len(self._codec.encode("a", add_special_tokens=False))
         start = len(list(takewhile(bool, sample.special_tokens_mask)))
         return sample.ids[:start], sample.ids[start + length :]
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        sample = self._codec.encode("a", "a", add_special_tokens=True)
+        length = len(self._codec.encode("a", add_special_tokens=False))
+        of_texts = [i for i, is_special in enumerate(sample.special_tokens_mask) if not is_special]
+        first, second = of_texts[0], of_texts[length]
+
+        ids = sample.ids
+        second_type = sample.type_ids.index(1) - length if 1 in sample.type_ids else None
+        return PairFrame(
+            ids[:first], ids[first + length : second], ids[second + length :], second_type
+        )
 
     @cached_property
     def _control_pattern(self) -> re.Pattern[str]:
@@ -221,6 +246,8 @@ def _gather(pieces: Iterable[list[int]], field: str, limit: TokenLimit) -> list[
     for piece in pieces:
         tokens += piece
         if len(tokens) > limit.tokens:
+            if limit.truncates:
+                break
             problem = f"has at least {len(tokens)} tokens, but {limit.reason}"
             raise RequestError(field, problem, TOO_LONG)
     return tokens

@@ -16,9 +16,9 @@ from xllm.errors import CheckpointError, describe
 from xllm.frontend.text.tiktoken_file import TIKTOKEN_FILE, convert_tiktoken_file
 from xllm.frontend.text.tokenizer import BYTE_ALPHABET, Pretrained, Tokenizer
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", TIKTOKEN_FILE)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", TIKTOKEN_FILE)
 # Not tekken.json, which Transformers would hand to mistral-common wherever that is installed.
-_TEXT_FILES = ("*token*.json", "vocab.json", "merges.txt", "chat_template.*")
+_TEXT_FILES = ("*token*.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.*")
 _BINARY_FILES = "*.model"
 _PROBE = "It's 1234567 steps (or so) to the café,\nisn't it? 你好 🙂"
 

@@ -138,6 +138,11 @@ class Body(ModelBody, ABC):
         """As on vLLM, whose routers add it."""
         return "DEFAULT" if priority == 0 else priority
 
+    @property
+    def starts_quickly(self) -> bool:
+        """Whether `start` takes less time than handing it to a thread would."""
+        return False
+
     def start(self, served: Served, request_id: str) -> Reply:
         """Validate and tokenize, which may be slow. Nothing runs yet."""
         salted = self.model_copy(update={"cache_salt": served.cache_salt(self.cache_salt)})

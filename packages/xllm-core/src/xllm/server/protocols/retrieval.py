@@ -1,4 +1,4 @@
-"""`/v1/embeddings` and `/v1/rerank`."""
+"""Embeddings as OpenAI has them, reranking as Jina and Cohere do, and classifying as vLLM does."""
 
 import base64
 import re
@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from xllm.errors import RequestError
 from xllm.frontend.input_processor import MAX_REQUEST_TOKENS
 from xllm.frontend.output_processor import RequestState
-from xllm.frontend.retrieval import MAX_INPUTS, Embedding, Reranking
+from xllm.frontend.retrieval import MAX_INPUTS, Classification, Embedding, Reranking
+from xllm.frontend.vector_inputs import Truncation
 from xllm.outputs import Delta
 from xllm.server.errors import Json
 from xllm.server.protocols.base import Body, Reply, Served
@@ -21,6 +23,7 @@ from xllm.server.protocols.limits import check_total
 from xllm.server.protocols.unsupported import RETRIEVAL
 
 _OPENAI_MODEL = re.compile(r"(^|/)text-embedding-")
+_QUICK_CHARACTERS = 512
 
 
 class WholeReply(Reply):
@@ -50,11 +53,17 @@ class RetrievalBody(Body):
     unsupported = RETRIEVAL
 
     stream: Literal[False] = False
+    truncate_prompt_tokens: int | None = None
 
-    def options(self) -> dict[str, Any]:
-        """The keywords of `Embedding` and `Reranking`."""
-        params = self.model_dump(include={"priority", "offline", "cache_salt"})
-        return {**params, "token_limit": MAX_REQUEST_TOKENS}
+    def options(self, max_tokens_per_doc: int | None = None) -> dict[str, Any]:
+        """The keywords of `Embedding`, `Classification` and `Reranking`."""
+        return {
+            "cut": Truncation(self.truncate_prompt_tokens, max_tokens_per_doc),
+            "token_limit": MAX_REQUEST_TOKENS,
+            "priority": self.priority,
+            "offline": self.offline,
+            "cache_salt": self.cache_salt,
+        }
 
 
 class EmbeddingsBody(RetrievalBody):
@@ -65,12 +74,21 @@ class EmbeddingsBody(RetrievalBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
+
+    @property
+    def starts_quickly(self) -> bool:
+        """A single query."""
+        first, *others = listed(self.input)
+        return not others and len(first) <= _QUICK_CHARACTERS and not self.model_extra
 
     def reply(self, served: Served, request_id: str) -> Reply:
         prompts = listed(self.input)
         check_total("input", "inputs", len(prompts), MAX_INPUTS)
         self._check_whose_tokens(prompts)
-        work = Embedding(served.input_processor, prompts, self.dimensions, **self.options())
+        work = Embedding(
+            served.input_processor, prompts, self.dimensions, self.prompt_name, **self.options()
+        )
 
         def describe() -> Json:
             data = [
@@ -92,10 +110,49 @@ class EmbeddingsBody(RetrievalBody):
                 "If the ids are this model's own, give its name as model, or no name",
             )
 
-    def _encode(self, vector: list[float]) -> list[float] | str:
+    def _encode(self, vector: NDArray[np.float32]) -> object:
         if self.encoding_format == "float":
-            return vector
-        return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+            return vector.tolist()
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+class TextPair(Fields):
+    """Two texts to classify together, such as a premise and a hypothesis."""
+
+    text: str
+    text_pair: str
+
+
+class ClassifyBody(RetrievalBody):
+    """A request for the scores of a classifier's labels, for each input."""
+
+    spellings = {"prompt": "input"}
+    nested = {"input": ()}
+
+    input: Prompts | Annotated[list[TextPair], at_most(MAX_INPUTS)]
+
+    def reply(self, served: Served, request_id: str) -> Reply:
+        given: list[Any] = listed(self.input)
+        check_total("input", "inputs", len(given), MAX_INPUTS)
+        prompts = [
+            {"text": each.text, "text_pair": each.text_pair} if isinstance(each, TextPair) else each
+            for each in given
+        ]
+        work = Classification(served.input_processor, prompts, **self.options())
+
+        def describe() -> Json:
+            data = [
+                {
+                    "index": index,
+                    "label": work.labels.names[scores.index(max(scores))],
+                    "probs": scores,
+                    "num_classes": len(scores),
+                }
+                for index, scores in enumerate(work.scores())
+            ]
+            return {"object": "list", "data": data}
+
+        return WholeReply(f"classify-{request_id}", served.name, work.states, describe)
 
 
 class Document(Fields):
@@ -115,12 +172,12 @@ class RerankBody(RetrievalBody):
     instruction: str | None = None
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = True
+    max_tokens_per_doc: int | None = None
 
     def reply(self, served: Served, request_id: str) -> Reply:
         texts = [each if isinstance(each, str) else each.text for each in self.documents]
-        work = Reranking(
-            served.input_processor, self.query, texts, self.instruction, **self.options()
-        )
+        options = self.options(self.max_tokens_per_doc)
+        work = Reranking(served.input_processor, self.query, texts, self.instruction, **options)
 
         def describe() -> Json:
             results: list[Json] = [
@@ -134,3 +191,9 @@ class RerankBody(RetrievalBody):
             return {"results": results[: self.top_n]}
 
         return WholeReply(f"rerank-{request_id}", served.name, work.states, describe)
+
+
+class RerankV2Body(RerankBody):
+    """As Cohere's second version has it, whose results do not repeat the documents."""
+
+    return_documents: bool = False

@@ -96,6 +96,8 @@ RETRIEVAL = {
     **_refused("top_k", instead=("top_n",)),
     **_refused("instruction", "instruct", instead=("instruction",)),
     **_refused("max_tokens_per_doc", "max_tokens_per_query", "max_chunks_per_doc"),
+    "truncation_side": _only("right"),
+    "truncation_direction": _only("right", "Right"),
     "rank_fields": _only([], ["text"]),
     "add_special_tokens": _only(True),
     "normalize": _only(),
