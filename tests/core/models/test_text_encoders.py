@@ -228,7 +228,7 @@ def test_the_routes(cross_encoder, embedder):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"tp_size": 2}, {"draft_model": "x"}, {"num_speculative_tokens": 3}, {"backend": "llm"}],
+    [{"tp_size": 2}, {"draft_model": "x"}, {"enable_lora": True}, {"backend": "llm"}],
 )
 def test_what_an_encoder_cannot_do_is_refused(bert, settings):
     with pytest.raises((ConfigError, CheckpointError), match="is a text encoder"):

@@ -41,13 +41,14 @@ class EngineService:
         self.backend: Backend = worker.backend
         self.constraints = ConstraintBuilder(tokenizer, info)
         self._device_stats = worker.stats
-        self._adapter_loader = worker.models.adapter_loader
+        models = worker.models if isinstance(worker, Worker) else None
+        self._adapter_loader = models.adapter_loader if models else None
 
         self._closing = threading.RLock()  # so that no handle goes while a submit looks it up
         self._held_constraints: dict[int, Constraint | None] = {}
         self._held_images: dict[int, HeldImage] = {}
         self._image_queue: ImageQueue | None = None
-        if isinstance(worker, Worker) and (vision := worker.models.main.vision):
+        if models and (vision := models.main.vision):
             encoder = ImageEncoder(vision, info.config.max_image_memory)
             self._image_queue = ImageQueue(encoder, loop)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from xllm.console import log
 from xllm.engine.client import CLOSED
@@ -71,7 +71,7 @@ class EngineLoop:
     def call(self, function: Callable[[Engine], Result]) -> Result:
         """Run a function between two steps, and wait for it. If it raises, the engine fails."""
         result: Future[Result] = Future()
-        self._inbox.put(lambda: result.set_result(function(self.engine)))
+        self._inbox.put(lambda: result.set_result(function(cast(Engine, self.engine))))
         while not wait([result], _CALL_POLL_SECONDS).done:
             if self.failure:
                 raise GenerationError(self.failure)

@@ -11,7 +11,6 @@ from attrs import frozen
 from torch import Tensor, nn
 
 from xllm.backend import Norm, Rope
-from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.packed_attention import PackedAttentionSpec
 from xllm.backend.ops.plain_activation import PlainActivation, PlainActivationSpec
 from xllm.models.builder import Builder, Size, activation_named
@@ -78,14 +77,7 @@ def encoder_norm(spec: EncoderSpec, build: Builder, name: str, width: int | None
     width = width or spec.width
     if spec.norm == "rms":
         return build.norm(name, width, spec.norm_eps)
-    return layer_norm(build, name, width, spec.norm_eps, bias=spec.norm_bias)
-
-
-def layer_norm(build: Builder, name: str, width: int, eps: float, *, bias: bool = True) -> Norm:
-    dtype = build.backend.target.activation_dtype
-    weight = build.read({f"{name}.weight": width}, dtype=dtype)
-    shift = build.read({f"{name}.bias": width}, dtype=dtype) if bias else None
-    return build.backend.make(LayerNormSpec(width=width, eps=eps), weight=weight, bias=shift)
+    return build.layer_norm(name, width, spec.norm_eps, bias=spec.norm_bias)
 
 
 def plain_activation(build: Builder, name: str) -> Callable[[Tensor], Tensor]:

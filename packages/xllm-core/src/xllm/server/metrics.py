@@ -134,7 +134,7 @@ def _scheduler_metrics(stats: EngineStats) -> Iterator[Metric]:
     yield _gauge("preempted_sequences", "Waiting sequences that ran before", stats.preempted)
     yield _counter("preemptions", "Times that a sequence lost its pages", stats.preemptions)
 
-    usage = stats.used_pages / stats.total_pages
+    usage = stats.used_pages / max(stats.total_pages, 1)
     yield _gauge("kv_pages_used", "KV pages that sequences hold", stats.used_pages)
     yield _gauge("kv_pages", "KV pages in all", stats.total_pages)
     yield _gauge("kv_usage_ratio", "The share of KV pages that sequences hold", usage)

@@ -50,6 +50,11 @@ def check_encoder_settings(config: EngineConfig) -> None:
             f"{config.model} is a text encoder, which runs on one device; "
             "in place of tp_size or nnodes, start a server on each"
         )
+    if config.enable_lora:
+        raise ConfigError(
+            f"{config.model} is a text encoder, which serves no adapters beside it; "
+            "give one adapter as the model, and it is merged"
+        )
     asked = [name for name, usual in _FOR_GENERATING.items() if getattr(config, name) != usual]
     if config.num_speculative_tokens:
         asked.append("num_speculative_tokens")
