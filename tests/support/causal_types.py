@@ -39,7 +39,10 @@ _SMALL |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+_SPARSE = {"index_n_heads": 32}  # with few, scores tie at 0, and Transformers breaks ties anyhow
 _CHANGES = {
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": _SPARSE,
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}
     },
