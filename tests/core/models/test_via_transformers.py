@@ -23,7 +23,7 @@ from xllm import LLM, SamplingParams
 from xllm.config import EngineConfig
 from xllm.errors import CheckpointError, ConfigError
 from xllm.models.checkpoint import Checkpoint
-from xllm.models.via_transformers import modules, recognition
+from xllm.models.via_transformers import modules, recognition, routing
 from xllm.models.via_transformers.definition import Unsupported
 from xllm.models.via_transformers.survey import survey
 from xllm.worker.loader import Loader
@@ -159,7 +159,7 @@ def test_no_tensor_is_made_up(tiny, tmp_path):
 
 
 def test_a_wrong_swap_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr(modules.RmsNorm, "forward", lambda self, x: x.flip(-1))
+    monkeypatch.setattr(modules.RowNorm, "forward", lambda self, x: x.flip(-1))
     with pytest.raises(CheckpointError, match="on reference its results differ"):
         LLM(tiny, **FORCED)
 
@@ -203,6 +203,43 @@ def test_modules_are_recognised_by_what_they_compute():
     config = LlamaConfig(hidden_size=32, intermediate_size=8, hidden_act="gelu_new")
     assert recognition.gated_activation_of(LlamaMLP(config)) == "gelu_tanh"
     assert recognition.gated_activation_of(ClampedMlp(config)) is None
-    assert recognition.rms_norm_of(LlamaRMSNorm(8, eps=1e-5)) == (1e-5, 0)
-    assert recognition.rms_norm_of(GemmaRMSNorm(8, eps=1e-6)) == (1e-6, 1)
-    assert recognition.rms_norm_of(nn.LayerNorm(8, bias=False)) is None
+    assert recognition.norm_of(LlamaRMSNorm(8, eps=1e-5)) == (1e-5, 0, False)
+    assert recognition.norm_of(GemmaRMSNorm(8, eps=1e-6)) == (1e-6, 1, False)
+    assert recognition.norm_of(nn.LayerNorm(8, bias=False)) == (1e-5, 0, True)
+    assert recognition.plain_activation_of(nn.GELU("tanh")) == "gelu_tanh"
+    assert recognition.plain_activation_of(nn.ReLU6()) is None
+
+
+def test_a_router_is_recognised_by_what_it_computes():
+    router = tiny_model(tiny_config("dots1")).model.layers[-1].mlp.gate
+    experts = len(router.weight)
+
+    spec, _ = routing.router_spec_of(router, experts, router.top_k)
+    assert spec.scoring == "sigmoid"
+
+    router.register_forward_pre_hook(lambda _, args: args[0] * 1.01)
+    assert routing.router_spec_of(router, experts, router.top_k) is None
+
+
+def test_a_router_stays_if_more_than_the_experts_read_its_results():
+    class Rescaling(nn.Module):
+        def __init__(self, mixture):
+            super().__init__()
+            self.gate = mixture.gate
+            self.experts = mixture.experts
+
+        def forward(self, x):
+            rows = x.flatten(0, 1)
+            _, weights, routes = self.gate(rows)
+            return self.experts(rows, routes, weights).view(x.shape) * weights.sum()
+
+    model = tiny_model(tiny_config("olmoe"))
+    first, second, *_ = model.model.layers
+    first.mlp = Rescaling(first.mlp)
+
+    watcher = routing.RouteWatcher(model)
+    with watcher.watching():
+        model(torch.tensor([PROMPT]))
+
+    assert first.mlp.experts not in watcher.routers()
+    assert watcher.routers()[second.mlp.experts] is second.mlp.gate

@@ -34,6 +34,7 @@ _EXACT_AND_CAPTURED = {
     *(_aten.add.Tensor, _aten.mul.Tensor, _aten.neg.default),
     *(_aten.cat.default, _aten.clone.default),
 }
+_EXACT_IN_HEAD = {*_EXACT_AND_CAPTURED, _aten.div.Tensor}  # no graph holds the head
 _READS_ON_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -43,8 +44,8 @@ def check_on_device(model: Model, original: Original, config: EngineConfig) -> N
     has_head = original.definition.has_head
     backend = model.cache.backend
     stream = CheckedStream(backend.stream, DeviceStats())
-    in_body = _TorchOps(cast(nn.Module, model), rows=survey.tokens.numel())
-    in_head = _TorchOps(cast(nn.Module, model), rows=survey.tokens.numel())
+    in_body = _TorchOps(cast(nn.Module, model), survey.tokens.numel(), _EXACT_AND_CAPTURED)
+    in_head = _TorchOps(cast(nn.Module, model), survey.tokens.numel(), _EXACT_IN_HEAD)
 
     with original.definition.refusing(), stream.scope():
         step = _step(model, survey.tokens, stream, cast(int, config.block_size))
@@ -110,14 +111,15 @@ def _step(model: Model, tokens: Tensor, stream: CheckedStream, page_size: int) -
 
 
 class _TorchOps(TorchDispatchMode):
-    """Notes the torch ops outside the swapped modules, except those that all backends capture."""
+    """Notes the torch ops outside the swapped modules, except the `harmless` ones on whole rows."""
 
-    def __init__(self, model: nn.Module, rows: int) -> None:
+    def __init__(self, model: nn.Module, rows: int, harmless: set[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.names: set[str] = set()
         self.reads_on_host = False
         self._swapped = [module for module in model.modules() if isinstance(module, Swapped)]
         self._rows = rows
+        self._harmless = harmless
         self._is_in_swapped = False
         self._hooks = ExitStack()
 
@@ -140,7 +142,7 @@ class _TorchOps(TorchDispatchMode):
         if self._is_in_swapped or func.is_view or func is _aten._unsafe_view.default:
             return result
 
-        is_row_wise = func in _EXACT_AND_CAPTURED and result.shape[:1] == (self._rows,)
+        is_row_wise = func in self._harmless and result.shape[:1] == (self._rows,)
         if not (is_row_wise and result.is_floating_point()):
             self.names.add(func.overloadpacket.__name__)
         takes_integers = func is _aten.index.Tensor and not any(

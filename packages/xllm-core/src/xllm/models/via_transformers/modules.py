@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xllm.backend import Collectives, Embedding, GroupedMatmul, Norm, StepInputs, Target
+from xllm.backend import Collectives, Embedding, GroupedMatmul, Norm, Router, StepInputs, Target
 from xllm.models.kv_cache import LayerCache
 from xllm.models.via_transformers.attention import AttentionCall
 
@@ -41,8 +41,19 @@ class RowWise(Swapped):
         return rows.view(*x.shape[:-1], rows.shape[1]).to(x.dtype)
 
 
-class RmsNorm(Swapped):
-    """An RMSNorm along the last axis."""
+class RouterLogits(RowWise):
+    """A router's projection. Each of the results that the router had is the logits."""
+
+    def __init__(self, target: Target, projection: Callable[[Tensor], Tensor], count: int) -> None:
+        super().__init__(target, projection)
+        self._count = count
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return (super().forward(x),) * self._count
+
+
+class RowNorm(Swapped):
+    """An RMSNorm or a LayerNorm along the last axis."""
 
     def __init__(self, target: Target, norm: Norm) -> None:
         super().__init__(target)
@@ -54,7 +65,7 @@ class RmsNorm(Swapped):
 
 
 class TokenTable(Swapped):
-    """The embedding of the tokens."""
+    """The embedding of the tokens, or of their positions."""
 
     def __init__(self, target: Target, table: Embedding, scale: float) -> None:
         super().__init__(target)
@@ -131,6 +142,30 @@ def _padded(x: Tensor, size: int) -> Tensor:
     while x.shape[-1] < size:
         x = torch.cat([x, x[..., : size - x.shape[-1]] * 0.0], dim=-1)
     return x
+
+
+class RoutedExperts(Swapped):
+    """A layer's experts with the backend's router, for the results of a `RouterLogits`."""
+
+    def __init__(
+        self,
+        target: Target,
+        router: Router,
+        products: tuple[GroupedMatmul, GroupedMatmul],
+        collectives: Collectives | None,
+    ) -> None:
+        super().__init__(target)
+        self.router = router
+        self.up, self.down = products
+        self.collectives = collectives
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, logits = (self.as_rows(each, each.shape[-1]) for each in (hidden_states, top_k_weights))
+        rows, counts, routes = self.router.dispatch(x, logits)
+        mixed = self.router.combine(self.down(self.up(rows, counts), counts), routes)
+        if self.collectives:
+            mixed = self.collectives.sum(mixed)
+        return mixed.view(hidden_states.shape).to(hidden_states.dtype)
 
 
 class Experts(nn.Module):

@@ -4,7 +4,7 @@ A name proves nothing, so each candidate is tried on values both small and far b
 """
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,21 @@ from transformers.pytorch_utils import Conv1D
 
 from xllm.backend import Activation
 from xllm.backend.ops.activation import ACTIVATIONS
+from xllm.backend.ops.plain_activation import PLAIN_ACTIVATIONS, PlainActivation
 
 _SCALES = (1e-3, 1.0, 3.0, 1e4)
 _STAND_IN_WIDTH = 16
+_ACTIVATION_MODULES = ("transformers.activations", "torch.nn.modules.activation")
 _GATED_MLPS = ({"gate_proj", "up_proj", "down_proj"}, {"gate_up_proj", "down_proj"})
+
+
+class FoundNorm(NamedTuple):
+    """An RMSNorm, or a LayerNorm."""
+
+    eps: float
+    offset: float
+    """What it adds to its weight."""
+    subtracts_mean: bool
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -34,21 +45,40 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
-def rms_norm_of(module: nn.Module) -> tuple[float, float] | None:
-    """If it is an RMSNorm: its epsilon, and what it adds to its weight."""
-    weights = dict(module.named_parameters())
+def norm_of(module: nn.Module) -> FoundNorm | None:
+    """If it is a norm along the last axis. Only a LayerNorm may have a bias."""
+    stored = dict(module.named_parameters())
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    if list(weights) != ["weight"] or weights["weight"].ndim != 1 or not isinstance(eps, float):
+    if list(stored) not in (["weight"], ["weight", "bias"]) or stored["weight"].ndim != 1:
         return None
-    if not _takes_one_input(module):
+    if not isinstance(eps, float) or not _takes_one_input(module):
         return None
 
-    width = len(weights["weight"])
+    width = len(stored["weight"])
     x = _samples(width)
-    weight = _random(width)
-    got = torch.func.functional_call(module, {"weight": weight}, x)
-    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    return next(((eps, add) for add in (0.0, 1.0) if _agree(got, normed * (weight + add))), None)
+    weights = dict(zip(stored, random_values(2, width), strict=False))
+    got = torch.func.functional_call(module, weights, x)
+
+    for subtracts_mean in (True,) if "bias" in weights else (False, True):
+        centred = x - x.mean(-1, keepdim=True) if subtracts_mean else x
+        normed = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + eps)
+        for offset in (0.0, 1.0):
+            if agree(got, normed * (weights["weight"] + offset) + weights.get("bias", 0)):
+                return FoundNorm(eps, offset, subtracts_mean)
+    return None
+
+
+def plain_activation_of(module: nn.Module) -> PlainActivation | None:
+    """If it applies one function to each value: that."""
+    if type(module).__module__ not in _ACTIVATION_MODULES or module.state_dict():
+        return None
+    if not _takes_one_input(module) or getattr(module, "inplace", False):
+        return None
+
+    x = _samples(_STAND_IN_WIDTH)
+    got = module(x)
+    fitting = (name for name, function in PLAIN_ACTIVATIONS.items() if agree(got, function(x)))
+    return next(fitting, None)
 
 
 def embedding_scale_of(module: nn.Module) -> float | None:
@@ -58,10 +88,10 @@ def embedding_scale_of(module: nn.Module) -> float | None:
     if not _takes_one_input(module):
         return None
 
-    table = _random(module.num_embeddings, 1)
+    table = random_values(module.num_embeddings, 1)
     scale = float(getattr(module, "embed_scale", 1.0))
     got = torch.func.functional_call(module, {"weight": table}, torch.arange(len(table))[None])
-    return scale if _agree(got[0], table * scale) else None
+    return scale if agree(got[0], table * scale) else None
 
 
 def gated_activation_of(module: nn.Module) -> Activation | None:
@@ -74,7 +104,7 @@ def gated_activation_of(module: nn.Module) -> Activation | None:
         return None
 
     x = _samples(_STAND_IN_WIDTH)
-    gate_up = _random(2 * _STAND_IN_WIDTH, _STAND_IN_WIDTH)
+    gate_up = random_values(2 * _STAND_IN_WIDTH, _STAND_IN_WIDTH)
     gate, up = gate_up.chunk(2)
     down = torch.eye(_STAND_IN_WIDTH)
     small = {"gate_up_proj": gate_up, "gate_proj": gate, "up_proj": up, "down_proj": down}
@@ -99,7 +129,7 @@ def experts_activation_of(module: Any) -> Activation | None:
 
 
 def _activation_giving(got: Tensor, gate: Tensor, up: Tensor) -> Activation | None:
-    fitting = (name for name, function in ACTIVATIONS.items() if _agree(got, function(gate) * up))
+    fitting = (name for name, function in ACTIVATIONS.items() if agree(got, function(gate) * up))
     return next(fitting, None)
 
 
@@ -107,16 +137,16 @@ def _takes_one_input(module: nn.Module) -> bool:
     return len(inspect.signature(module.forward).parameters) == 1
 
 
-def _random(*shape: int) -> Tensor:
+def random_values(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
 
 
 def _samples(width: int) -> Tensor:
     """`[1, rows, width]`, with rows of very different sizes whose mean is not 0."""
-    return (_random(1, len(_SCALES), width) + 0.5) * torch.tensor(_SCALES)[:, None]
+    return (random_values(1, len(_SCALES), width) + 0.5) * torch.tensor(_SCALES)[:, None]
 
 
-def _agree(got: Any, expected: Tensor) -> bool:
+def agree(got: Any, expected: Tensor) -> bool:
     if not isinstance(got, Tensor) or got.shape != expected.shape:
         return False
     return bool(((got - expected).norm(dim=-1) <= 2e-6 * expected.norm(dim=-1)).all())

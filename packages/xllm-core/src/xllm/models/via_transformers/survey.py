@@ -27,6 +27,7 @@ from xllm.models.via_transformers.attention import (
 )
 from xllm.models.via_transformers.definition import Unsupported
 from xllm.models.via_transformers.recognition import is_experts, is_rotary
+from xllm.models.via_transformers.routing import RouteWatcher
 
 _SEQUENCES = 2
 _TOKENS = 7
@@ -55,6 +56,8 @@ class Survey(NamedTuple):
     """For each rotary embedding, the arguments of each call by name."""
     chosen_experts: dict[str, int]
     """For each module of experts, how many of them a token uses."""
+    routers: dict[str, str]
+    """For modules of experts, the router whose results nothing else computes with."""
     body: str
     """The submodel that turns tokens into hidden states."""
     body_output: type
@@ -96,6 +99,7 @@ def survey(model: Any, max_context: int, *, has_head: bool) -> Survey:
         called=surveyor.called,
         rotary_calls=surveyor.rotary_calls,
         chosen_experts=surveyor.chosen_experts,
+        routers=surveyor.routers,
         body=surveyor.body,
         body_output=type(surveyor.body_output),
         hidden_size=hidden.shape[-1],
@@ -125,6 +129,7 @@ class _Surveyor:
         self.called: set[str] = set()
         self.rotary_calls: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.chosen_experts: dict[str, int] = {}
+        self.routers: dict[str, str] = {}
         self.body = ""
         self.body_output: Any = None
 
@@ -135,7 +140,8 @@ class _Surveyor:
         takes_cache = "cache" in inspect.signature(model.forward).parameters
         given_cache = {"cache" if takes_cache else "past_key_values": cache}
 
-        with ExitStack() as hooks, attending(self._attend):
+        watcher = RouteWatcher(model)
+        with ExitStack() as hooks, attending(self._attend), watcher.watching():
             for module in self._paths:
                 hooks.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(self._leave))
@@ -153,6 +159,9 @@ class _Surveyor:
         for layer in cache.layers:
             if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
                 raise Unsupported(f"it keeps a {type(layer).__name__} between steps")
+
+        paths = self._paths
+        self.routers = {paths[each]: paths[router] for each, router in watcher.routers().items()}
         return output.logits
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:

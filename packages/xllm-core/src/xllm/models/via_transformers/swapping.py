@@ -7,12 +7,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from xllm.backend import Embedding
+from xllm.backend import Embedding, Router
+from xllm.backend.ops.plain_activation import PlainActivationSpec
 from xllm.checkpoint.quantize import Matrix
 from xllm.checkpoint.weights import Part, Weights
 from xllm.models.builder import Builder, Size
 from xllm.models.via_transformers import recognition
-from xllm.models.via_transformers.modules import Experts, RmsNorm, RotaryTable, RowWise, TokenTable
+from xllm.models.via_transformers.modules import (
+    Experts,
+    RotaryTable,
+    RoutedExperts,
+    RouterLogits,
+    RowNorm,
+    RowWise,
+    TokenTable,
+)
+from xllm.models.via_transformers.routing import CHOICE_BIAS, router_spec_of
 from xllm.models.via_transformers.survey import Survey, SurveyedLayer
 
 _PROJECTIONS = {"q_proj", "k_proj", "v_proj", "o_proj"}
@@ -115,6 +125,8 @@ class Swapper:
         """Replace what can be replaced, and move the remaining weights to the device."""
         stored_dtype = self._model.dtype
         self._replacements[self._embedding] = self._token_table()
+        for experts, router in self._survey.routers.items():
+            self._replace_mixture(experts, router)
         self._swap_within(self._model, "")
 
         for module in self._model.modules():
@@ -149,6 +161,11 @@ class Swapper:
             return self._experts(path, module)
         if calls := self._survey.rotary_calls.get(path):
             return RotaryTable(self._target, module, calls, self._max_context)
+        if isinstance(module, nn.Embedding):
+            return self._other_table(path, module)
+        if activation := recognition.plain_activation_of(module):
+            op = self._build.backend.make(PlainActivationSpec(activation=activation))
+            return RowWise(self._target, torch.clone, op)  # which may overwrite its input
         return self._norm(path, module) or self._mlp(path, module)
 
     def _token_table(self) -> nn.Module | None:
@@ -158,6 +175,16 @@ class Swapper:
         table = self._weights.take("table.weight", self._embedding, "weight")
         self.table = self._build.embedding("table", *table.shape)
         return TokenTable(self._target, self.table, scale)
+
+    def _other_table(self, path: str, module: nn.Module) -> nn.Module | None:
+        """One such as that of learned positions, of which a token reads a single row."""
+        scale = recognition.embedding_scale_of(module)
+        if scale is None:
+            return None
+        table = self._weights.take(f"{path}.weight", module, "weight")
+        self.idle_parameters += table.numel()
+        build = self._build.replicated().unquantized()
+        return TokenTable(self._target, build.embedding(path, *table.shape), scale)
 
     def _output_head(self, path: str, module: nn.Module) -> nn.Module:
         if self._weights.tied and self.table is not None:
@@ -172,7 +199,8 @@ class Swapper:
         # A router's choices should not suffer from rounding, and it is small.
         siblings = self._model.get_submodule(path.rpartition(".")[0]).children()
         is_router = any(
-            isinstance(each, Experts) or recognition.is_experts(each) for each in siblings
+            isinstance(each, Experts | RoutedExperts) or recognition.is_experts(each)
+            for each in siblings
         )
         build = self._build.unquantized() if is_router else self._build
         sizes = {path: self._outputs.get(path, outputs)}
@@ -181,11 +209,18 @@ class Swapper:
         )
 
     def _norm(self, path: str, module: nn.Module) -> nn.Module | None:
-        found = recognition.rms_norm_of(module)
+        found = recognition.norm_of(module)
         if found is None:
             return None
         width = len(self._weights.take(f"{path}.weight", module, "weight"))
-        return RmsNorm(self._target, self._build.norm(path, width, *found))
+        if not found.subtracts_mean:
+            return RowNorm(self._target, self._build.norm(path, width, found.eps, found.offset))
+
+        has_bias = getattr(module, "bias", None) is not None
+        if has_bias:
+            self._weights.take(f"{path}.bias", module, "bias")
+        norm = self._build.layer_norm(path, width, found.eps, found.offset, bias=has_bias)
+        return RowNorm(self._target, norm)
 
     def _mlp(self, path: str, module: Any) -> nn.Module | None:
         activation = recognition.gated_activation_of(module)
@@ -212,7 +247,27 @@ class Swapper:
             build.linear(inner, {"down_proj": width}, bias=has_bias),
         )
 
-    def _experts(self, path: str, module: Any) -> nn.Module:
+    def _replace_mixture(self, experts_path: str, path: str) -> None:
+        """Both the router at `path` and its experts, if the backend's ops can do all they do."""
+        experts = self._model.get_submodule(experts_path)
+        router = self._model.get_submodule(path)
+        count = len(experts.down_proj)
+        found = router_spec_of(router, count, self._survey.chosen_experts[experts_path])
+        if found is None or recognition.experts_activation_of(experts) is None:
+            return
+        spec, results = found
+
+        choice_bias = getattr(router, CHOICE_BIAS, None)
+        choice_bias = torch.zeros(count) if choice_bias is None else choice_bias.float().flatten()
+        routing = self._build.backend.router(spec, choice_bias)
+        self._replacements[experts] = self._experts(experts_path, experts, routing)
+
+        has_bias = getattr(router, "bias", None) is not None
+        _, inputs = self._take_linear(path, router)
+        projection = self._build.unquantized().linear(inputs, {path: count}, bias=has_bias)
+        self._replacements[router] = RouterLogits(self._target, projection, results)
+
+    def _experts(self, path: str, module: Any, router: Router | None = None) -> nn.Module:
         """Only those with a plain gated activation are split among ranks."""
         activation = recognition.experts_activation_of(module)
         up_name = "gate_up_proj" if module.has_gate else "up_proj"
@@ -235,6 +290,9 @@ class Swapper:
             ),
             build.experts(("down_proj",), count, outputs, inner),
         )
+        if router is not None:
+            return RoutedExperts(self._target, router, products, build.collectives)
+
         is_activated = activation is not None
         return Experts(
             self._target,
@@ -247,7 +305,7 @@ class Swapper:
 
     def _take_linear(self, path: str, module: nn.Module) -> torch.Size:
         """Its outputs and inputs."""
-        if module.bias is not None:
+        if getattr(module, "bias", None) is not None:
             self._weights.take(f"{path}.bias", module, "bias")
         transposed = isinstance(module, Conv1D)
         return self._weights.take(f"{path}.weight", module, "weight", transposed=transposed).shape
