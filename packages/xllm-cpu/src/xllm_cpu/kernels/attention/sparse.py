@@ -39,9 +39,9 @@ class PagedSparseAttention(PagedAttention):
         self._gathered = per_thread(threads, gathered_size, self.storage.dtype)
         self._page_table = np.zeros(self._blocks, np.int32)
 
-        self._index_storage = Storage(launch, spec.of_indexer(), dtype, write_cache)
-        self._index_scratch = make_scratch(threads, self._index_storage, spec.indexer.heads)
-        self.bytes_per_page += self._index_storage.bytes_per_page
+        self.index_storage = Storage(launch, spec.of_indexer(), dtype, write_cache)
+        self._index_scratch = make_scratch(threads, self.index_storage, spec.indexer.heads)
+        self.bytes_per_page += self.index_storage.bytes_per_page
 
         score_rows = _SCORED_ROWS_PER_THREAD * threads
         row_bytes = (ceil_div(spec.max_context, WIDTH) + 1) * WIDTH * torch.float32.itemsize
@@ -50,12 +50,12 @@ class PagedSparseAttention(PagedAttention):
 
     @contextmanager
     def calibration(self) -> Iterator[None]:
-        with self.storage.calibration(), self._index_storage.calibration():
+        with self.storage.calibration(), self.index_storage.calibration():
             yield
 
     def allocate(self, pages: int) -> list[Any]:
         latents = self.storage.allocate(pages)
-        return self._spec.paired_caches(latents, self._index_storage.allocate(pages))
+        return self._spec.paired_caches(latents, self.index_storage.allocate(pages))
 
     def choose(
         self, layer: int, q: Tensor, k: Tensor, weights: Tensor, cache: Any, plan: Plan
@@ -65,7 +65,7 @@ class PagedSparseAttention(PagedAttention):
         index = indexer.Index(
             q=q,
             weights=weights,
-            cache=self._index_storage.store(own_layer, q, k, k, memory, plan),
+            cache=self.index_storage.store(own_layer, q, k, k, memory, plan),
             plan=plan,
             scratch=self._index_scratch,
             heads=self._indexer.heads,
