@@ -183,6 +183,22 @@ def ask(*images, text="What is the value of this expression?"):
     return [{"role": "user", "content": content}]
 
 
+def vision_of(llm):
+    return llm.internals._image_queue.encoder._vision
+
+
+def features(llm, image):
+    """What the tower of an idle engine makes of the image."""
+    vision = vision_of(llm)
+    pieces = vision.tower.encode(vision.prepare(image).tiles)
+    with vision.tower.stream.scope():
+        while True:
+            try:
+                next(pieces)
+            except StopIteration as end:
+                return end.value
+
+
 def judged(folder, family, tokens, images):
     """Transformers' logprob of each token after the first."""
     model = AutoModelForImageTextToText.from_pretrained(

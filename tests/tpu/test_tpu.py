@@ -22,7 +22,7 @@ from support.accelerators import (
 )
 from support.checkpoints import chosen, write_checkpoint
 from support.families import write_family
-from support.vision import VISION_FAMILIES, ask, judged, picture, write_vision_checkpoint
+from support.vision import VISION_FAMILIES, ask, features, judged, picture, write_vision_checkpoint
 from xllm import LLM, SamplingParams, cli, conformance
 from xllm.backend import AttentionSpec, BackendError, Bucket, MemoryInfo, StepLimits, ceil_div
 from xllm.backend.accelerator import Projection
@@ -156,6 +156,10 @@ def test_images_are_compiled_into_the_step_and_match_transformers(device, tmp_pa
         )
         [output] = llm.chat(ask(*images), params)
         eager_steps = llm.stats().device.eager_steps.total()
+
+        compilations = llm.stats().backend["compilations"]
+        features(llm, picture(3, (80, 80)))  # 25 tokens, where the others have 24
+        assert llm.stats().backend["compilations"] == compilations
 
     tokens = output.prompt_token_ids + output.outputs[0].token_ids
     got = chosen(tokens[1:], output.prompt_logprobs[1:] + output.outputs[0].logprobs)

@@ -1,11 +1,14 @@
 import base64
+import gc
 import io
 import json
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,13 +21,14 @@ from support.servers import in_thread, until
 from support.vision import (
     VISION_FAMILIES,
     ask,
+    features,
     image_part,
     judged,
     picture,
+    vision_of,
     write_vision_checkpoint,
 )
 from xllm import LLM, RequestError, SamplingParams
-from xllm.client.image_encoder import AbandonedError
 from xllm.errors import CheckpointError
 from xllm.frontend import images as image_files
 from xllm.frontend.images import ImageFile, ImageSource
@@ -32,7 +36,9 @@ from xllm.frontend.text.chat_renderer import ChatRenderer
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.frontend.text.tool_formats import HERMES
+from xllm.models import encoder_pieces
 from xllm.models.families.idefics import Idefics3Vision
+from xllm.models.tower import Tower
 
 PARAMS = SamplingParams(seed=0, max_tokens=8, logprobs=0, ignore_eos=True)
 
@@ -68,14 +74,35 @@ def load(checkpoints):
 def tower_runs(monkeypatch):
     """The thread of each run of the vision tower."""
     runs = []
-    encode = Idefics3Vision.encode
+    encode = Tower.encode
 
     def counted(*arguments):
         runs.append(threading.get_ident())
         return encode(*arguments)
 
-    monkeypatch.setattr(Idefics3Vision, "encode", counted)
+    monkeypatch.setattr(Tower, "encode", counted)
     return runs
+
+
+@pytest.fixture
+def slow_tower(monkeypatch):
+    """The tower runs one idle piece after another, until it may finish."""
+    events = SimpleNamespace(
+        started=threading.Event(), stopped=threading.Event(), may_finish=threading.Event()
+    )
+    encode = Tower.encode
+
+    def slow(*arguments):
+        events.started.set()
+        try:
+            while not events.may_finish.wait(0.001):
+                yield torch.zeros(1)
+        finally:
+            events.stopped.set()
+        return (yield from encode(*arguments))
+
+    monkeypatch.setattr(Tower, "encode", slow)
+    return events
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu"])
@@ -117,6 +144,23 @@ def test_same_request_same_answer(checkpoints, family):
     assert crowd.stats().device.eager_steps.total() == 0
 
 
+@pytest.mark.parametrize("family", [name for name in VISION_FAMILIES if "moe" not in name])
+def test_features_keep_their_bits_in_small_pieces_and_with_padding(
+    checkpoints, family, monkeypatch
+):
+    llm = LLM(checkpoints[family], device="cpu", max_cache_size=2**23)
+    image = picture(2, (50, 130))
+    whole = features(llm, image)
+
+    monkeypatch.setattr(encoder_pieces, "HOST_PIECE_FLOPS", 0)
+    monkeypatch.setattr(encoder_pieces, "LEAST_BLOCK_ROWS", 10)
+    np.testing.assert_array_equal(features(llm, image), whole)
+
+    backend = llm.internals.backend
+    backend.capabilities = evolve(backend.capabilities, static_shapes=True)
+    np.testing.assert_array_equal(features(llm, image), whole)
+
+
 def test_the_same_image_is_encoded_once_and_another_shares_no_page_from_there_on(load, tower_runs):
     llm = load()
     first, again, other = (
@@ -138,13 +182,13 @@ def test_images_beyond_the_memory_budget_wait_and_are_encoded_once(load, tower_r
     llm = load(max_image_memory=1)
     encoder = llm.internals._image_queue.encoder
     held = []
-    encode = Idefics3Vision.encode
+    encode = Tower.encode
 
     def watched(*arguments):
         held.append(len(encoder._leases))
         return encode(*arguments)
 
-    monkeypatch.setattr(Idefics3Vision, "encode", watched)
+    monkeypatch.setattr(Tower, "encode", watched)
     assert answers(llm, chats) == expected
     assert len(tower_runs) == 8
     assert max(held) == 1
@@ -160,7 +204,7 @@ def test_a_request_that_waits_for_image_memory_can_be_aborted_or_fail_alone(load
     [aborted, failing] = [
         llm.input_processor.chat(ask(picture(seed)), PARAMS, ChatOptions()) for seed in (2, 3)
     ]
-    monkeypatch.setattr(Idefics3Vision, "encode", lambda *_: 1 / 0)
+    monkeypatch.setattr(Tower, "encode", lambda *_: 1 / 0)
     events = []
     llm.engine.submit([aborted.request, failing.request], events.append)
     llm.engine.abort([aborted.request.id])
@@ -173,28 +217,15 @@ def test_a_request_that_waits_for_image_memory_can_be_aborted_or_fail_alone(load
     assert llm.stats().waiting == 0
 
 
-def test_an_abort_stops_the_vision_tower(load, monkeypatch):
-    started = threading.Event()
-    stopped = threading.Event()
-    encode = Idefics3Vision.encode
-
-    def endless_at_first(*arguments):
-        if not started.is_set():
-            started.set()
-            with pytest.raises(AbandonedError) as stop:
-                until(lambda: torch.zeros(1).item())
-            stopped.set()
-            raise stop.value
-        return encode(*arguments)
-
+def test_an_abort_stops_the_vision_tower(load, slow_tower):
     llm = load()
-    monkeypatch.setattr(Idefics3Vision, "encode", endless_at_first)
     aborted = llm.input_processor.chat(ask(picture(1)), PARAMS, ChatOptions())
     llm.engine.submit([aborted.request], lambda _: None)
-    assert started.wait(30)
+    assert slow_tower.started.wait(30)
     llm.engine.abort([aborted.request.id])
 
-    assert stopped.wait(30)
+    assert slow_tower.stopped.wait(30)
+    slow_tower.may_finish.set()
     assert llm.chat(ask(picture(1)), PARAMS)[0].finished
 
 
@@ -220,12 +251,11 @@ def test_each_cache_salt_has_its_own_features(load, tower_runs):
     assert len(tower_runs) == 2
 
 
-def test_concurrent_requests_take_turns_with_their_pixels(load, tower_runs):
+def test_the_tower_runs_on_the_stepping_thread(load, tower_runs):
     llm = load()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(partial(answers, llm), [ask(picture(seed)) for seed in range(4)]))
-    assert len(tower_runs) == 4
-    assert len(set(tower_runs)) == 1
+    assert tower_runs == [llm.internals.loop.thread.ident] * 4
 
 
 def test_torchs_thread_count_is_left_alone(load):
@@ -240,24 +270,28 @@ def test_torchs_thread_count_is_left_alone(load):
         torch.set_num_threads(original)
 
 
-def test_other_requests_go_on_while_an_image_is_encoded(load, monkeypatch):
-    started = threading.Event()
-    release = threading.Event()
-    encode = Idefics3Vision.encode
-
-    def held(*arguments):
-        started.set()
-        release.wait(30)
-        return encode(*arguments)
-
+def test_other_requests_go_on_while_an_image_is_encoded(load, slow_tower):
     llm = load()
-    monkeypatch.setattr(Idefics3Vision, "encode", held)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(llm.chat, ask(picture(1)), PARAMS)
-        assert started.wait(30)
+        assert slow_tower.started.wait(30)
         assert llm.generate("a", PARAMS)[0].finished
         assert not slow.done()
-        release.set()
+        slow_tower.may_finish.set()
+
+
+def test_closing_the_engine_stops_the_tower_and_frees_it(load, slow_tower):
+    llm = load()
+    tower = weakref.ref(vision_of(llm).tower)
+    waiting = llm.input_processor.chat(ask(picture(1)), PARAMS, ChatOptions())
+    llm.engine.submit([waiting.request], lambda _: None)
+    assert slow_tower.started.wait(30)
+
+    llm.close()
+    gc.collect()
+
+    assert slow_tower.stopped.is_set()
+    assert tower() is None
 
 
 def test_images_are_seen_as_a_viewer_shows_them():
@@ -425,12 +459,15 @@ def test_every_protocol_and_the_benchmark_take_images(load, xllm):
     assert "peak device memory" in out
 
 
-def test_a_backend_may_leave_the_tower_to_the_host(checkpoints, install):
-    install("acme", capabilities="images=False")
-    with LLM(checkpoints["idefics3"], device="acme", max_cache_size=2**23) as llm:
-        got = answers(llm, [ask(picture(1))])
-    with LLM(checkpoints["idefics3"], device="reference", max_cache_size=2**23) as llm:
-        assert got == answers(llm, [ask(picture(1))])
+def test_the_warm_up_runs_the_tower(load, tower_runs):
+    load(enable_warm_up=True, max_tokens_per_batch=16)
+    assert len(tower_runs) == 1
+
+
+def test_quantization_leaves_the_tower_as_it_is(load):
+    plain, quantized = (load(quantization=kind) for kind in (None, "int8"))
+    np.testing.assert_array_equal(features(quantized, picture(1)), features(plain, picture(1)))
+    assert quantized.chat(ask(picture(1)), PARAMS)[0].finished
 
 
 def test_qwen25s_flat_config_as_it_is_published(checkpoints, tmp_path):

@@ -17,7 +17,6 @@ CAPABILITIES = Capabilities(
     collective="jax",
     mesh=True,
     features=frozenset({"sliding_window", "soft_cap", "cache_groups", "int4", "int8"}),
-    images=False,  # a tower would compile anew for each size of image
     static_shapes=True,
 )
 _RUNTIME = Runtime(

@@ -47,8 +47,6 @@ class Capabilities:
     """Whether one process drives several devices, over which its ops shard themselves."""
     features: frozenset[str] = frozenset()
     """The optional features that its ops know of. It is never offered a spec that needs another."""
-    images: bool = True
-    """Whether vision towers, which are plain torch modules, run on its device, or on the host."""
     proposers: tuple[str, ...] = ()
     """What may propose draft tokens unless the user says otherwise: `lookup`, `quantized`."""
     asynchronous: bool = False

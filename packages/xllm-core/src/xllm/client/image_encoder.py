@@ -2,31 +2,30 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 from attrs import define, frozen
 from cachetools import LRUCache
 from numpy.typing import NDArray
-from torch.overrides import TorchFunctionMode
 
+from xllm.engine.encoder_jobs import Pieces
 from xllm.engine.protocol import ImageFacts
+from xllm.engine.stats import DeviceStats
 from xllm.errors import RequestError, describe
 from xllm.frontend.images import ImageFile
+from xllm.models.tower import MOST_PATCHES_PER_SIDE
 from xllm.models.vision import Prepared, Vision
+from xllm.worker.encoder_runner import run_pieces
+from xllm.worker.stream import CheckedStream
 
 _CACHE_BYTES = 512 * 2**20
 _PREPARED_BYTES = 64 * 2**20
 """For the tower's inputs of waiting images. Those that do not fit are decoded again."""
-
-
-class AbandonedError(Exception):
-    """Nobody waits any more for the image that was being encoded."""
 
 
 class _Key(NamedTuple):
@@ -75,11 +74,13 @@ class HeldImage:
 class ImageEncoder:
     """Decodes images, runs the vision tower, and caches its features. Thread-safe.
 
-    All callers' images take turns on one thread, so that only one is decoded at a time.
+    All callers' images take turns on one thread, so that only one is decoded at a time. The tower
+    runs on the stepping thread.
     """
 
-    def __init__(self, vision: Vision, max_held_bytes: int) -> None:
+    def __init__(self, vision: Vision, max_held_bytes: int, stats: DeviceStats) -> None:
         self._vision = vision
+        self._stream = CheckedStream(vision.tower.stream, stats)
         self.is_bidirectional = vision.bidirectional_tokens > 0
         self._max_held_bytes = max_held_bytes
         self._pixel_thread = ThreadPoolExecutor(1, "xllm-images")
@@ -115,21 +116,19 @@ class ImageEncoder:
         content = self._lease(key, known) if self.has_room else self._shared(key, file)
         return HeldImage(key, known.facts, content)
 
-    def encode(self, image: HeldImage, is_wanted: Callable[[], bool]) -> None:
-        """Give the image its features, whether or not there is room.
-
-        Raises `AbandonedError` as soon as it is no longer wanted.
-        """
+    def encode(self, image: HeldImage) -> Pieces[None]:
+        """Give the image its features, whether or not there is room."""
         if isinstance(image.content, _Pending):
-            work = self._pixel_thread.submit(self._encode, image.key, image.content, is_wanted)
-            image.content = self._lease(image.key, work.result())
+            known = self._known(image.key)  # another request may have brought it meanwhile
+            encoded = known or (yield from self._encode(image.key, image.content))
+            image.content = self._lease(image.key, encoded)
 
     def _hold_new(self, key: _Key, file: ImageFile) -> HeldImage:
         pending = self._shared(key, file)
         prepared = pending.prepared or self._prepare(file)
         with self._lock:
             kept = [each.prepared for each in self._pending.values() if each.prepared]
-        if not kept or sum(each.nbytes for each in [*kept, prepared]) <= _PREPARED_BYTES:
+        if not kept or sum(each.tiles.nbytes for each in [*kept, prepared]) <= _PREPARED_BYTES:
             pending.prepared = prepared
         return HeldImage(key, _facts(prepared), pending)
 
@@ -149,36 +148,32 @@ class ImageEncoder:
     def _prepare(self, file: ImageFile) -> Prepared:
         pixels = file.pixels()
         with _blaming(file.field):
-            return self._vision.prepare(pixels)
+            prepared = self._vision.prepare(pixels)
+            if max(prepared.tiles.shape[1:3]) >= MOST_PATCHES_PER_SIDE:
+                raise ValueError(f"it has {MOST_PATCHES_PER_SIDE} patches a side, or more")
+        return prepared
 
-    def _encode(self, key: _Key, pending: _Pending, is_wanted: Callable[[], bool]) -> _Encoded:
-        if known := self._known(key):  # another request brought it while this one waited
-            return known
-        prepared = pending.prepared or self._prepare(pending.file)
-        pending.prepared = None
-        with torch.no_grad(), _WhileWanted(is_wanted):
-            features = self._vision.encode(prepared.inputs).float().cpu().numpy()
+    def _prepared(self, pending: _Pending) -> Pieces[Prepared]:
+        if prepared := pending.prepared:
+            pending.prepared = None
+            return prepared
+
+        decoding = self._pixel_thread.submit(self._prepare, pending.file)
+        try:
+            yield decoding
+        finally:
+            decoding.cancel()  # if the job is cancelled before its turn on that thread
+        return decoding.result()
+
+    def _encode(self, key: _Key, pending: _Pending) -> Pieces[_Encoded]:
+        prepared = yield from self._prepared(pending)
+        features = yield from run_pieces(self._stream, self._vision.tower.encode(prepared.tiles))
 
         encoded = _Encoded(_facts(prepared), features)
         if features.nbytes <= _CACHE_BYTES:
             with self._lock:
                 self._cache[key] = encoded
         return encoded
-
-
-class _WhileWanted(TorchFunctionMode):
-    """Stops this thread's torch code, between two ops, once its result is not wanted."""
-
-    def __init__(self, is_wanted: Callable[[], bool]) -> None:
-        super().__init__()
-        self._is_wanted = is_wanted
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if not self._is_wanted():
-            raise AbandonedError
-        return func(*args, **(kwargs or {}))
 
 
 def _facts(prepared: Prepared) -> ImageFacts:

@@ -49,7 +49,7 @@ class EngineService:
         self._held_images: dict[int, HeldImage] = {}
         self._image_queue: ImageQueue | None = None
         if models and (vision := models.main.vision):
-            encoder = ImageEncoder(vision, info.config.max_image_memory)
+            encoder = ImageEncoder(vision, info.config.max_image_memory, self._device_stats)
             self._image_queue = ImageQueue(encoder, loop)
 
     def report_to(self, receive: Callable[[protocol.Report], None]) -> None:

@@ -246,7 +246,7 @@ class Loader:
 
             check_on_device(model, source.original, self.config)
 
-        held_bytes = weights.loaded * weights.itemsize - weights.bytes_saved
+        held_bytes = _held_bytes(weights)
         table = model.vocab_size * model.hidden_size
         tables = 2 * table if own_head else table
         body = sum(self._of_each_rank(weights.loaded)) - tables - model.idle_parameters
@@ -309,10 +309,7 @@ class Loader:
                 f"cannot load the vision part of {checkpoint.name}: {describe(error)}"
             ) from error
 
-        if not self.backend.capabilities.images:  # the tower is on the host
-            return main._replace(vision=vision)
-        tower_bytes = weights.loaded * self.backend.target.activation_dtype.itemsize
-        return main._replace(vision=vision, bytes=main.bytes + tower_bytes)
+        return main._replace(vision=vision, bytes=main.bytes + _held_bytes(weights))
 
     def _wants_copy(self, checkpoint: Checkpoint, main: LoadedModel, memory: MemoryInfo) -> bool:
         """Whether a quantized copy of the model is to propose its draft tokens."""
@@ -334,6 +331,11 @@ class Loader:
         if main.model.idle_parameters:  # several tokens use more experts, so checking is dear
             return False
         return main.bytes >= _COPY_PAYS_FROM and has_room(config, memory, 3 * main.bytes)
+
+
+def _held_bytes(weights: Weights) -> int:
+    """Of what was last counted."""
+    return weights.loaded * weights.itemsize - weights.bytes_saved
 
 
 def _has_own_head(source: _Source) -> bool:

@@ -5,6 +5,7 @@ from itertools import cycle, islice
 
 import numpy as np
 from attrs import evolve
+from PIL import Image
 
 from xllm.backend import StepLimits, StepShape
 from xllm.backend.cases import CaseData
@@ -12,11 +13,15 @@ from xllm.console import progress_bar
 from xllm.engine.commands import NamedRows, Sampling
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.step import LOGIT_ROWS
+from xllm.models.vision import Vision
 from xllm.worker.dummy_steps import scratch_step
+from xllm.worker.encoder_runner import run_pieces
 from xllm.worker.model_runner import ModelRunner
 from xllm.worker.selfcheck.sampler import sample_rows
+from xllm.worker.stream import CheckedStream
 
 _SAMPLED_ROWS = (2, 8, 16, 32, 64, 128, LOGIT_ROWS)
+_IMAGE_SIZE = 448, 448
 
 
 def sampling_kinds(data: CaseData, vocab_size: int) -> list[SampleRow]:
@@ -49,6 +54,13 @@ def warm_up(runner: ModelRunner, kinds: list[SampleRow], *, show_progress: bool)
     for rows in sorted({min(rows, most_rows) for rows in _SAMPLED_ROWS}):
         _sample(runner, kinds[:1], rows)
         _sample(runner, kinds, rows)
+
+
+def warm_up_tower(vision: Vision, stream: CheckedStream) -> None:
+    """Encode one tile of a blank image."""
+    tiles = vision.prepare(Image.new("RGB", _IMAGE_SIZE)).tiles
+    for _ in run_pieces(stream, vision.tower.encode(tiles[:1])):
+        pass
 
 
 def _some_sizes(limits: StepLimits) -> list[StepShape]:

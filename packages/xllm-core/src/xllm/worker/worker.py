@@ -29,7 +29,7 @@ from xllm.worker.memory import pages_after_profile, with_memory_defaults
 from xllm.worker.model_runner import ModelRunner
 from xllm.worker.selfcheck.run import SelfCheck
 from xllm.worker.stream import CheckedStream
-from xllm.worker.warm_up import run_largest_step, sampling_kinds, warm_up
+from xllm.worker.warm_up import run_largest_step, sampling_kinds, warm_up, warm_up_tower
 
 
 class Worker(NamedTuple):
@@ -120,6 +120,8 @@ def load_worker(
         is_first_rank = ranks is None or ranks.shard.rank == 0
         for runner in worker.runners:
             warm_up(runner, _sampling_kinds(backend, checkpoint), show_progress=is_first_rank)
+        if vision := models.main.vision:
+            warm_up_tower(vision, worker.runners[0].stream)
     worker.stats.forget_steps()
     return worker
 

@@ -42,7 +42,7 @@ def xllm_architectures() -> list[Architecture]:
         Architecture("qwen3_moe", qwen.qwen3_moe),
         Architecture("qwen3_5", qwen_hybrid.qwen3_5, qwen_vl.Qwen35Vision),
         Architecture("qwen3_5_text", qwen_hybrid.qwen3_5),
-        Architecture("qwen3_5_moe", qwen_hybrid.qwen3_5_moe, qwen_vl.Qwen35MoeVision),
+        Architecture("qwen3_5_moe", qwen_hybrid.qwen3_5_moe, qwen_vl.Qwen35Vision),
         Architecture("qwen3_5_moe_text", qwen_hybrid.qwen3_5_moe),
         Architecture("qwen3_next", qwen_hybrid.qwen3_next),
         Architecture("smollm3", smollm.smollm3),
@@ -71,5 +71,5 @@ def xllm_architectures() -> list[Architecture]:
         Architecture("idefics3", idefics.idefics3, idefics.Idefics3Vision),
         Architecture("qwen2_5_vl", qwen.qwen2, qwen_vl.Qwen25Vision),
         Architecture("qwen3_vl", qwen.qwen3, qwen_vl.Qwen3Vision),
-        Architecture("qwen3_vl_moe", qwen.qwen3_vl_moe, qwen_vl.Qwen3MoeVision),
+        Architecture("qwen3_vl_moe", qwen.qwen3_vl_moe, qwen_vl.Qwen3Vision),
     ]

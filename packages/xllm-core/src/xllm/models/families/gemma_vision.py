@@ -1,5 +1,6 @@
 """The vision of Gemma 3 and Gemma 4."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,12 @@ from PIL.Image import Image
 from torch import Tensor
 
 from xllm.models.builder import Builder
+from xllm.models.encoder_pieces import Block
+from xllm.models.families.gemma4_tower import Gemma4Tower
+from xllm.models.families.siglip import Siglip
 from xllm.models.spec import ImageSpec
-from xllm.models.vision import Prepared, Vision
+from xllm.models.tower import patches_of
+from xllm.models.vision import AS_BYTES, Prepared, Vision, image_processor
 
 _BIDIRECTIONAL = frozenset({"bidirectional_attention"})
 
@@ -20,18 +25,11 @@ class Gemma3Vision(Vision):
     placeholder = "<start_of_image>"
 
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
-        from transformers import AutoImageProcessor, AutoModel
-        from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
-
         super().__init__(config, folder, build)
         self.bidirectional_tokens = config.mm_tokens_per_image
-        self._processor: Any = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        self._tower = self.tower(
-            build.within("vision_tower"), lambda: AutoModel.from_config(config.vision_config)
-        )
-        self._projector = self.tower(
-            build.within("multi_modal_projector"), lambda: Gemma3MultiModalProjector(config)
-        )
+        self._processor = image_processor(folder)
+        self._patch_size = config.vision_config.patch_size
+        self.tower = _Gemma3Tower(config, build, self._processor)
 
     @classmethod
     def features(cls, settings: Mapping[str, Any]) -> frozenset[str]:
@@ -46,14 +44,29 @@ class Gemma3Vision(Vision):
         return self.bidirectional_tokens
 
     def prepare(self, image: Image) -> Prepared:
-        batch = self._processor(images=[image], do_pan_and_scan=False, return_tensors="pt")
+        batch = self._processor(images=[image], do_pan_and_scan=False, **AS_BYTES)
         tokens = "<image_soft_token>" * self.bidirectional_tokens
-        return Prepared(f"\n\n<start_of_image>{tokens}<end_of_image>\n\n", batch["pixel_values"])
+        tiles = patches_of(batch["pixel_values"], self._patch_size)
+        return Prepared(f"\n\n<start_of_image>{tokens}<end_of_image>\n\n", tiles)
 
-    def encode(self, inputs: Tensor) -> Tensor:
-        patches = self._tower(pixel_values=self.to_device(inputs)).last_hidden_state
-        embeddings: Tensor = self._projector(patches)
-        return embeddings[0, :, None]
+
+class _Gemma3Tower(Siglip):
+    """SigLIP, and then the average of each token's patches."""
+
+    def __init__(self, config: Any, build: Builder, processor: Any) -> None:
+        tower = config.vision_config
+        merge = tower.image_size // tower.patch_size // math.isqrt(config.mm_tokens_per_image)
+        super().__init__(config, build.within("vision_tower"), processor, merge)
+
+        build = build.within("multi_modal_projector")
+        self.token_norm = build.norm("mm_soft_emb_norm", self.width, tower.layer_norm_eps, offset=1)
+        weight = build.read({"mm_input_projection_weight": self.width}, self.text_width)
+        self.projector = build.backend.linear(weight.T.contiguous())
+
+    def project(self, block: Block) -> Tensor:
+        x, _ = self.norm(block.x, block.residual)
+        x, _ = self.token_norm(self.average(x).to(x.dtype), None)
+        return self.projector(x)
 
 
 class Gemma4Vision(Vision):
@@ -62,18 +75,9 @@ class Gemma4Vision(Vision):
     placeholder = "<|image|>"
 
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
-        from transformers import AutoImageProcessor, AutoModel
-        from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
-
         super().__init__(config, folder, build)
-        self._processor: Any = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        self._tower = self.tower(
-            build.within("vision_tower"), lambda: AutoModel.from_config(config.vision_config)
-        )
-        self._embedder = self.tower(
-            build.within("embed_vision"),
-            lambda: Gemma4MultimodalEmbedder(config.vision_config, config.text_config),
-        )
+        self._processor = image_processor(folder)
+        self.tower = Gemma4Tower(config, build, self._processor)
         if self.spec(config).bidirectional_layers:
             self.bidirectional_tokens = self._processor.max_soft_tokens
 
@@ -110,14 +114,8 @@ class Gemma4Vision(Vision):
         return int(height * width // (patch_size * pooling) ** 2)
 
     def prepare(self, image: Image) -> Prepared:
-        batch = self._processor(images=[image], return_tensors="pt")
-        tokens = self.placeholder * int(batch.pop("num_soft_tokens_per_image")[0])
-        return Prepared(f"<|image>{tokens}<image|>", batch)
-
-    def encode(self, inputs: Any) -> Tensor:
-        pooled = self._tower(
-            pixel_values=inputs["pixel_values"].to(self.target.device),
-            pixel_position_ids=inputs["image_position_ids"].to(self.target.device),
-        )
-        embeddings: Tensor = self._embedder(pooled.last_hidden_state)
-        return embeddings[:, None]
+        batch = self._processor(images=[image], **AS_BYTES)
+        columns, rows = batch["image_position_ids"][0].max(axis=0) + 1
+        patches = batch["pixel_values"][0, : rows * columns]  # padding follows
+        tokens = self.placeholder * int(batch["num_soft_tokens_per_image"][0])
+        return Prepared(f"<|image>{tokens}<image|>", patches.reshape(1, rows, columns, -1))

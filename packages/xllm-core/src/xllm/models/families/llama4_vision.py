@@ -11,8 +11,37 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
+from xllm.backend.ops.select_rows import SelectRowsSpec
 from xllm.models.builder import Builder
+from xllm.models.encoder import (
+    EncoderLayer,
+    EncoderNames,
+    EncoderSpec,
+    encoder_norm,
+    plain_activation,
+)
+from xllm.models.encoder_pieces import Block
+from xllm.models.tower import (
+    COLUMN,
+    ROW,
+    Layout,
+    Patches,
+    Tower,
+    axial_rope,
+    patches_of,
+    rope_frequencies,
+)
 from xllm.models.vision import Prepared, Vision
+
+_NAMES = EncoderNames(
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.o_proj",
+    up=("mlp.fc1",),
+    down="mlp.fc2",
+    attention_norm="input_layernorm",
+    mlp_norm="post_attention_layernorm",
+)
+_CLASS_POSITION = -1
 
 
 class Tiler:
@@ -75,23 +104,14 @@ class Llama4Vision(Vision):
 
     def __init__(self, config: Any, folder: Path, build: Builder) -> None:
         from transformers.image_processing_base import ImageProcessingMixin
-        from transformers.models.llama4 import modeling_llama4
 
         super().__init__(config, folder, build)
         tower = config.vision_config
         settings, _ = ImageProcessingMixin.get_image_processor_dict(folder)
         self._tiler = Tiler(tower.image_size, settings)
-        patches_per_side = tower.image_size // tower.patch_size
-        self._tile_tokens = int(patches_per_side * tower.pixel_shuffle_ratio) ** 2
-
-        self._tower = self.tower(
-            build.within("vision_model"),
-            lambda: modeling_llama4.Llama4VisionModel._from_config(tower),
-        )
-        self._projector = self.tower(
-            build.within("multi_modal_projector"),
-            lambda: modeling_llama4.Llama4MultiModalProjector(config),
-        )
+        self._patch_size = tower.patch_size
+        self.tower = _Llama4Tower(config, build)
+        self._tile_tokens = (tower.image_size // tower.patch_size // self.tower.merge) ** 2
 
     def count_tokens(self, width: int, height: int) -> int:
         tiles = math.prod(self._tiler.grid(width, height))
@@ -103,12 +123,75 @@ class Llama4Vision(Vision):
         row = "<|tile_x_separator|>".join([tile] * columns) + "<|tile_y_separator|>"
         grid = row * rows if rows * columns > 1 else ""
         text = f"<|image_start|>{grid}<|image|>{tile}<|image_end|>"
-        return Prepared(text, self._tiler.tiles(image))
+        pixels = self._tiler.tiles(image).float().numpy()
+        return Prepared(text, patches_of(pixels, self._patch_size))
 
-    def encode(self, inputs: Tensor) -> Tensor:
-        patches = [self._tower(self.to_device(tile[None])).last_hidden_state[0] for tile in inputs]
-        embeddings: Tensor = self._projector(torch.cat(patches))
-        return embeddings[:, None]
+
+class _Llama4Tower(Tower):
+    """Learned positions and 2-D RoPE together, a class token, and an MLP after pixel shuffle."""
+
+    def __init__(self, config: Any, build: Builder) -> None:
+        tower = config.vision_config
+        super().__init__(config, build, round(1 / tower.pixel_shuffle_ratio))
+        outputs = {"multi_modal_projector.linear_1": self.text_width}
+        self.projector = build.linear(tower.vision_output_dim, outputs)
+        build = build.within("vision_model")
+
+        self.side: int = tower.image_size // tower.patch_size
+        outputs = {"patch_embedding.linear": self.width}
+        self.patch_projection = build.linear(3 * tower.patch_size**2, outputs)
+        table = build.read({"positional_embedding_vlm": self.side**2 + 1}, self.width)
+        self.table = build.backend.embedding(table)
+        class_row = build.read({"class_embedding": self.width}, dtype=torch.float32)
+        self.class_row = self.keep(class_row[None].numpy())
+        self.select = build.backend.make(SelectRowsSpec())
+
+        spec = EncoderSpec(
+            names=_NAMES,
+            width=self.width,
+            heads=tower.num_attention_heads,
+            head_size=self.width // tower.num_attention_heads,
+            inner_size=tower.intermediate_size,
+            activation="gelu",
+            norm_eps=1e-5,
+        )
+        frequencies = rope_frequencies(tower, spec.head_size // 2)
+        rope = axial_rope(build, {COLUMN: frequencies, ROW: frequencies})
+        neighbours = torch.arange(spec.head_size).view(-1, 2).T.flatten()
+        self.first_norm = encoder_norm(spec, build, "layernorm_pre")
+        self.layers = [
+            EncoderLayer(spec, build.within(f"model.layers.{i}"), rope=rope, head_order=neighbours)
+            for i in range(tower.num_hidden_layers)
+        ]
+        self.norm = encoder_norm(spec, build, "layernorm_post")
+
+        adapter = build.within("vision_adapter.mlp")
+        inner = tower.projector_output_dim
+        self.first = adapter.linear(tower.intermediate_size, {"fc1": tower.projector_input_dim})
+        self.second = adapter.linear(inner, {"fc2": inner})
+        self.activation = plain_activation(build, "gelu")
+
+    def layout(self, rows: int, columns: int) -> Layout:
+        """The class token follows the patches."""
+        layout = super().layout(rows, columns)
+        positions = np.pad(layout.positions, ((0, 0), (0, 1)), constant_values=_CLASS_POSITION)
+        return layout._replace(positions=positions)
+
+    def embed(self, patches: Patches) -> Block:
+        rows, columns = patches.positions
+        is_class = rows == _CLASS_POSITION
+        x = self.patch_projection(patches.values.to(self.backend.target.activation_dtype))
+        mask = self.upload(is_class[:, None].astype(np.int32))
+        x = self.select(mask, self.class_row.to(x.dtype).expand(len(x), -1), x)
+
+        indices = np.where(is_class, self.side**2, rows * self.side + columns)
+        x, _ = self.first_norm(x, self.table.lookup(self.upload(indices)))
+        return Block(x, positions=self.rope_positions(patches.positions - _CLASS_POSITION))
+
+    def project(self, block: Block) -> Tensor:
+        x, _ = self.norm(block.x, block.residual)
+        x = self.activation(self.first(self.side_by_side(x)))
+        return self.projector(self.activation(self.second(x)))
 
 
 def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
