@@ -1,0 +1,47 @@
+"""The workloads of the encoders' race. Standard library only, since the peers import it too."""
+
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from harness import prose, timed
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+class Workload(NamedTuple):
+    """A model, and the requests for it."""
+
+    model: str
+    clients: int
+    """How many send at a time over HTTP. A peer gets one job after another."""
+    jobs: Callable[[random.Random], list[Any]]
+
+
+def passages(rng: random.Random) -> list[str]:
+    return [prose(rng, rng.randint(20, 150)) for _ in range(32)]
+
+
+def _queries(rng: random.Random) -> list[list[str]]:
+    return [[prose(rng, rng.randint(4, 14))] for _ in range(500)]
+
+
+WORKLOADS = {
+    "passages": Workload(EMBEDDER, 4, lambda rng: [passages(rng) for _ in range(24)]),
+    "queries": Workload(EMBEDDER, 1, _queries),
+    "rerank": Workload(
+        RERANKER, 4, lambda rng: [(prose(rng, 8), passages(rng)) for _ in range(16)]
+    ),
+}
+
+
+def time_jobs(run: Callable[[Any], object], name: str, seed: int, clients: int = 1) -> float:
+    """The seconds for a workload's jobs, after one other job as a warm-up."""
+    make_jobs = WORKLOADS[name].jobs
+    run(make_jobs(random.Random(seed + 1))[0])
+
+    jobs = make_jobs(random.Random(seed))
+    with ThreadPoolExecutor(clients) as pool:
+        return timed(lambda: list(pool.map(run, jobs)))
