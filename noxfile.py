@@ -47,6 +47,7 @@ CLIENT_MODELS = (
     SMALL_MODEL,
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "openai/whisper-tiny",
 )
 MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", "*.txt")
 LOOPBACK_ONLY = (

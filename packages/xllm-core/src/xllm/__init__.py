@@ -4,7 +4,16 @@ from typing import TYPE_CHECKING, Any
 
 from xllm.config import EngineConfig
 from xllm.errors import RequestError, XllmError
-from xllm.outputs import CompletionOutput, Delta, Logprob, RequestOutput, ToolCall, Usage
+from xllm.outputs import (
+    CompletionOutput,
+    Delta,
+    Logprob,
+    RequestOutput,
+    Segment,
+    ToolCall,
+    Transcript,
+    Usage,
+)
 from xllm.params import LoRARequest, SamplingParams
 
 if TYPE_CHECKING:
@@ -20,7 +29,9 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "Segment",
     "ToolCall",
+    "Transcript",
     "Usage",
     "XllmError",
 ]

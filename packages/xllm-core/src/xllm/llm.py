@@ -9,7 +9,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from functools import cache, partial
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from xllm import startup
 from xllm.backend.active import Backend
@@ -21,19 +21,23 @@ from xllm.distributed.follower import follow
 from xllm.distributed.placement import follows, placement_of
 from xllm.engine.client import FORKED, forks
 from xllm.engine.stats import EngineStats
-from xllm.errors import BackendError, RequestError, renaming_fields
+from xllm.errors import BackendError, RequestError, list_item, renaming_fields
 from xllm.frontend.input_processor import InputProcessor, Prompt, process_list
 from xllm.frontend.output_processor import RequestBatch, RequestState
 from xllm.frontend.retrieval import Classification, Embedding, Reranking
+from xllm.frontend.speech.audio import Audio
+from xllm.frontend.speech.transcription import Transcription
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.tokenizer import Message
 from xllm.frontend.vector_inputs import Truncation
-from xllm.outputs import Delta, RequestOutput
+from xllm.outputs import Delta, RequestOutput, Segment, Transcript
 from xllm.params import LoRARequest, SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = LoRARequest | str | None
 """An adapter, or the name of one that is loaded. `None` is the base model."""
+
+_SPEECH_REQUESTS_AT_ONCE = 64  # bounds the memory that many recordings take
 
 
 class LLM:
@@ -167,6 +171,32 @@ class LLM:
         self._run(work.states, use_tqdm)
         return work.scores()
 
+    def transcribe(self, audio: Audio | Sequence[Audio], **options: Any) -> list[Transcript]:
+        """What is said in one recording or many. The options are those of `Transcription`."""
+        inputs = self._inputs()
+        recordings = list(audio) if isinstance(audio, list | tuple) else [audio]
+        works = [Transcription(inputs, cast(Audio, each), **options) for each in recordings]
+
+        unfinished = dict(enumerate(works))
+        while unfinished:
+            states: list[RequestState] = []
+            for index, work in list(unfinished.items()):
+                with list_item("audio", f"audio[{index}]" if len(works) > 1 else "audio"):
+                    own = work.next_round()
+                if not own:
+                    del unfinished[index]
+                states += own
+                if len(states) >= _SPEECH_REQUESTS_AT_ONCE:
+                    break
+            self._run(states, show_progress=False)
+        return [work.transcript() for work in works]
+
+    def stream_transcription(self, audio: Audio, **options: Any) -> Generator[Segment, None, None]:
+        """A recording's segments as they become final."""
+        return self._stream_segments(
+            Transcription(self._inputs(), audio, starts_small=True, **options)
+        )
+
     def stream(
         self,
         prompt: Prompt,
@@ -241,6 +271,16 @@ class LLM:
     def _stream(self, state: RequestState) -> Generator[Delta, None, None]:
         with closing(iter(self.batch([state]))) as deltas:
             yield from (delta for _, delta in deltas)
+
+    def _stream_segments(self, work: Transcription) -> Generator[Segment, None, None]:
+        given = 0
+        while True:
+            states = work.next_round()
+            yield from work.segments[given:]
+            given = len(work.segments)
+            if not states:
+                return
+            self._run(states, show_progress=False)
 
     def _run(self, states: list[RequestState], show_progress: bool) -> list[RequestOutput]:
         choices = sum(state.request.params.n for state in states)

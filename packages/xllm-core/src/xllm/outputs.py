@@ -1,8 +1,10 @@
 """What a request returns."""
 
+import html
 import sys
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Literal
 
 from attrs import Factory, define, frozen
@@ -156,3 +158,53 @@ class RequestOutput:
     def usage(self) -> Usage:
         generated = sum(len(output.token_ids) for output in self.outputs)
         return Usage(len(self.prompt_token_ids), generated, self.num_cached_tokens)
+
+
+@frozen(kw_only=True)
+class Segment:
+    """A part of a transcript. Times are in seconds from the start of the recording."""
+
+    start: float
+    end: float
+    text: str
+    """With the space that separates it from the segment before, in a language that has any."""
+    token_ids: list[int]
+    compression_ratio: float
+    """Of the text, under zlib. Above 2.4 it is likely to repeat itself."""
+    window_start: float
+    """Of the window of audio that it came from. The next two are that window's."""
+    avg_logprob: float
+    no_speech_prob: float
+
+
+@frozen
+class Transcript:
+    """What was said in a recording."""
+
+    text: str
+    language: str | None
+    """A code such as `en`. `None` if none was given, and the recording is silent."""
+    duration: float
+    segments: list[Segment]
+
+    def srt(self) -> str:
+        """The segments as SubRip subtitles."""
+        cues = (_cue(segment, ",") for segment in self.segments)
+        return "".join(f"{number}\n{cue}" for number, cue in enumerate(cues, 1))
+
+    def vtt(self) -> str:
+        """The segments as WebVTT subtitles."""
+        escape = partial(html.escape, quote=False)
+        return "WEBVTT\n\n" + "".join(_cue(segment, ".", escape) for segment in self.segments)
+
+
+def _cue(segment: Segment, decimal_mark: str, escape: Callable[[str], str] = str) -> str:
+    """Its text is one line, since a blank one would end it."""
+
+    def clock(seconds: float) -> str:
+        whole, milliseconds = divmod(round(seconds * 1000), 1000)
+        hours, minutes = divmod(whole // 60, 60)
+        return f"{hours:02}:{minutes:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
+
+    text = escape(" ".join(segment.text.split()))
+    return f"{clock(segment.start)} --> {clock(segment.end)}\n{text}\n\n"

@@ -10,11 +10,13 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from attrs import evolve
 
 from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin, discover, select
+from xllm.client.audio_queue import AudioQueue, windows_in_batch
 from xllm.client.process import ProcessClient
 from xllm.client.service import EngineService
 from xllm.client.thread import ThreadClient
@@ -31,12 +33,14 @@ from xllm.engine.commands import Build, Executor
 from xllm.engine.core import Engine
 from xllm.engine.encoder_core import EncoderEngine
 from xllm.engine.loop import EngineLoop
+from xllm.engine.messages import CrossPages
 from xllm.engine.protocol import EngineInfo, ImageMarkers
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup, Proposer
 from xllm.engine.speculation.speculator import DEFAULT_DRAFT_TOKENS, Speculator
 from xllm.engine.stats import DeviceStats
 from xllm.errors import ConfigError
+from xllm.frontend.speech.prompts import check_audio_extra
 from xllm.frontend.text.reasoning import reasoning_format
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.frontend.text.tokenizer_files import load_tokenizer
@@ -46,6 +50,7 @@ from xllm.models.kv_cache import KVCache
 from xllm.params import SamplingParams
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import host_growth
+from xllm.worker.speech import AudioEncoder, check_speech_settings
 from xllm.worker.text_encoder.loader import (
     TextEncoderWorker,
     check_encoder_settings,
@@ -71,6 +76,9 @@ def prepare(config: EngineConfig) -> Plan:
     checkpoint = Checkpoint(config.model, config.backend, config.model_impl, features)
     if checkpoint.encoder:
         check_encoder_settings(config)
+    if checkpoint.speech:
+        check_audio_extra()
+        check_speech_settings(config)
     tokenizer = load_tokenizer(
         checkpoint.folder,
         checkpoint.config,
@@ -170,7 +178,24 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
     engine = Engine(scheduler, executors[0], overlap=overlap, speculator=speculator)
     worker.stats.building_draft = late is not None
     chores = _build_copy(late, executors[1], worker.stats) if late else None
-    return EngineService(info, EngineLoop(engine, chores), worker, plan.tokenizer)
+    loop = EngineLoop(engine, chores)
+    return EngineService(info, loop, worker, plan.tokenizer, _audio_queue(plan, worker, loop))
+
+
+def _audio_queue(plan: Plan, worker: Worker, loop: EngineLoop) -> AudioQueue | None:
+    main = worker.models.main
+    if not (plan.checkpoint.speech and main.audio_encoder):
+        return None
+    slot_bytes = main.model.cache.cross_pages * main.model.cache.unit_bytes[-1]
+    pool = _page_pool(worker, _audio_slots(worker), slot_bytes)
+    encoder = AudioEncoder(main.audio_encoder, worker.runners[0].model)
+    return AudioQueue(encoder, pool, plan.checkpoint.speech, loop)
+
+
+def _audio_slots(worker: Worker) -> int:
+    """How many windows of audio the cross-attention's pages hold."""
+    pages = worker.models.main.model.cache.cross_pages
+    return pages and worker.models.pool_sizes[-1] // pages
 
 
 def _start_encoder(plan: Plan, worker: TextEncoderWorker) -> EngineService:
@@ -230,7 +255,7 @@ def _cache_layout(plan: Plan, worker: Worker) -> CacheLayout:
     groups = [
         GroupSpec(pools[pool], window, lookahead=_bidirectional_tokens(worker))
         for pool, window in zip(cache.group_pools, cache.windows, strict=True)
-    ]
+    ][: cache.token_groups]
     if not cache.bytes_per_slot:
         return CacheLayout(groups)
 
@@ -262,7 +287,7 @@ def _least_layout(cache: KVCache, policy: Policy) -> CacheLayout:
     """With room for one token."""
     pools = [PagePool(cache.group_pools.count(pool)) for pool in range(cache.page_pools)]
     states = StateStore(pool=PagePool(1), page_size=policy.page_size, log_rows=0)
-    groups = [GroupSpec(pools[pool]) for pool in cache.group_pools]
+    groups = [GroupSpec(pools[pool]) for pool in cache.group_pools[: cache.token_groups]]
     return CacheLayout(groups, states if cache.bytes_per_slot else None)
 
 
@@ -294,12 +319,15 @@ def _describe(plan: Plan, worker: Worker, scheduler: Scheduler) -> EngineInfo:
         eos_tokens=frozenset(token for token in eos_tokens if 0 <= token < vocab_size),
         sampling_defaults=dict(plan.checkpoint.sampling_defaults),
         images=ImageMarkers(vision.placeholder, vision.image_token) if vision else None,
+        audio_windows=windows_in_batch(_audio_slots(worker)),
     )
 
 
 def _warm_up(engine: Engine, info: EngineInfo, checkpoint: Checkpoint) -> None:
     """Run one step, which compiles the kernels, so that a backend which cannot run fails here."""
     request = info.admission().admit([0], SamplingParams(max_tokens=0, seed=0))
+    if checkpoint.speech:
+        request = evolve(request, cross_pages=CrossPages(np.zeros(1, np.int32), rows=1))
     engine.add(evolve(request, pooling="last") if checkpoint.pooling else request)
     engine.step()
 

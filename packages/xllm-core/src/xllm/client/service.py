@@ -10,6 +10,7 @@ from attrs import evolve
 
 from xllm.backend import MemoryInfo
 from xllm.backend.active import Backend
+from xllm.client.audio_queue import AudioQueue
 from xllm.client.constraints import ConstraintBuilder
 from xllm.client.image_encoder import HeldImage, ImageEncoder
 from xllm.client.image_queue import ImageQueue
@@ -34,12 +35,14 @@ class EngineService:
         loop: EngineLoop,
         worker: Worker | TextEncoderWorker,
         tokenizer: Tokenizer,
+        audio_queue: AudioQueue | None = None,
     ) -> None:
         self.info = info
         self.loop = loop
         self.scheduler = loop.engine.scheduler
         self.backend: Backend = worker.backend
         self.constraints = ConstraintBuilder(tokenizer, info)
+        self.audio_queue = audio_queue
         self._device_stats = worker.stats
         models = worker.models if isinstance(worker, Worker) else None
         self._adapter_loader = models.adapter_loader if models else None
@@ -54,9 +57,9 @@ class EngineService:
 
     def report_to(self, receive: Callable[[protocol.Report], None]) -> None:
         def on_report(report: protocol.Report) -> None:
-            queue = self._image_queue
-            if queue and isinstance(report, protocol.StepEvents) and report.finished:
-                queue.forget(report.finished)
+            if isinstance(report, protocol.StepEvents) and report.finished:
+                for queue in filter(None, (self._image_queue, self.audio_queue)):
+                    queue.forget(report.finished)
             receive(report)
 
         self.loop.on_report = on_report
@@ -108,14 +111,14 @@ class EngineService:
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
-        queue = self._image_queue
+        queues = filter(None, (self._image_queue, self.audio_queue))
         memory = MemoryInfo()
         with suppress(RuntimeError):  # a device that has failed cannot tell
             memory = self.backend.memory_info()
 
         return EngineStats(
             running=scheduler.running,
-            waiting=scheduler.waiting + (queue.num_sequences if queue else 0),
+            waiting=scheduler.waiting + sum(queue.num_sequences for queue in queues),
             preempted=len(scheduler.preempted),
             preemptions=scheduler.preemptions,
             used_pages=sum(len(pool.holders) for pool in scheduler.cache.pools),
@@ -130,6 +133,7 @@ class EngineService:
         if self._image_queue:
             self._image_queue.close()
             self._image_queue = None
+        self.audio_queue = None
         self.constraints.grammars.close()
         self.loop.close()
         self._adapter_loader = None
@@ -151,6 +155,10 @@ class EngineService:
             raise CheckpointError(loader.failure)
 
     def _submit(self, requests: list[Request]) -> None:
+        if audio_queue := self.audio_queue:
+            audio_queue.add(requests)
+            return
+
         ready = []
         for index, request in enumerate(requests):
             if resolved := self._resolve(request, index):

@@ -77,6 +77,10 @@ class EngineLoop:
                 raise GenerationError(self.failure)
         return result.result()
 
+    def call_soon(self, function: Callable[[], None]) -> None:
+        """Run a function between two steps, after what has been sent before it."""
+        self._inbox.put(function)
+
     def fail(self, failure: str) -> None:
         if self._end(failure):
             self.on_failure(failure)

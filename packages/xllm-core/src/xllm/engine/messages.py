@@ -55,6 +55,25 @@ class LoadedAdapter:
     """Of its content. Only requests with equal digests share cached pages."""
 
 
+class AudioWindow(NamedTuple):
+    """What a request to a speech model hears. Those of one call with one id share its encoding."""
+
+    id: bytes
+    frames: NDArray[np.float32]
+    """`[frames, mel bins]`."""
+    rules: Literal["text", "timestamps"] | None = None
+    """The form of transcript that the request's tokens must have."""
+    is_needed_again: bool = False
+    """Whether a later call will name it, so that its encoding is worth keeping."""
+
+
+class CrossPages(NamedTuple):
+    """Where the keys and values of an encoder's output are, for cross-attention."""
+
+    pages: NDArray[np.int32]
+    rows: int
+
+
 @frozen(kw_only=True, eq=False)
 class Request:
     """A prompt to run. `Admission` makes it, so it is valid and leaves nothing to a default."""
@@ -68,6 +87,7 @@ class Request:
     adapter: LoadedAdapter | None = None
     constraint_handle: int | None = None
     image_slots: tuple[ImageSlot, ...] = ()
+    audio: AudioWindow | None = None
     positions: NDArray[np.int32] | None = None
     """`[3, prompt]`, for M-RoPE. The output counts on from the highest."""
     pooling: Literal["last", "mean"] | None = None
@@ -80,6 +100,7 @@ class Request:
     # What the handles name. The engine's side fills these in, so no message carries them.
     constraint: Constraint | None = None
     images: tuple[EncodedImage, ...] = ()
+    cross_pages: CrossPages | None = None
 
 
 class Score(NamedTuple):

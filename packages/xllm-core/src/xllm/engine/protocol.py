@@ -41,6 +41,8 @@ class EngineInfo:
     eos_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]
     images: ImageMarkers | None
+    audio_windows: int = 0
+    """How many a speech model runs as one batch."""
 
     def admission(self) -> Admission:
         return Admission(

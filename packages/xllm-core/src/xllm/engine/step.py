@@ -1,6 +1,7 @@
 """From the scheduler's chunks to a step, and to the plan of what is sampled from it."""
 
 from array import array
+from typing import cast
 
 import numpy as np
 from attrs import Factory, define, evolve
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 from xllm.backend.graphs import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
 from xllm.backend.ops.lora import ADAPTER_SLOTS
 from xllm.backend.state_plan import STATE_PLAN
+from xllm.engine.cache.cross import reading_layout
 from xllm.engine.cache.tables import StateTables, page_tables, state_tables
 from xllm.engine.commands import NamedRows, Sample, Sampling, Step
+from xllm.engine.messages import CrossPages
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
 from xllm.engine.sequence import DraftToken, Sequence
@@ -52,6 +55,9 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
     last_keys = None if draft else _last_keys(with_images, positions)
     if last_keys is not None:
         layouts = [evolve(layout, last_keys=last_keys) for layout in layouts]
+    if sequences[0].request.cross_pages:
+        sources = [cast(CrossPages, sequence.request.cross_pages) for sequence in sequences]
+        layouts.append(reading_layout(sources, query_starts, page_size))
 
     named = _image_inputs(with_images)
     mrope_positions = _mrope_positions(with_images, positions)

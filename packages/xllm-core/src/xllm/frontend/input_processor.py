@@ -16,6 +16,7 @@ from xllm.frontend.adapters import AdapterRegistry
 from xllm.frontend.image_prompts import ImagePrompts, PromptImage
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.reply_planner import ReplyPlanner
+from xllm.frontend.speech.prompts import SpeechPrompts
 from xllm.frontend.text.chat_renderer import ChatPrompt, ChatRenderer
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.escaping import unmark
@@ -53,6 +54,10 @@ class InputProcessor:
         placeholder = markers.placeholder if markers else None
         self.renderer = ChatRenderer(tokenizer, self.replies.tool_format, placeholder)
         self._image_prompts = ImagePrompts(engine, markers) if markers else None
+        self.speech = None
+        if checkpoint.speech:
+            windows = engine.info.audio_windows
+            self.speech = SpeechPrompts(checkpoint, tokenizer, self.admission, windows)
 
         context = self.admission.max_length
         self.context_limit = TokenLimit(
@@ -137,7 +142,13 @@ class InputProcessor:
         special = add_special_tokens and bool(given)  # an empty prompt must stay empty
         return given, self.tokenizer.encode(given, "prompt", special, self.context_limit)
 
+    def check_takes_text(self) -> None:
+        if self.speech:
+            advice = "send audio to /v1/audio/transcriptions, or call transcribe"
+            raise RequestError("model", f"is a speech model; {advice}")
+
     def _check_generates(self) -> None:
+        self.check_takes_text()
         if self._is_encoder:
             raise RequestError("model", "is a text encoder, which cannot generate")
         if self.vectors:

@@ -53,6 +53,7 @@ class Embedding:
         token_limit: int | None = None,
         **request_params: Any,
     ) -> None:
+        input_processor.check_takes_text()
         inputs = input_processor.vectors
         if inputs is None:
             advice = "to embed with its last token, load it with --backend embedding"
@@ -136,6 +137,7 @@ class Reranking:
         token_limit: int | None = None,
         **request_params: Any,
     ) -> None:
+        input_processor.check_takes_text()
         if not query:
             raise RequestError("query", "is empty")
         if isinstance(documents, str) or not all(isinstance(each, str) for each in documents):

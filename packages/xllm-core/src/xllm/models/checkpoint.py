@@ -8,6 +8,7 @@ from attrs import evolve
 from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.pooling import Pooling, declared_pooling
 from xllm.checkpoint.retrieval import Labels, TextSettings, declared_labels, text_settings
+from xllm.checkpoint.speech import SpeechTokens
 from xllm.errors import CheckpointError
 from xllm.models import families
 from xllm.models.families.bert import TEXT_ENCODERS
@@ -36,10 +37,12 @@ class Checkpoint(CheckpointConfig):
         is_encoder = model_type not in known and not self.settings.get("is_decoder")
         self.encoder = TEXT_ENCODERS.get(model_type) if is_encoder else None
         """The family of a text encoder, which has no `architecture`."""
-        if model_impl == "native" and model_type not in known and not self.encoder:
+        is_speech = model_type == "whisper"
+        if model_impl == "native" and not (model_type in known or self.encoder or is_speech):
+            native = {*known, *TEXT_ENCODERS, "whisper"}
             raise CheckpointError(
                 f"{name} has model_type {model_type!r}, and model_impl is native; "
-                f"these have a native definition: {', '.join(sorted({*known, *TEXT_ENCODERS}))}"
+                f"these have a native definition: {', '.join(sorted(native))}"
             )
 
         self.architecture = known.get(model_type)
@@ -50,8 +53,11 @@ class Checkpoint(CheckpointConfig):
         self.labels: Labels | None = None
         """Of a classifier."""
         self.definition: Definition | None = None
+        self.speech: SpeechTokens | None = None
         if self.encoder:
             self._open_encoder(kind, model_impl)
+        elif is_speech:
+            self._open_speech(kind, model_impl)
         else:
             self._open_decoder(kind, features)
 
@@ -75,6 +81,16 @@ class Checkpoint(CheckpointConfig):
                 f"{self.name} attends in both directions; xllm runs its type as causal only"
             )
         self.definition = None if self.architecture else self._definition()
+
+    def _open_speech(self, kind: str | None, model_impl: str) -> None:
+        if kind or model_impl == "transformers":
+            raise CheckpointError(
+                f"{self.name} is a speech model; leave backend and model_impl unset"
+            )
+        self.kind = "speech"
+        self.pooling = None
+        self.settings["max_position_embeddings"] = self.settings.get("max_target_positions")
+        self.speech = SpeechTokens.of(self.config, self._generation)
 
     def _open_encoder(self, kind: str | None, model_impl: str) -> None:
         if kind not in (None, "embedding"):
@@ -108,7 +124,7 @@ class Checkpoint(CheckpointConfig):
     def dtype(self) -> str:
         """Encoders are published in float32, but lose nothing that matters in 16 bits."""
         stored = super().dtype
-        return "float16" if self.encoder and stored != "bfloat16" else stored
+        return "float16" if (self.encoder or self.speech) and stored != "bfloat16" else stored
 
     @cached_property
     def encoder_design(self) -> EncoderDesign:

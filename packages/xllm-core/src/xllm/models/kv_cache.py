@@ -64,6 +64,8 @@ class KVCache:
         """For each group, the index of its pool."""
         self.unit_bytes: list[int] = []
         """Of a page of each pool, and then of a state slot if there are recurrent layers."""
+        self.cross_pages = 0
+        """If the last group and pool are those of cross-attention: one encoder output's pages."""
         self._allocators: list[Attention] = []
         self._places: dict[int, LayerPlace] = {}
         self._first_caches = [0]  # of each pool in a step's `caches`, and then of the states
@@ -72,7 +74,9 @@ class KVCache:
         if role == "draft" and len(shapes) > 1:
             raise ConfigError("a draft_model whose layers differ in their heads is not supported")
         for alike in shapes:
-            whole = _attention_spec(backend, list(alike.values()), page_size, max_context)
+            specs = list(alike.values())
+            whole = _attention_spec(backend, specs, page_size, specs[0].cross_rows or max_context)
+            self.cross_pages = ceil_div(specs[0].cross_rows or 0, page_size)
             whole = _stored_as(backend, evolve(whole, shares_caches=len(shapes) > 1), cache_dtype)
             self._add_pool(list(alike), whole, may_split=role != "draft")
         if role == "target":
@@ -96,6 +100,11 @@ class KVCache:
     @property
     def page_pools(self) -> int:
         return len(self._allocators)
+
+    @property
+    def token_groups(self) -> int:
+        """How many leading groups hold a sequence's own tokens, and so are the scheduler's."""
+        return len(self.attentions) - bool(self.cross_pages)
 
     def allocate(self, sizes: int | Sequence[int]) -> list[Any]:
         """A step's `caches`, with so many pages or slots in each pool, or in every one."""

@@ -43,6 +43,8 @@ class CacheSpec:
     """For sparse attention, in which the mixer passes `attend` the keys that were chosen."""
     reuses_choice: bool = False
     """Whether those are an earlier layer's choice, so that this one caches no indexer's keys."""
+    cross_rows: int | None = None
+    """For cross-attention: the rows of the encoder's output. Such layers come after all others."""
 
     def on_rank(self, shard: Shard) -> "CacheSpec":
         heads, kv_heads = shard.heads(self.heads, self.kv_heads)

@@ -14,10 +14,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from xllm.server.audio_handler import TranscriptionHandler
 from xllm.server.errors import ApiError, Json, json_response
 from xllm.server.handler import GenerationHandler, TokenizerHandler
 from xllm.server.middleware import ApiKeyMiddleware
 from xllm.server.protocols.anthropic import CountBody, MessagesBody
+from xllm.server.protocols.audio import TranscriptionBody, TranslationBody
 from xllm.server.protocols.base import Body, Served
 from xllm.server.protocols.chat import ChatBody
 from xllm.server.protocols.completions import CompletionBody
@@ -38,6 +40,10 @@ PROTOCOLS: dict[str, type[Body]] = {
     "/v2/rerank": RerankV2Body,
     "/classify": ClassifyBody,
 }
+_AUDIO_ROUTES: dict[str, type[Body]] = {
+    "/v1/audio/transcriptions": TranscriptionBody,
+    "/v1/audio/translations": TranslationBody,
+}
 _TOKENIZER_ROUTES: dict[str, tuple[Any, Callable[[Any, Served], Json]]] = {
     "/v1/messages/count_tokens": (CountBody, CountBody.count),
     "/tokenize": (TokenizeBody, TokenizeBody.tokenize),
@@ -49,6 +55,8 @@ def create_app(service: Service) -> ASGIApp:
     routes = _get_routes(service)
     for path, kind in PROTOCOLS.items():
         routes.append(_post_route(path, partial(GenerationHandler, service, kind)))
+    for path, kind in _AUDIO_ROUTES.items():
+        routes.append(_post_route(path, partial(TranscriptionHandler, service, kind)))
     for path, (kind, method) in _TOKENIZER_ROUTES.items():
         routes.append(_post_route(path, partial(TokenizerHandler, service, kind, method=method)))
 
@@ -77,6 +85,10 @@ def _openapi_schema() -> Json:
     bodies = {**PROTOCOLS, **{path: kind for path, (kind, _) in _TOKENIZER_ROUTES.items()}}
     for path, kind in bodies.items():
         app.post(path, name=kind.__name__)(with_body(kind))
+    for path, kind in _AUDIO_ROUTES.items():
+        form = {"multipart/form-data": {"schema": kind.model_json_schema()}}
+        described = {"requestBody": {"required": True, "content": form}}
+        app.post(path, name=kind.__name__, openapi_extra=described)(lambda: None)
     for path in ("/v1/models", "/health", "/metrics"):
         app.get(path, name=path.rpartition("/")[2])(lambda: None)
 

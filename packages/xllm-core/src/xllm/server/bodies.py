@@ -2,16 +2,20 @@
 
 import json
 import re
-from typing import TypeVar
+from collections.abc import AsyncGenerator
+from typing import Any, TypeVar
 
 import numpy as np
 from attrs import define
 from pydantic import BaseModel, ValidationError
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from xllm.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_FORM_BYTES = 100 * 2**20
+"""Of a form, with its file."""
 MAX_NESTING = 100
 MAX_VALUES = 4_000_000
 MAX_STRINGS_AND_CONTAINERS = 500_000
@@ -21,6 +25,7 @@ MAX_MEMORY_BYTES = 512 * 2**20
 SMALL_BODY_BYTES = 64 * 2**10
 """A body up to this size is parsed on the event loop, and never refused for lack of memory."""
 
+_MOST_FORM_FIELDS = 64
 _BYTES_PER_VALUE = 48
 _BYTES_PER_STRING_OR_CONTAINER = 128
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[]{}",'))
@@ -62,18 +67,58 @@ class Reservation:
 
 async def read_body(request: Request, reservation: Reservation) -> bytes:
     """Raises `ClientDisconnect` if the client hangs up first."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(request.headers.get("content-length", 0)), MAX_BODY_BYTES)
     if not _JSON_CONTENT_TYPE.match(request.headers.get("content-type", "")):
         # A web page can post any other type to a server on loopback without asking first.
         raise _not_an_object()
 
     body = bytearray()
-    async for chunk in request.stream():
+    async for chunk in _chunks(request, reservation, MAX_BODY_BYTES):
         body += chunk
-        _check_size(len(body))
-        if len(body) > SMALL_BODY_BYTES:
-            reservation.resize(len(body))
     return bytes(body)
+
+
+async def read_form(request: Request, reservation: Reservation) -> dict[str, Any]:
+    """The fields of a form with one file, which is given as bytes. A `name[]` is a list."""
+    headers = request.headers
+    _check_size(int(headers.get("content-length", 0)), MAX_FORM_BYTES)
+    if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise ApiError(400, "the body must be a form, sent as multipart/form-data")
+    has_key = "authorization" in headers or "x-api-key" in headers
+    if headers.get("sec-fetch-site") == "cross-site" and not has_key:
+        # Any web page can post a form to a server on loopback, but not with these headers.
+        raise ApiError(403, "a form from another site's page needs an Authorization header")
+
+    chunks = _chunks(request, reservation, MAX_FORM_BYTES)
+    parser = MultiPartParser(headers, chunks, max_files=1, max_fields=_MOST_FORM_FIELDS)
+    parser.spool_max_size = MAX_FORM_BYTES  # so that no recording reaches the disk
+    try:
+        form = await parser.parse()
+    except MultiPartException as error:
+        raise ApiError(400, f"the body is not a valid form: {error.message}") from None
+
+    fields: dict[str, Any] = {}
+    for name, value in form.multi_items():
+        if not isinstance(value, str):
+            with value.file as file:
+                fields[name] = file.read()
+        elif name.endswith("[]"):
+            fields[name.removesuffix("[]")] = form.getlist(name)
+        elif value:
+            fields[name] = value
+    return fields
+
+
+async def _chunks(
+    request: Request, reservation: Reservation, limit: int
+) -> AsyncGenerator[bytes, None]:
+    size = 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        _check_size(size, limit)
+        if size > SMALL_BODY_BYTES:
+            reservation.resize(size)
+        yield chunk
 
 
 def check_structure(document: bytes) -> int:
@@ -130,16 +175,19 @@ def _parse(kind: type[Model], document: bytes, decoder: json.JSONDecoder) -> Mod
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise _not_an_object()
+    return validate(kind, value)
 
+
+def validate(kind: type[Model], value: dict[str, Any]) -> Model:
     try:
         return kind.model_validate(value)
     except ValidationError as error:
         raise ApiError.invalid(error.errors()) from None
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"the body is larger than the limit of {limit} bytes")
 
 
 def _not_an_object() -> ApiError:

@@ -103,7 +103,7 @@ class RequestHandler(Response, ABC, Generic[Model]):
         """A request counts as concurrent once its body is here, so slow senders keep nobody out."""
         service = self._service
         service.check_capacity()
-        document = await bodies.read_body(self._request, self._reservation)
+        document = await self._read()
         service.check_capacity()
         service.active_requests += 1
         self._admitted = True
@@ -111,7 +111,13 @@ class RequestHandler(Response, ABC, Generic[Model]):
         self._hang_up = asyncio.ensure_future(self._request.receive())
         work = self._work
         self._hang_up.add_done_callback(lambda _: work.cancel())
+        return await self._parse(document)
 
+    async def _read(self) -> Any:
+        return await bodies.read_body(self._request, self._reservation)
+
+    async def _parse(self, document: Any) -> Model:
+        service = self._service
         if len(document) <= bodies.SMALL_BODY_BYTES:
             return bodies.parse_small_body(self._kind, document)
         parsed_size = await self._run_in(service.body_parser, bodies.check_structure, document)

@@ -35,7 +35,7 @@ a burst of connections would wait seconds for a busy loop."""
 
 def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
     """Serve until a signal, or until the engine fails, in which case the reason is returned."""
-    if llm.input_processor.vectors is None:
+    if llm.kind in ("llm", "vlm"):
         llm.engine.ask(WarmUpGrammars())
 
     sys.setswitchinterval(_SWITCH_SECONDS)

@@ -55,6 +55,8 @@ class CacheBudget:
             raise ConfigError("draft_model has recurrent layers, so the model must have some too")
 
         self._pools = [self._page_pool(index) for index in range(cache.page_pools)]
+        if pages := cache.cross_pages:
+            self._pools[-1] = _Pool(self.unit_bytes[-1], least=pages, usual=pages, longest=0)
         if cache.bytes_per_slot:
             self._pools.append(_Pool(self.unit_bytes[-1], _LEAST_SLOTS, _USUAL_SLOTS, 0))
 

@@ -15,6 +15,7 @@ from xllm.config import EngineConfig
 from xllm.console import log, progress_bar
 from xllm.engine.stats import ModelSize
 from xllm.errors import CheckpointError, ConfigError, describe
+from xllm.models import whisper
 from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.decoder import Decoder, cache_specs
@@ -69,6 +70,7 @@ class LoadedModel(NamedTuple):
     vision: Vision | None = None
     late: LateWeights | None = None
     """Of a copy that is built after serving begins. It must not run until they are ready."""
+    audio_encoder: whisper.WhisperEncoder | None = None
 
 
 class Models(NamedTuple):
@@ -125,6 +127,7 @@ class Loader:
         main = self._build(source, quantization)
         self._check_expert_parallelism(checkpoint, main)
         main = self._with_vision(main, source)
+        main = self._with_audio_encoder(main, source, quantization)
 
         draft = None
         if draft_source:
@@ -178,7 +181,10 @@ class Loader:
         if checkpoint.definition:
             return self._open_in_transformers(checkpoint, role)
 
-        cache = self._cache(cache_specs(checkpoint.layers, self._shard), role)
+        if checkpoint.speech:
+            cache = self._cache(whisper.cache_specs(checkpoint.config), role)
+        else:
+            cache = self._cache(cache_specs(checkpoint.layers, self._shard), role)
         dtype = self.backend.target.dtype
         if self.config.load_format == "dummy":
             return _Source(checkpoint, cache, DummyWeights(dtype, tied=checkpoint.tied))
@@ -227,7 +233,8 @@ class Loader:
     def _build(self, source: _Source, quantization: Code | None) -> LoadedModel:
         weights = source.weights
         own_head = _has_own_head(source)
-        calibrates = quantization and self.backend.capabilities.on_host
+        is_text_only = not source.checkpoint.speech  # random tokens are no sample of audio
+        calibrates = quantization and self.backend.capabilities.on_host and is_text_only
         build = (DeferringBuilder if calibrates else Builder)(
             *self._builder_fields(source, quantization)
         )
@@ -311,6 +318,18 @@ class Loader:
 
         return main._replace(vision=vision, bytes=main.bytes + _held_bytes(weights))
 
+    def _with_audio_encoder(
+        self, main: LoadedModel, source: _Source, quantization: Code | None
+    ) -> LoadedModel:
+        if not source.checkpoint.speech:
+            return main
+        weights = source.weights
+        with weights.counting():
+            build = Builder(self.backend, weights, quantization)
+            encoder = whisper.WhisperEncoder(source.checkpoint.config, build)
+        held_bytes = weights.loaded * weights.itemsize - weights.bytes_saved
+        return main._replace(audio_encoder=encoder, bytes=main.bytes + held_bytes)
+
     def _wants_copy(self, checkpoint: Checkpoint, main: LoadedModel, memory: MemoryInfo) -> bool:
         """Whether a quantized copy of the model is to propose its draft tokens."""
         config = self.config
@@ -324,7 +343,7 @@ class Loader:
                 )
             return True
 
-        if "quantized" not in self.backend.capabilities.proposers:
+        if checkpoint.speech or "quantized" not in self.backend.capabilities.proposers:
             return False
         if checkpoint.scheme or config.quantization or not self.backend.batch_invariant:
             return False
@@ -346,6 +365,8 @@ def _decoder(source: _Source, build: Builder) -> Model:
     if source.original:
         return source.original.build(build, source.cache)
     checkpoint = source.checkpoint
+    if checkpoint.speech:
+        return whisper.WhisperDecoder(checkpoint.config, build, source.cache)
     return Decoder(
         checkpoint.design,
         checkpoint.layers,

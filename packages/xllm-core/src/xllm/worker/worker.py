@@ -28,6 +28,7 @@ from xllm.worker.loader import Loader, Models, Ranks, gatherer
 from xllm.worker.memory import pages_after_profile, with_memory_defaults
 from xllm.worker.model_runner import ModelRunner
 from xllm.worker.selfcheck.run import SelfCheck
+from xllm.worker.speech import TimestampSampler
 from xllm.worker.stream import CheckedStream
 from xllm.worker.warm_up import run_largest_step, sampling_kinds, warm_up, warm_up_tower
 
@@ -101,6 +102,9 @@ def load_worker(
     graphs = _graphs(backend, ranks)
     budget = GraphBudget(graphs, cast(int, config.max_graph_memory), gather)
     worker = Worker(config, backend, DeviceStats(), models, [])
+    if checkpoint.speech:
+        stream = CheckedStream(backend.stream, worker.stats)
+        sampler = TimestampSampler(sampler, checkpoint.speech.timestamps, stream)
     for loaded in filter(None, (models.main, models.draft)):
         worker.runners.append(_runner(worker, loaded.model, sampler, budget, capture_verdict))
 

@@ -105,3 +105,13 @@ RETRIEVAL = {
     "embed_dtype": _only("float32"),
     "endianness": _only("native", "little"),
 }
+
+SPEECH = {
+    **_refused("include", "known_speaker_names", "known_speaker_references", "to_language"),
+    **_refused("keywords", "hotwords", instead=("prompt",)),
+    **_refused("languages", instead=("language",)),
+    **_refused("max_completion_tokens", "use_beam_search", "top_p", "top_k", "min_p"),
+    **_refused("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    "beam_size": _only("1"),
+}
+"""A form's values are text."""

@@ -1,0 +1,1 @@
+"""Speech to text: audio files, their windows, and the transcript of those."""
