@@ -271,14 +271,14 @@ class EngineConfig:
     # Speculative decoding
     speculative_algorithm: str = setting(
         "auto",
-        one_of("auto", "lookup", "quantized"),
+        one_of("auto", "lookup", "quantized", "mtp"),
         "source of draft tokens: lookup (n-grams of the text so far), quantized (a copy of the "
-        "model), or auto",
+        "model), mtp (its multi-token prediction layer), or auto",
     )
     draft_model: str | None = setting(
         None,
         TEXT,
-        "a smaller model with the same tokenizer, for speculative decoding",
+        "a smaller model with the same tokenizer, or an EAGLE-3 head, for speculative decoding",
         converter=_path,
     )
     num_speculative_tokens: int | None = setting(
@@ -343,6 +343,13 @@ class EngineConfig:
     @property
     def lora_slots(self) -> int:
         return max(self.max_loras, len(self.lora_modules))
+
+    @property
+    def asks_for_speculation(self) -> bool:
+        """Whether a setting turns it on. If none does, the backend may."""
+        if self.num_speculative_tokens is not None:
+            return self.num_speculative_tokens > 0
+        return bool(self.draft_model) or self.speculative_algorithm != "auto"
 
     def resolved(
         self,

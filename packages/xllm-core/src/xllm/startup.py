@@ -36,7 +36,7 @@ from xllm.engine.loop import EngineLoop
 from xllm.engine.messages import CrossPages
 from xllm.engine.protocol import EngineInfo, ImageMarkers
 from xllm.engine.scheduler import Policy, Scheduler
-from xllm.engine.speculation.proposers import Cost, DraftModel, PromptLookup, Proposer
+from xllm.engine.speculation.head import HeadProposer
 from xllm.engine.speculation.speculator import DEFAULT_DRAFT_TOKENS, Speculator
 from xllm.engine.stats import DeviceStats
 from xllm.errors import ConfigError
@@ -50,6 +50,7 @@ from xllm.models.kv_cache import KVCache
 from xllm.params import SamplingParams
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import host_growth
+from xllm.worker.proposers import choose_proposers
 from xllm.worker.speech import AudioEncoder, check_speech_settings
 from xllm.worker.text_encoder.loader import (
     TextEncoderWorker,
@@ -156,11 +157,14 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
     scheduler = Scheduler(_cache_layout(plan, worker), policy)
     info = _describe(plan, worker, scheduler)
     late = worker.models.late
-    for executor, runner in zip(executors[:1] if late else executors, worker.runners, strict=False):
+    proposers = {} if checkpoint.pooling else choose_proposers(worker, executors, policy)
+    head = next((each for each in proposers.values() if isinstance(each, HeadProposer)), None)
+
+    able_to_run = executors[:1] if late or head else executors
+    for executor, runner in zip(able_to_run, worker.runners, strict=False):
         one_page_each = Scheduler(_least_layout(runner.model.model.cache, policy), policy)
         _warm_up(Engine(one_page_each, executor), info, checkpoint)
 
-    proposers = {} if checkpoint.pooling else _proposers(worker, executors, policy)
     speculator = None
     if proposers:
         speculator = Speculator(
@@ -175,7 +179,7 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
         overlap = worker.backend.capabilities.asynchronous
 
     _log_loaded(worker, checkpoint, info, list(proposers))
-    engine = Engine(scheduler, executors[0], overlap=overlap, speculator=speculator)
+    engine = Engine(scheduler, executors[0], overlap=overlap, speculator=speculator, head=head)
     worker.stats.building_draft = late is not None
     chores = _build_copy(late, executors[1], worker.stats) if late else None
     loop = EngineLoop(engine, chores)
@@ -330,50 +334,6 @@ def _warm_up(engine: Engine, info: EngineInfo, checkpoint: Checkpoint) -> None:
         request = evolve(request, cross_pages=CrossPages(np.zeros(1, np.int32), rows=1))
     engine.add(evolve(request, pooling="last") if checkpoint.pooling else request)
     engine.step()
-
-
-def _proposers(
-    worker: Worker, executors: Sequence[Executor], policy: Policy
-) -> dict[str, Proposer]:
-    """Unasked, only those that a batch-invariant backend lists: there the output cannot tell."""
-    config = worker.config
-    backend = worker.backend
-    is_asked = bool(
-        config.num_speculative_tokens
-        or config.draft_model
-        or config.speculative_algorithm != "auto"
-    )
-    if config.num_speculative_tokens == 0 or not (is_asked or backend.batch_invariant):
-        return {}
-
-    proposers: dict[str, Proposer] = {}
-    if worker.models.draft:
-        name = "draft_model" if config.draft_model else "quantized"
-        proposers[name] = _draft_proposer(worker, executors[1], policy)
-    may_look_up = is_asked or "lookup" in backend.capabilities.proposers
-    if may_look_up and config.speculative_algorithm != "quantized":
-        proposers["lookup"] = PromptLookup()
-    return proposers
-
-
-def _draft_proposer(worker: Worker, executor: Executor, policy: Policy) -> DraftModel:
-    main = worker.models.main
-    draft = worker.models.draft
-    assert draft is not None
-    is_copy = not worker.config.draft_model
-    return DraftModel(
-        executor=executor,
-        policy=policy,
-        vocab_size=draft.model.vocab_size,
-        shares_cache=is_copy,
-        synchronous=not worker.backend.capabilities.asynchronous,
-        chance=0.95 if is_copy else 0.75,
-        cost=Cost(
-            reading=draft.bytes / main.bytes,
-            arithmetic=(draft.size.body + draft.size.head) / (main.size.body + main.size.head),
-        ),
-        is_ready=lambda: draft.late is None or draft.late.is_ready,
-    )
 
 
 def _log_loaded(

@@ -20,6 +20,10 @@ IMAGE_FEATURES = "image_features"
 """Comes with the mask: an image token's embedding, then its DeepStack features."""
 MROPE_POSITIONS = "mrope_positions"
 """A token's position in time, in rows and in columns."""
+TARGET_STATES = "target_states"
+"""For a draft head: the hidden states that the model has just computed."""
+DRAFT_STATES = "draft_states"
+"""For a draft head: the hidden states that a round of drafting goes on from."""
 
 
 class CaptureError(Exception):

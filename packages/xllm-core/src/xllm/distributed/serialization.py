@@ -57,6 +57,8 @@ def _check_step(step: Step) -> None:
     _check_shape("tokens", step.tokens, None)
     _check_shape("positions", step.positions, len(step.tokens))
     _check_shape("carried", step.carried, 2, None)
+    if step.state_rows is not None:
+        _check_shape("state_rows", step.state_rows, len(step.tokens))
     for layout in step.layouts:
         _check_layout(layout, len(step.tokens))
     for rows, values in step.named.values():
@@ -91,6 +93,8 @@ def _check_batch(batch: SampleBatch, rows: int) -> None:
 def _check_draft(draft: Draft) -> None:
     sequences = len(draft.sequences)
     _check_batch(draft.batch, sequences)
+    if draft.state_rows is not None:
+        _check_shape("state_rows", draft.state_rows, sequences)
     for tables in draft.tables:
         _check_shape("pages", tables.pages, None)
         _check_starts("a page table's starts", tables.starts, sequences, len(tables.pages))

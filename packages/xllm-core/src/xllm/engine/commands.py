@@ -21,6 +21,10 @@ class NamedRows(NamedTuple):
     """`[len(rows), width]`."""
 
 
+NO_ROWS = NamedRows(np.zeros(0, np.intp), np.zeros((0, 1), np.float32))
+"""For a named input of any width, of which the host gives nothing."""
+
+
 @frozen(eq=False)
 class Step:
     """One forward pass: a flat batch with a row for each token."""
@@ -36,6 +40,8 @@ class Step:
     """Inputs that only some steps have, such as image features."""
     read_rows: NDArray[np.int32] | None = None
     """If many rows need only their keys and values: the others, whose hidden states may be read."""
+    state_rows: NDArray[np.int32] | None = None
+    """For a draft head, whose states stay on the device: each row's, in the step that made them."""
 
     def rehearsal(self) -> "Step":
         """A step of the same shape that touches no recurrent state, and so may run again."""
@@ -106,6 +112,8 @@ class Draft(NamedTuple):
     states: StateTables | None = None
     """For the first round, if the draft model is recurrent."""
     early_stop: EarlyStop | None = None
+    state_rows: NDArray[np.int32] | None = None
+    """For a draft head: the row of its latest step that each sequence goes on from."""
 
 
 class Build(NamedTuple):

@@ -10,6 +10,7 @@ from xllm.engine.commands import Executor, Forward, InstallAdapter
 from xllm.engine.messages import Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import DraftToken, Sequence
+from xllm.engine.speculation.head import HeadProposer
 from xllm.engine.speculation.speculator import Speculator
 from xllm.engine.step import SamplePlan, build_sample_plan, build_step, group_by_adapter
 from xllm.errors import GenerationError
@@ -29,6 +30,7 @@ class Engine:
         *,
         overlap: bool = False,
         speculator: Speculator | None = None,
+        head: HeadProposer | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.requests = scheduler.requests
@@ -36,6 +38,7 @@ class Engine:
         self._executor = executor
         self._overlap = overlap
         self._speculator = speculator
+        self._head = head
         self._in_flight: SamplePlan | None = None
         self._has_adapters = False
 
@@ -62,11 +65,14 @@ class Engine:
         speculator = self._speculator
         if speculator:
             chunks = speculator.extend(chunks, may_draft=self._in_flight is None)
-        self._executor.submit(Forward(build_step(chunks, self.scheduler.policy.page_size)))
+        step = build_step(chunks, self.scheduler.policy.page_size)
+        self._executor.submit(Forward(step))
         events = self._collect()
 
         self._in_flight = build_sample_plan(chunks)
         self._executor.submit(self._in_flight.command())
+        if self._head:
+            self._head.follow(step, chunks, self._in_flight.rows)
         if not self._overlap or (speculator and speculator.needs_tokens):
             events += self._collect()
         if speculator:

@@ -59,7 +59,7 @@ def build_step(chunks: list[Chunk], page_size: int, *, draft: bool = False) -> S
         sources = [cast(CrossPages, sequence.request.cross_pages) for sequence in sequences]
         layouts.append(reading_layout(sources, query_starts, page_size))
 
-    named = _image_inputs(with_images)
+    named = image_inputs(with_images)
     mrope_positions = _mrope_positions(with_images, positions)
     if mrope_positions is not None:
         positions = mrope_positions[0]  # outside images, the axes agree
@@ -111,7 +111,7 @@ def group_by_adapter(chunks: list[Chunk]) -> None:
     chunks.sort(key=lambda chunk: (chunk.end - chunk.start > 1, chunk.sequence.adapter_slot))
 
 
-def _image_inputs(chunks: list[tuple[int, Chunk]]) -> dict[str, NamedRows]:
+def image_inputs(chunks: list[tuple[int, Chunk]]) -> dict[str, NamedRows]:
     """For the image tokens, if any, in these chunks. Each comes with its first row."""
     rows = []
     features = []

@@ -32,7 +32,7 @@ def cache_specs(layers: Sequence[LayerSpec], shard: Shard) -> list[LayerCacheSpe
     ]
 
 
-class _Ropes(NamedTuple):
+class Ropes(NamedTuple):
     """The ops for one table of angles."""
 
     plain: Rope | None = None
@@ -80,7 +80,7 @@ class Block(nn.Module):
         build: Builder,
         index: int,
         spec: LayerSpec,
-        ropes: _Ropes,
+        ropes: Ropes,
         cache: KVCache,
     ) -> None:
         super().__init__()
@@ -160,6 +160,8 @@ class Decoder(nn.Module):
         deepstack_layers = images.deepstack_layers if images else 0
         self.can_stop_early = bool(is_plain) and len(layers) > max(deepstack_layers, 1)
         """Whether the last layer needs nothing of the others but their hidden states."""
+        self.exposed_layers: tuple[int, ...] = ()
+        """Those whose inputs follow the final hidden state in each row of the output."""
 
         self.named_inputs: dict[str, NamedInput] = {}
         if cache.bytes_per_slot:
@@ -171,6 +173,14 @@ class Decoder(nn.Module):
             self.named_inputs[MROPE_POSITIONS] = NamedInput(AXES, torch.int32)
         if build.adapters:
             self.named_inputs[ADAPTER_SLOTS] = NamedInput(1, torch.int32)
+
+    def expose(self, layers: tuple[int, ...]) -> None:
+        """For a draft head: have each step give all rows' hidden states, and these layers' inputs.
+
+        The index after the last layer's stands for that layer's output.
+        """
+        self.can_stop_early = False
+        self.exposed_layers = layers
 
     def forward(self, step: StepInputs) -> StepOutputs:
         with applying(self.adapters, step.named.get(ADAPTER_SLOTS)):
@@ -189,6 +199,7 @@ class Decoder(nn.Module):
 
         residual = None
         shared: SharedKeys = {}
+        exposed = {0: x.clone()} if 0 in self.exposed_layers else {}
         for index, block in enumerate(self.blocks):
             if step.stops_early and index == len(self.blocks) - 1:
                 return StepOutputs(x + cast(Tensor, residual), step.caches)
@@ -197,8 +208,12 @@ class Decoder(nn.Module):
                 x, residual = ends(index, x + residual, layer_inputs), None
             if has_images:
                 x = self.images.after_layer(index, x, step)
+            if index + 1 in self.exposed_layers:
+                exposed[index + 1] = x.clone() if residual is None else x + residual
 
         hidden, _ = self.norm(x, residual)
+        if exposed:
+            hidden = torch.cat([hidden, *(exposed[index] for index in self.exposed_layers)], -1)
         return StepOutputs(hidden, step.caches)
 
     def finish(self, hidden: Tensor, step: StepInputs, rows: Tensor) -> StepOutputs:
@@ -218,31 +233,38 @@ class Decoder(nn.Module):
         return StepOutputs(hidden, step.caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.exposed_layers:
+            hidden = hidden[:, : self.hidden_size]
         logits = self.head(_scaled(hidden, self.design.logit_scale))
         return self.soft_cap(logits) if self.soft_cap else logits
 
     @property
     def idle_parameters(self) -> int:
-        parts = (module for module in self.modules() if module is not self)
-        return sum(getattr(module, "idle_parameters", 0) for module in parts)
+        return idle_parameters(self)
 
     def _make_ropes(
         self, build: Builder, spec: RotarySpec | None, images: ImageSpec | None
-    ) -> _Ropes:
+    ) -> Ropes:
         if spec is None:
-            return _Ropes()
+            return Ropes()
 
         table = rope_table(self.design.config, spec, self.cache.max_context)
         plain = build.backend.rope(table)
         if not images or not images.mrope_axes:
-            return _Ropes(plain)
+            return Ropes(plain)
 
         if 2 * len(images.mrope_axes) != spec.head_size:
             raise CheckpointError(
                 f"mrope_section covers {len(images.mrope_axes)} frequencies, "
                 f"but a head has {spec.head_size // 2}"
             )
-        return _Ropes(plain, build.backend.make(MropeSpec(axes=images.mrope_axes), table=table))
+        return Ropes(plain, build.backend.make(MropeSpec(axes=images.mrope_axes), table=table))
+
+
+def idle_parameters(model: nn.Module) -> int:
+    """Those that a token does not use, in all parts of the model."""
+    parts = (module for module in model.modules() if module is not model)
+    return sum(getattr(module, "idle_parameters", 0) for module in parts)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

@@ -20,8 +20,7 @@ def log_rows(config: EngineConfig, capabilities: Capabilities) -> int:
     """The draft tokens that a recurrent state has room to log. No step is given more."""
     if config.num_speculative_tokens is not None:
         return config.num_speculative_tokens
-    is_asked = config.draft_model or config.speculative_algorithm != "auto"
-    return DEFAULT_DRAFT_TOKENS if is_asked or capabilities.proposers else 0
+    return DEFAULT_DRAFT_TOKENS if config.asks_for_speculation or capabilities.proposers else 0
 
 
 def least_sizes(options: Sequence[Sequence[int]]) -> list[int]:

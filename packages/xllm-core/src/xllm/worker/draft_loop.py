@@ -4,7 +4,8 @@ from array import array
 
 import numpy as np
 
-from xllm.engine.commands import Draft, DraftSequence, DraftTokens, Sampling, Step
+from xllm.backend.graphs import DRAFT_STATES
+from xllm.engine.commands import NO_ROWS, Draft, DraftSequence, DraftTokens, Sampling, Step
 from xllm.engine.sampling import look_ahead
 from xllm.engine.speculation.lookup import find_repeat
 from xllm.engine.speculation.proposers import MAX_HINTS
@@ -70,6 +71,8 @@ class DraftLoop:
         self._runner = runner
         self._command = command
         self._states = command.states
+        self._is_head = command.state_rows is not None
+        self._state_rows = command.state_rows
         self._continuations = [_Continuation(sequence) for sequence in command.sequences]
         self._unread: list[tuple[_Continuation, range]] = []
         """The indices of tokens that have been sampled and not read, in the order of sampling."""
@@ -101,7 +104,7 @@ class DraftLoop:
 
     def _round(self, active: list[_Continuation]) -> None:
         firsts = [len(each.tokens) for each in active]
-        if self._command.synchronous and len(self._continuations) == 1:
+        if self._command.synchronous and len(self._continuations) == 1 and not self._is_head:
             active[0].add_hints()  # a lone sequence leaves the device arithmetic to spare
 
         step = self._step(active)
@@ -130,15 +133,22 @@ class DraftLoop:
         query_starts = [0]
         ends = []
         rope_shifts = []
+        lag = 1 if self._is_head else 0  # a head's row has the token of the next position
         for continuation in active:
             tokens += continuation.tokens[-continuation.pending :]
             query_starts.append(len(tokens))
-            ends.append(continuation.sequence.length + continuation.drafted)
+            ends.append(continuation.sequence.length + continuation.drafted - lag)
             rope_shifts += [continuation.sequence.rope_shift] * continuation.pending
         layouts = [group.layout(query_starts, ends) for group in self._command.tables]
         named = state_inputs(self._states, query_starts, ends)
         named |= adapter_inputs([each.sequence.adapter_slot for each in active], query_starts)
         self._states = self._states and self._states.afterwards()
+
+        state_rows = self._state_rows
+        if state_rows is not None:
+            named[DRAFT_STATES] = NO_ROWS
+            state_rows = state_rows[: len(active)]
+            self._state_rows = np.arange(len(active), dtype=np.int32)
 
         # After a round that is unread, row `i` takes the token that it sampled for sequence `i`.
         carried_rows = list(range(len(active))) if self._unread else []
@@ -148,6 +158,7 @@ class DraftLoop:
             layouts=layouts,
             carried=np.array([carried_rows, carried_rows], np.int32),
             named=named,
+            state_rows=state_rows,
         )
 
     def _read(self) -> None:

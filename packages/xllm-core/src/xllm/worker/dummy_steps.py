@@ -5,9 +5,10 @@ from itertools import accumulate
 import numpy as np
 
 from xllm.backend import StepLimits, StepShape, ceil_div
+from xllm.backend.graphs import DRAFT_STATES
 from xllm.backend.state_plan import STATE_PLAN, stateless_plan
 from xllm.engine.cache.tables import batch_layout
-from xllm.engine.commands import NamedRows, Step
+from xllm.engine.commands import NO_ROWS, NamedRows, Step
 from xllm.models.model import Model
 
 _NOTHING_CARRIED = np.zeros((2, 0), np.int32)
@@ -42,6 +43,8 @@ def sequence_step(model: Model, page_size: int, tokens: list[int], end: int) -> 
 
 
 def _no_states(model: Model, counts: list[int]) -> dict[str, NamedRows]:
+    if DRAFT_STATES in model.named_inputs:
+        return {DRAFT_STATES: NO_ROWS}
     if STATE_PLAN not in model.named_inputs:
         return {}
     plan = stateless_plan(counts)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from attrs import define, evolve, field
 from torch import Tensor
+from torch.nn import functional
 
 from xllm.backend import (
     Attention,
@@ -74,6 +75,8 @@ class GraphRunner:
     budget: GraphBudget
     stats: DeviceStats
     capture_verdict: CaptureVerdict
+    on_device: dict[str, Tensor] = field(factory=dict, init=False)
+    """The leading rows of the next step's named inputs that do not come from the host."""
     _captured: dict[_GraphKey, _Graph | None] = field(factory=dict, init=False)
     """`None` where capture has failed, which is not tried again."""
     _shared_buffers: dict[str, Tensor] = field(factory=dict, init=False)
@@ -212,6 +215,9 @@ class GraphRunner:
             self._carry(step, sampled, tokens)
 
         for name, buffer in buffers.named.items():
+            if (given := self.on_device.get(name)) is not None:
+                buffer.copy_(functional.pad(given, (0, 0, 0, rows - len(given))))
+                continue
             given_rows, given_values = map(torch.from_numpy, step.named[name])
             whole = torch.zeros(buffer.shape, dtype=buffer.dtype)
             whole[given_rows] = given_values.to(buffer.dtype)

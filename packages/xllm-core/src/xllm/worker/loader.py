@@ -10,6 +10,7 @@ from torch import nn
 
 from xllm.backend import Code, Collectives, MemoryInfo
 from xllm.backend.active import Backend
+from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from xllm.config import EngineConfig
 from xllm.console import log, progress_bar
@@ -20,6 +21,9 @@ from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.decoder import Decoder, cache_specs
 from xllm.models.deferred import DeferringBuilder
+from xllm.models.heads.base import HeadSpec
+from xllm.models.heads.eagle3 import Eagle3Checkpoint, is_eagle3
+from xllm.models.heads.mtp import mtp_head
 from xllm.models.kv_cache import KVCache, Role
 from xllm.models.layers.experts import Mixture
 from xllm.models.lora import Adapters
@@ -112,11 +116,14 @@ class Loader:
         quantization = cast(Code | None, config.quantization)
         memory = self._memory()
 
-        draft_checkpoint = self._draft_checkpoint(checkpoint)
-        source = self._open(checkpoint, "target" if draft_checkpoint else "alone")
+        head = self._head_spec(checkpoint)
+        draft_checkpoint = None if head else self._draft_checkpoint(checkpoint)
+        source = self._open(checkpoint, "target" if head or draft_checkpoint else "alone")
         adapters = room_for_adapters(config, checkpoint, self.backend)
         source = source._replace(adapters=adapters)
         draft_source = self._open(draft_checkpoint, "draft") if draft_checkpoint else None
+        if head:
+            draft_source = self._open_head(head, source)
 
         budget = CacheBudget(config, source.cache, draft_source.cache if draft_source else None)
         page_bytes = budget.unit_bytes[0]
@@ -130,7 +137,9 @@ class Loader:
         main = self._with_audio_encoder(main, source, quantization)
 
         draft = None
-        if draft_source:
+        if head and draft_source:
+            draft = self._build_head(head, draft_source, main)
+        elif draft_source:
             draft = self._build(draft_source, quantization)
         elif all(self._of_each_rank(self._wants_copy(checkpoint, main, memory))):
             draft = self._copy(source, main)
@@ -160,6 +169,26 @@ class Loader:
             return evolve(memory, devices=self.ranks.on_this_machine)
         return memory
 
+    def _head_spec(self, checkpoint: Checkpoint) -> HeadSpec | None:
+        """The draft head that the settings ask for, if any."""
+        config = self.config
+        name = config.draft_model
+        if checkpoint.pooling or not config.asks_for_speculation:
+            return None
+        is_mtp = config.speculative_algorithm == "mtp"
+        if not is_mtp and not (name and is_eagle3(CheckpointConfig(name).settings)):
+            return None
+
+        if checkpoint.definition:
+            raise ConfigError(
+                "MTP and EAGLE-3 need a model with a native definition, "
+                f"and {checkpoint.name} runs through Transformers"
+            )
+        dummy = config.load_format == "dummy"
+        if name:
+            return Eagle3Checkpoint(name, checkpoint, dummy=dummy).head()
+        return mtp_head(checkpoint, dummy=dummy)
+
     def _draft_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint | None:
         name = self.config.draft_model
         if name and checkpoint.pooling:
@@ -185,13 +214,22 @@ class Loader:
             cache = self._cache(whisper.cache_specs(checkpoint.config), role)
         else:
             cache = self._cache(cache_specs(checkpoint.layers, self._shard), role)
+        return _Source(checkpoint, cache, self._weights(checkpoint))
+
+    def _open_head(self, head: HeadSpec, target: _Source) -> _Source:
+        cache = self._cache(cache_specs([head.layer], self._shard), "draft")
+        is_own_layer = head.checkpoint is target.checkpoint
+        weights = target.weights if is_own_layer else self._weights(head.checkpoint)
+        return _Source(target.checkpoint, cache, weights)
+
+    def _weights(self, checkpoint: CheckpointConfig) -> Weights:
         dtype = self.backend.target.dtype
         if self.config.load_format == "dummy":
-            return _Source(checkpoint, cache, DummyWeights(dtype, tied=checkpoint.tied))
+            return DummyWeights(dtype, tied=checkpoint.tied)
         weights = StoredWeights(checkpoint, dtype)
         if self.ranks:
             self.ranks.agree({"the digest of the weights": weights.digest()})
-        return _Source(checkpoint, cache, weights)
+        return weights
 
     def _open_in_transformers(self, checkpoint: Checkpoint, role: Role) -> _Source:
         """Here the weights come first, since only running the model shows what it caches."""
@@ -233,31 +271,50 @@ class Loader:
     def _build(self, source: _Source, quantization: Code | None) -> LoadedModel:
         weights = source.weights
         own_head = _has_own_head(source)
-        is_text_only = not source.checkpoint.speech  # random tokens are no sample of audio
-        calibrates = quantization and self.backend.capabilities.on_host and is_text_only
-        build = (DeferringBuilder if calibrates else Builder)(
-            *self._builder_fields(source, quantization)
-        )
-
+        build = self._builder(source, quantization)
         with progress_bar(show=self._shard.rank == 0) as bar:
             expected = weights.stored // self.config.tp_size
             task = bar.add_task("Loading weights", total=expected or None)
             with weights.counting(lambda loaded: bar.update(task, completed=loaded)):
                 model = _decoder(source, build)
-                calibrate(model, self.config, for_weights=bool(calibrates))
-                if isinstance(build, DeferringBuilder):
-                    build.build_all()
+                self._calibrate(model, build)
 
         if source.original:
             from xllm.worker.transformers_check import check_on_device
 
             check_on_device(model, source.original, self.config)
 
-        held_bytes = _held_bytes(weights)
         table = model.vocab_size * model.hidden_size
-        tables = 2 * table if own_head else table
+        return self._measured(model, weights, tables=2 * table if own_head else table, head=table)
+
+    def _build_head(self, spec: HeadSpec, source: _Source, main: LoadedModel) -> LoadedModel:
+        """A draft head, which is quantized as the model is."""
+        weights = source.weights
+        build = self._builder(source, cast(Code | None, self.config.quantization))
+        with weights.counting():
+            head = spec.make(cast(Decoder, main.model), build, source.cache)
+            self._calibrate(head, build, target=main.model)
+
+        width = head.hidden_size
+        return self._measured(head, weights, head.table_rows * width, head.logit_count * width)
+
+    def _builder(self, source: _Source, quantization: Code | None) -> Builder:
+        is_text_only = not source.checkpoint.speech  # random tokens are no sample of audio
+        calibrates = quantization and self.backend.capabilities.on_host and is_text_only
+        kind = DeferringBuilder if calibrates else Builder
+        return kind(*self._builder_fields(source, quantization))
+
+    def _calibrate(self, model: Model, build: Builder, target: Model | None = None) -> None:
+        is_deferred = isinstance(build, DeferringBuilder)
+        calibrate(model, self.config, for_weights=is_deferred, target=target)
+        if isinstance(build, DeferringBuilder):
+            build.build_all()
+
+    def _measured(self, model: Model, weights: Weights, tables: int, head: int) -> LoadedModel:
+        """A model that has just been read, with so many parameters in token tables and its head."""
+        held_bytes = _held_bytes(weights)
         body = sum(self._of_each_rank(weights.loaded)) - tables - model.idle_parameters
-        return LoadedModel(model, ModelSize(body, table, held_bytes / weights.loaded), held_bytes)
+        return LoadedModel(model, ModelSize(body, head, held_bytes / weights.loaded), held_bytes)
 
     def _copy(self, source: _Source, main: LoadedModel) -> LoadedModel:
         """The quantized copy. A backend that has one by default gets 4 bits, and gets them late.

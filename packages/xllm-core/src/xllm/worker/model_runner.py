@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import Linear, SampleBatch, Sampled, Sampler, power_above
+from xllm.backend.graphs import DRAFT_STATES, TARGET_STATES
 from xllm.backend.ops.lora import ADAPTER_SLOTS
 from xllm.engine.commands import NamedRows, Results, Sampling, Step
 from xllm.engine.messages import Score
@@ -42,6 +43,8 @@ class ModelRunner:
     adapters: Adapters | None = None
     _adapter_slots: NamedRows | None = field(init=False, default=None)
     """Of the latest step."""
+    target: "ModelRunner | None" = field(default=None, kw_only=True)
+    """For a draft head: the runner of the model whose steps it follows."""
     _hidden: Tensor = field(init=False)
     _sampled_tokens: list[Tensor] = field(init=False, factory=list)
     """Of the latest `sample`, on the device."""
@@ -50,7 +53,9 @@ class ModelRunner:
     def forward(self, step: Step) -> None:
         self._adapter_slots = step.named.get(ADAPTER_SLOTS)
         with self.stream.scope():
-            self._hidden = self.model(step, self._sampled_tokens)
+            source = self if step.state_rows is None else self._take_states(step, step.state_rows)
+            self._hidden = self.model(step, source._sampled_tokens)
+            self.model.on_device.clear()
 
     def sample(self, samplings: list[Sampling], pooled_rows: list[int]) -> None:
         with self.stream.scope():
@@ -89,6 +94,14 @@ class ModelRunner:
                 results.scores += _read_scores(batch, tokens, fetched)
         return results
 
+    def _take_states(self, step: Step, rows: NDArray[np.int32]) -> "ModelRunner":
+        """Give a draft head's step its states. Returns the runner whose step made them."""
+        assert self.target is not None
+        name = TARGET_STATES if TARGET_STATES in step.named else DRAFT_STATES
+        source = self.target if name == TARGET_STATES else self
+        self.model.on_device[name] = source._copied_rows(rows)  # a capture may overwrite them
+        return source
+
     def _draw(self, sampling: Sampling) -> Sampled:
         hidden = self._hidden_rows(sampling.rows)
         with applying(self.adapters, self._head_slots(sampling.rows, len(hidden))):
@@ -107,14 +120,16 @@ class ModelRunner:
         return self.stream.to_device(torch.from_numpy(of_rows), self.model.device)
 
     def _hidden_rows(self, rows: NDArray[np.int32]) -> Tensor:
-        """With static shapes, more rows follow."""
+        """`rows` rise. With static shapes, more rows follow."""
         first = int(rows[0])
         end = int(rows[-1]) + 1
+        if end - first == len(rows) and not self.static_shapes:
+            return self._hidden[first:end]
+        return self._copied_rows(rows)
+
+    def _copied_rows(self, rows: NDArray[np.int32]) -> Tensor:
         if self.static_shapes:
             rows = np.resize(rows, power_above(len(rows), least=_LEAST_STATIC_ROWS))
-        elif end - first == len(rows):
-            return self._hidden[first:end]
-
         indices = self.stream.to_device(torch.from_numpy(rows), self.model.device)
         return self._hidden.index_select(0, indices)
 

@@ -9,8 +9,9 @@ from PIL import Image
 
 from xllm.backend import StepLimits, StepShape
 from xllm.backend.cases import CaseData
+from xllm.backend.graphs import TARGET_STATES
 from xllm.console import progress_bar
-from xllm.engine.commands import NamedRows, Sampling
+from xllm.engine.commands import NO_ROWS, Sampling
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.step import LOGIT_ROWS
 from xllm.models.vision import Vision
@@ -81,16 +82,14 @@ def _run_shapes(runner: ModelRunner, shapes: Iterable[StepShape]) -> None:
         if kind not in seen:
             seen.add(kind)
             runner.forward(step)
+            if TARGET_STATES in forward.model.named_inputs:  # a draft head's other kind of step
+                runner.forward(evolve(step, named={TARGET_STATES: NO_ROWS}))
 
 
 def _run_named_inputs(runner: ModelRunner) -> None:
     forward = runner.model
     step = scratch_step(forward.model, forward.limits, StepShape(0, (2,)))
-    absent = {
-        name: NamedRows(np.zeros(0, np.intp), np.zeros((0, each.width), np.float32))
-        for name, each in forward.model.named_inputs.items()
-        if name not in step.named
-    }
+    absent = {name: NO_ROWS for name in forward.model.named_inputs if name not in step.named}
     if absent:
         runner.forward(evolve(step, named=absent | step.named))
 

@@ -18,6 +18,7 @@ from xllm.engine.sampling import SampleRow
 from xllm.engine.stats import DeviceStats
 from xllm.errors import ConfigError
 from xllm.models.checkpoint import Checkpoint
+from xllm.models.heads.base import DraftHead
 from xllm.models.model import Model
 from xllm.models.rope import longest_context, usual_context
 from xllm.worker.cache_budget import least_sizes
@@ -107,6 +108,8 @@ def load_worker(
         sampler = TimestampSampler(sampler, checkpoint.speech.timestamps, stream)
     for loaded in filter(None, (models.main, models.draft)):
         worker.runners.append(_runner(worker, loaded.model, sampler, budget, capture_verdict))
+    if models.draft and isinstance(models.draft.model, DraftHead):
+        worker.runners[1].target = worker.runners[0]
 
     if _profiles(backend) and not config.max_cache_size:
         with_graphs = graphs is not None and config.enable_graph
@@ -195,7 +198,7 @@ def _allocate(worker: Worker, pool_sizes: list[int]) -> None:
     with_scratch = [size + 1 for size in pool_sizes]
     for runner in worker.runners:
         forward = runner.model
-        if forward is main or worker.config.draft_model:
+        if forward is main or forward.model.cache is not main.model.cache:
             with forward.stream.scope():
                 forward.caches = forward.model.cache.allocate(with_scratch)
         else:

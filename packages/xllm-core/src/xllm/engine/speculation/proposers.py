@@ -114,12 +114,10 @@ class DraftModel:
     """Of the draft tokens that are being verified."""
 
     def offer(self, sequence: Sequence) -> Offer | None:
-        if not self.is_ready():
+        if not (self.is_ready() and self._can_draft_for(sequence)):
             return None
-        if self.shares_cache or self._is_worth_reading(sequence):
-            stops_early = self.synchronous and self._confidence.is_known
-            return Offer(_UNLIMITED, self.chance, stops_early=stops_early)
-        return None
+        stops_early = self.synchronous and self._confidence.is_known
+        return Offer(_UNLIMITED, self.chance, stops_early=stops_early)
 
     def propose(self, offers: dict[Sequence, Offer]) -> None:
         """This takes one command, unless sampling has to see each draft token."""
@@ -151,8 +149,10 @@ class DraftModel:
     def settle(self, sequence: Sequence, accepted: int) -> None:
         self._confidence.note(self._margins.pop(sequence), accepted)
 
-    def _is_worth_reading(self, sequence: Sequence) -> bool:
+    def _can_draft_for(self, sequence: Sequence) -> bool:
         """A model with its own cache reads a sequence only once it is to draft for it."""
+        if self.shares_cache:
+            return True
         backlog = sequence.computed - sequence.draft_computed
         left = sequence.max_length - len(sequence.tokens)
         return backlog <= _BACKLOG_PER_TOKEN * left + _FREE_BACKLOG and not sequence.request.images

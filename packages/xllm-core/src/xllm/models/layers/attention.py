@@ -17,7 +17,8 @@ class SelfAttention(nn.Module):
 
     splits_heads = True
 
-    def __init__(self, design: Design, build: Builder) -> None:
+    def __init__(self, design: Design, build: Builder, inputs: int | None = None) -> None:
+        """`inputs` is the width of its input, if that is not the hidden state's."""
         super().__init__()
         width = design.config.hidden_size
         heads, kv_heads = build.shard.heads(design.heads, design.kv_heads)
@@ -34,7 +35,7 @@ class SelfAttention(nn.Module):
         if design.fused_qkv:
             projections = {"qkv_proj": q + kv + kv}
         order = _qkv_order(design, len(heads), len(kv_heads))
-        self.qkv = build.linear(width, projections, bias=design.qkv_bias, order=order)
+        self.qkv = build.linear(inputs or width, projections, bias=design.qkv_bias, order=order)
 
         self.qk_norm = None
         if design.qk_norm:
