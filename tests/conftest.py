@@ -24,7 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 @pytest.fixture(autouse=True)
 def _clean_settings(monkeypatch):
-    for name in ("XLLM_DEVICE", "XLLM_API_KEY", "XLLM_API_KEYS"):
+    for name in ("XLLM_DEVICE", "XLLM_API_KEY", "XLLM_API_KEYS", "XLLM_ADMIN_KEY"):
         monkeypatch.delenv(name, raising=False)
     yield
     structlog.reset_defaults()

@@ -1,10 +1,12 @@
 """The pool runs each task once, and each launch after the last, on any number of threads."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from xllm_cpu import pool
 from xllm_cpu.jit.pointers import at
 from xllm_cpu.launcher import Launcher
 
@@ -19,10 +21,10 @@ def stir(task, out, x):
         at(out, row)[task.column] = (3 * at(out, row)[task.column] + others + 1) % 1_000_003
 
 
-def stirred(threads):
+def stirred(threads, make_pool=pool.Pool):
     grids = random.Random(0)
     x, y = np.zeros((2, ROWS, COLUMNS), np.int64)
-    launch = Launcher(threads)
+    launch = Launcher(threads, make_pool)
     with launch.record() as recording:
         for _ in range(60):
             grid = {
@@ -46,3 +48,13 @@ def test_threads_agree_with_one_thread(threads):
 
     assert np.all(expected)
     assert stirred(threads) == expected
+
+
+def test_engines_take_turns_on_one_pool_in_the_middle_of_their_tapes(monkeypatch):
+    monkeypatch.setattr(pool, "_TURN_SECONDS", 1e-5)
+    held = pool.shared_pool(3)
+    with ThreadPoolExecutor(3) as callers:
+        results = list(callers.map(stirred, [3] * 3, [pool.shared_pool] * 3))
+
+    assert pool.shared_pool(3) is held
+    assert results == [stirred(threads=1)] * 3

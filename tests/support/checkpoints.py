@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from contextlib import contextmanager
 from functools import cache
 from pydoc_data.topics import topics
@@ -140,6 +141,14 @@ def editing_tensors(folder, name="model.safetensors"):
     tensors = {key: tensor.clone() for key, tensor in load_file(folder / name).items()}
     yield tensors
     save_file(tensors, folder / name, metadata={"format": "pt"})
+
+
+def write_retrained(model, folder, seed=0):
+    """The same model with other weights, and without a tokenizer, as a trainer saves it."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("tokenizer*", "chat_template*"))
+    with editing_tensors(folder) as tensors:
+        tensors["model.norm.weight"].normal_(generator=torch.Generator().manual_seed(seed))
+    return folder
 
 
 def randn_like(tensor):

@@ -13,6 +13,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from xllm.server.hosting import HostedModel, HostedModels
 from xllm.server.process import Server
 from xllm.server.service import Service
 from xllm.server.settings import ServerConfig
@@ -36,9 +37,11 @@ def is_alive(process):
 
 
 @contextmanager
-def in_thread(llm, **settings):
+def in_thread(*llms, **settings):
     """Yields a client."""
-    server = Server(Service(llm, ServerConfig(**{"drain_timeout": 0, **settings})))
+    config = ServerConfig(**{"drain_timeout": 0, **settings})
+    hosted = [HostedModel(llm, config.model_id or llm.name, bool(config.model_id)) for llm in llms]
+    server = Server(Service(HostedModels(hosted, config.max_loaded_models), config))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))

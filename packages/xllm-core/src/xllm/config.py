@@ -99,6 +99,12 @@ class EngineConfig:
 
     model: str
     """A name on the Hugging Face hub, or a folder."""
+    tokenizer: str | None = setting(
+        None,
+        TEXT,
+        "a hub name or a folder with the tokenizer and chat template (default: the model's)",
+        converter=_path,
+    )
     backend: str | None = setting(
         None,
         _MODEL_KIND,
@@ -227,6 +233,12 @@ class EngineConfig:
         "512 MiB, or 2 GiB for a vision model)",
     )
     max_cache_size: int = setting(0, integer(0), "bytes of KV cache; 0 sizes it from free memory")
+    cache_share: float | None = setting(
+        None,
+        number(0, 1, above=True),
+        "share of the memory beside the weights that the KV cache may take (default: all, or an "
+        "equal part for each model of a server)",
+    )
     block_size: int | None = setting(
         None, integer(1), "tokens in a KV page (default: the backend's choice)"
     )

@@ -16,6 +16,10 @@ class ConfigError(XllmError, ValueError):
     """An engine setting is invalid, or does not fit the model or the device."""
 
 
+class TooLittleMemoryError(ConfigError):
+    """The model does not fit into the memory that is free."""
+
+
 class CheckpointError(XllmError):
     """A checkpoint is missing, damaged or of a kind that xllm cannot run."""
 

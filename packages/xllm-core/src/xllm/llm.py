@@ -4,12 +4,13 @@ import math
 import os
 import re
 import time
-import weakref
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from functools import cache, partial
 from numbers import Integral
 from typing import Any, cast
+
+from attrs import evolve
 
 from xllm import startup
 from xllm.backend.active import Backend
@@ -19,8 +20,8 @@ from xllm.config import EngineConfig
 from xllm.console import progress_bar
 from xllm.distributed.follower import follow
 from xllm.distributed.placement import follows, placement_of
-from xllm.engine.client import FORKED, forks
-from xllm.engine.stats import EngineStats
+from xllm.engine.client import FORKED, EngineClient, forks
+from xllm.engine.stats import EngineStats, ModelSize
 from xllm.errors import BackendError, RequestError, list_item, renaming_fields
 from xllm.frontend.input_processor import InputProcessor, Prompt, process_list
 from xllm.frontend.output_processor import RequestBatch, RequestState
@@ -30,6 +31,7 @@ from xllm.frontend.speech.transcription import Transcription
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.frontend.text.tokenizer import Message
 from xllm.frontend.vector_inputs import Truncation
+from xllm.lifecycle import Lifecycle
 from xllm.outputs import Delta, RequestOutput, Segment, Transcript
 from xllm.params import LoRARequest, SamplingParams
 
@@ -45,9 +47,12 @@ class LLM:
 
     The keywords are the fields of `EngineConfig`. Where a program runs as several ranks, only
     rank 0 gets one: the others do their part within this call, and exit when it closes.
+    With `asleep`, no weights are loaded until `wake_up`.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, asleep: bool = False, **settings: Any
+    ) -> None:
         if forks.in_child:
             raise BackendError(FORKED)
         if "devices" in settings:
@@ -61,16 +66,37 @@ class LLM:
         self.name = plan.checkpoint.location.name
         self.kind = plan.checkpoint.kind
         self.tokenizer = plan.tokenizer
+        self.settings = config
+        """What the next `wake_up` starts from. `config` is the same with nothing left open."""
 
-        self.engine = startup.connect(plan)
-        self._close = weakref.finalize(self, self.engine.close)
-        self.config = self.engine.info.config
-        self.model_size = self.engine.info.model_size
-        try:
-            self.input_processor = InputProcessor(plan.checkpoint, self.tokenizer, self.engine)
-        except BaseException:
-            self.close()
-            raise
+        self._lifecycle = Lifecycle(plan)
+        if not asleep:
+            self._lifecycle.start(plan)
+
+    @property
+    def engine(self) -> EngineClient:
+        return self._lifecycle.running.engine
+
+    @property
+    def input_processor(self) -> InputProcessor:
+        return self._lifecycle.running.input_processor
+
+    @property
+    def config(self) -> EngineConfig:
+        return self.engine.info.config
+
+    @property
+    def model_size(self) -> ModelSize:
+        return self.engine.info.model_size
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._lifecycle.is_sleeping
+
+    @property
+    def lora_paths(self) -> dict[str, str]:
+        """The adapters from `lora_modules` and `load_lora`, by name."""
+        return self._lifecycle.lora_paths
 
     @property
     def internals(self) -> EngineService:
@@ -229,13 +255,38 @@ class LLM:
     def unload_lora(self, name: str) -> None:
         self._inputs().adapters.unload(name)
 
+    def sleep(self, level: int = 1) -> None:
+        """Wait for the requests in flight, then free the weights and KV cache, at any `level`."""
+        self._lifecycle.stop()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Load the checkpoint and the adapters again, whatever the `tags`."""
+        self._lifecycle.wake_up(self.settings)
+
+    def update_weights(self, checkpoint_path: str | os.PathLike[str]) -> None:
+        """Go on with another checkpoint of the same model, once the requests in flight are done.
+
+        It empties the prefix cache. If the checkpoint cannot be loaded, the old weights stay.
+        """
+        settings = self.settings
+        tokenizer = settings.tokenizer or settings.model
+        updated = evolve(settings, model=os.fspath(checkpoint_path), tokenizer=tokenizer)
+        self._lifecycle.replace(settings, updated)
+        self.settings = updated
+
+    def freeze(self, is_frozen: bool) -> None:
+        """Stop running steps, or go on. The requests in flight keep their state."""
+        if engine := self._lifecycle.engine:
+            engine.freeze(is_frozen)
+
     def batch(self, states: list[RequestState]) -> RequestBatch:
         """Requests from `input_processor`, to be run by iterating over the result."""
         return RequestBatch(self.engine, states)
 
     def failure(self, step_timeout: float = math.inf) -> str | None:
         """Why the engine has stopped, if it has. A step longer than `step_timeout` stops it."""
-        return self.engine.failure(step_timeout)
+        engine = self._lifecycle.engine
+        return engine.failure(step_timeout) if engine else None
 
     def stats(self) -> EngineStats:
         return self.engine.stats()
@@ -245,7 +296,7 @@ class LLM:
 
         Dropping the last reference does the same.
         """
-        self._close()
+        self._lifecycle.close()
 
     finish = close
 

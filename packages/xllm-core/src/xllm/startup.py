@@ -16,6 +16,7 @@ from attrs import evolve
 
 from xllm.backend.active import Backend
 from xllm.backend.discovery import Plugin, discover, select
+from xllm.checkpoint.hub import Location
 from xllm.client.audio_queue import AudioQueue, windows_in_batch
 from xllm.client.process import ProcessClient
 from xllm.client.service import EngineService
@@ -81,7 +82,7 @@ def prepare(config: EngineConfig) -> Plan:
         check_audio_extra()
         check_speech_settings(config)
     tokenizer = load_tokenizer(
-        checkpoint.folder,
+        Location(config.tokenizer).folder if config.tokenizer else checkpoint.folder,
         checkpoint.config,
         base=checkpoint.base.folder,
         optional=config.load_format == "dummy",

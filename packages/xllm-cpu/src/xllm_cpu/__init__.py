@@ -61,5 +61,6 @@ def xllm_detect() -> Detection:
 def xllm_activate(options: CpuOptions) -> object:
     from xllm_cpu.hooks import CpuHooks
     from xllm_cpu.launcher import Launcher
+    from xllm_cpu.pool import shared_pool
 
-    return CpuHooks(Launcher(options.threads or host_threads()))
+    return CpuHooks(Launcher(options.threads or host_threads(), shared_pool))

@@ -55,8 +55,9 @@ Recording = list[list[int] | HostCall]
 class Launcher:
     """The way to the thread pool: calling it launches a kernel."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, make_pool: Callable[[int], Pool] = Pool) -> None:
         self.threads = threads
+        self._make_pool = make_pool
         self.check: Callable[[], None] = lambda: None
         """Called after each tape. It raises what kernels cannot."""
         self._pool: Pool | None = None
@@ -66,12 +67,12 @@ class Launcher:
     def pool(self) -> Pool:
         """Started on first use, so that listing devices compiles nothing."""
         if self._pool is None:
-            self._pool = Pool(self.threads)
+            self._pool = self._make_pool(self.threads)
         return self._pool
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.close()
+        """A pool's threads end with its last user."""
+        self._pool = None
 
     def __call__(
         self,

@@ -47,6 +47,7 @@ _END_TICKET = 2  # written last
 _TAPE_END = 3
 _LIVE_ROWS = 4
 _THREADS = 5
+_STOPPED_AT = 6  # the first launch that has not run
 # Then comes a line for each stretch, and one for each node of the tree.
 _NEXT_TICKET = 0
 _TASKS_DONE = 1
@@ -56,6 +57,8 @@ FAN_IN = 6
 SPINS_BEFORE_STEALING = 32
 """How long a thread that has no stretch leaves a launch to those that have one."""
 _SPINS_BEFORE_SLEEPING = 10_000  # a few milliseconds without a tape
+_TURN_SECONDS = 0.005
+"""How long a tape may go on once another is waiting."""
 
 
 @function
@@ -94,6 +97,7 @@ def _advance(control: int, launch: int, thread: int) -> None:
         for task in range(tasks):
             _run_task(control, launch, task, thread)
         launch += _LAUNCH_BYTES
+    write(control, _STOPPED_AT, launch)
     write(control, _LAUNCH, 0)
 
 
@@ -226,7 +230,7 @@ class _Worker(threading.Thread):
 
 
 class Pool:
-    """The threads. The caller of `run` is thread 0, and only one may call at a time."""
+    """The threads. The caller of `run` is thread 0. Several callers take turns, between launches."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -235,6 +239,8 @@ class Pool:
 
     def _start_workers(self) -> None:
         self._process = os.getpid()
+        self._next_in_line = threading.Lock()
+        self._turn = threading.Lock()
         lines = 1 + 2 * self._threads  # the tree has fewer nodes than there are stretches
         self._control = cache_lines(lines)
         self._control_address = self._control.ctypes.data
@@ -244,20 +250,39 @@ class Pool:
         for worker in self._workers:
             weakref.finalize(self, worker.stop)
 
-    def close(self) -> None:
-        """End the workers. The caller would run any further tape alone."""
-        for worker in self._workers:
-            worker.stop()
-
     def run(self, tape: NDArray[np.int64], live_rows: int = 0) -> None:
         if self._process != os.getpid():
             self._start_workers()  # a forked child has none, and they may have held tasks
 
-        address = tape.ctypes.data
-        self._control[_TAPE_END] = address + tape.nbytes
+        launch = tape.ctypes.data
+        end = launch + tape.nbytes
+        while launch < end:
+            self._wait_for_turn()
+            try:
+                launch = self._run_launches(launch, end, live_rows)
+            finally:
+                self._turn.release()
+
+    def _wait_for_turn(self) -> None:
+        with self._next_in_line:  # so that whoever is cut short cannot take the next turn too
+            while not self._turn.acquire(timeout=_TURN_SECONDS):
+                self._control[_TAPE_END] = 0  # which ends the running tape after its launch
+
+    def _run_launches(self, first: int, end: int, live_rows: int) -> int:
+        """Returns the address of the first launch that has not run."""
+        self._control[_TAPE_END] = end
         self._control[_LIVE_ROWS] = live_rows
-        self._control[_LAUNCH] = address
+        self._control[_LAUNCH] = first
 
         for worker in self._workers:
             worker.wake()
         self._serve(self._control_address, 0)
+        return int(self._control[_STOPPED_AT])
+
+
+_shared: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+
+
+def shared_pool(threads: int) -> Pool:
+    """The one pool of all engines in this process that have so many threads."""
+    return _shared.get(threads) or _shared.setdefault(threads, Pool(threads))

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from importlib_metadata import version
 
 from xllm.cli import backend, batch, bench, chat, devices, serve
+from xllm.cli.config_file import apply_config
 from xllm.cli.flags import Parser, follow_if_asked
 from xllm.config import TORCH_ENVIRONMENT
 from xllm.console import configure_logging, log
-from xllm.errors import XllmError, describe
+from xllm.errors import ConfigError, XllmError, describe
 
 _COMMANDS = {
     "serve": serve,
@@ -40,7 +41,7 @@ def run(argv: Sequence[str]) -> int:
     if argv and argv[0].startswith("--") and argv[0] not in ("--help", "--version"):
         argv = ["serve", *argv]  # flags alone start the server
 
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(argv)
     json_logs = arguments.log_format == "json"
     configure_logging(arguments.log_level, json=json_logs)
     try:
@@ -54,6 +55,17 @@ def run(argv: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if not getattr(arguments, "config", None):
+        return arguments
+    try:
+        return apply_config(parser, argv, arguments)
+    except ConfigError as error:
+        parser.error(str(error))
 
 
 def _parser() -> argparse.ArgumentParser:

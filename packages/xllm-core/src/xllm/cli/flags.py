@@ -123,7 +123,7 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
-def load_model(arguments: argparse.Namespace) -> "LLM":
+def load_model(arguments: argparse.Namespace, *, asleep: bool = False) -> "LLM":
     settings = engine_settings(arguments)
     with loading():
         import torch
@@ -133,7 +133,7 @@ def load_model(arguments: argparse.Namespace) -> "LLM":
 
         # torch's default ignores a container's CPU quota.
         torch.set_num_threads(min(torch.get_num_threads(), host_threads()))
-        return LLM(**settings)
+        return LLM(**settings, asleep=asleep)
 
 
 def follow_if_asked(arguments: argparse.Namespace) -> None:

@@ -1,15 +1,20 @@
-"""Serve a model over HTTP."""
+"""Serve one model, or several, over HTTP."""
 
-import argparse
 import os
 import socket
 import threading
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xllm.cli.flags import Parser, add_model, add_settings, given, load_model
 from xllm.console import log
 from xllm.errors import ConfigError
 from xllm.server.settings import ServerConfig
 from xllm.worker import heap
+
+if TYPE_CHECKING:
+    from xllm.server.hosting import HostedModels
 
 _EXIT_SECONDS = 3
 """How long the engine and the request threads get to stop once the server has."""
@@ -18,18 +23,22 @@ _EXIT_SECONDS = 3
 def add_arguments(parser: Parser) -> None:
     add_settings(parser, ServerConfig, "server")
     add_model(parser)
+    parser.add_argument("more_models", nargs="*", metavar="MODEL", help="further models")
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="YAML with flags, and with a list of models"
+    )
+    parser.set_defaults(entries=[])
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: Namespace) -> int:
     heap.limit_arenas()
     config = server_config(arguments)
-    arguments.engine_mode = arguments.engine_mode or "auto"
     with _bind(config.host, config.port) as listener:
-        llm = load_model(arguments)
+        models = _load_models(_for_each_model(arguments), config)
         with heap.loading():
             from xllm.server.process import serve
 
-        failure = serve(llm, config, listener)
+        failure = serve(models, config, listener)
 
     status = 1 if failure else 0
     watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [status])
@@ -38,16 +47,45 @@ def run(arguments: argparse.Namespace) -> int:
 
     if failure:
         log.error("exiting", reason=failure)
-    llm.close()
+    for model in models.all:
+        model.llm.close()
     if failure:
         os._exit(status)  # a hung device would hold up a normal exit for ever
     return status
 
 
-def server_config(arguments: argparse.Namespace) -> ServerConfig:
+def server_config(arguments: Namespace) -> ServerConfig:
     settings = given(arguments, ServerConfig)
     settings.setdefault("api_key", _keys_from_environment())
+    if "XLLM_ADMIN_KEY" in os.environ:
+        settings.setdefault("admin_key", os.environ["XLLM_ADMIN_KEY"])
     return ServerConfig(**settings)
+
+
+def _for_each_model(arguments: Namespace) -> list[Namespace]:
+    others = [Namespace(**vars(arguments) | {"model": name}) for name in arguments.more_models]
+    return arguments.entries or [arguments, *others]
+
+
+def _load_models(entries: list[Namespace], config: ServerConfig) -> "HostedModels":
+    """Every model's settings and small files are checked before any weights are read."""
+    for entry in entries:
+        entry.engine_mode = entry.engine_mode or "auto"
+    loads_now = len(entries) == 1 and not entries[0].lazy_load
+    llms = [load_model(entry, asleep=not loads_now) for entry in entries]
+
+    with heap.loading():
+        from xllm.server.hosting import HostedModel, HostedModels
+
+        hosted = [
+            HostedModel(
+                llm, entry.model_id or llm.name, bool(entry.model_id), bool(entry.lazy_load)
+            )
+            for llm, entry in zip(llms, entries, strict=True)
+        ]
+        models = HostedModels(hosted, config.max_loaded_models)
+        models.load_at_start()
+    return models
 
 
 def _keys_from_environment() -> list[str]:

@@ -83,6 +83,8 @@ class EngineService:
                 self._held_images.pop(handle, None)
             case protocol.GiveUp(reason):
                 self.loop.fail(reason)
+            case protocol.Freeze(is_frozen):
+                self.loop.freeze(is_frozen)
 
     def answer(self, question: protocol.Question[Any], handle: int) -> Any:
         """May be slow. `handle` is for what the question asks to hold."""

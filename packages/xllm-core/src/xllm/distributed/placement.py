@@ -54,6 +54,11 @@ def follows(config: EngineConfig) -> bool:
     return config.tp_size > 1 and placement_of(config).rank > 0
 
 
+def starts_all_ranks(config: EngineConfig) -> bool:
+    """Whether this process starts the other ranks itself, if there are any."""
+    return config.tp_size == 1 or placement_of(config).children == config.tp_size - 1
+
+
 def _from_torchrun(config: EngineConfig) -> Placement:
     world_size = os.environ["WORLD_SIZE"]
     if world_size != str(config.tp_size):

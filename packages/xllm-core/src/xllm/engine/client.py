@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from xllm.engine.protocol import (
     Answer,
     Command,
     EngineInfo,
+    Freeze,
     GetStats,
     GiveUp,
     Question,
@@ -34,10 +36,12 @@ It raises `RuntimeError` if nobody can read it any more, as when its event loop 
 """
 
 CLOSED = "the engine is closed"
+ASLEEP = "the model is asleep; wake it up first"
 FORKED = (
     "this process was forked from one that had loaded a model, and torch's and xllm's threads do "
     "not survive a fork; start it with multiprocessing's spawn method"
 )
+_DRAIN_POLL_SECONDS = 0.01
 
 
 class Handle(Generic[Answer]):
@@ -57,6 +61,7 @@ class EngineClient(ABC):
 
     def __init__(self) -> None:
         self._failure: str | None = None
+        self._refusal: str | None = None
         self._sinks: dict[str, Sink] = {}
         self._numbers = itertools.count(1)
         self._lock = threading.RLock()  # the garbage collector may close a client at any point
@@ -95,8 +100,19 @@ class EngineClient(ABC):
         return self._ask(GetStats(), self._new_handle())
 
     def check_running(self) -> None:
-        if self._failure:
-            raise GenerationError(self._failure)
+        if reason := self._refusal or self._failure:
+            raise GenerationError(reason)
+
+    def freeze(self, is_frozen: bool) -> None:
+        self._send_if_running(Freeze(is_frozen))
+
+    def drain(self, refusal: str) -> None:
+        """Refuse new requests with these words, and wait for the others to finish."""
+        with self._lock:
+            self._refusal = refusal
+        self.freeze(False)
+        while self._sinks:
+            time.sleep(_DRAIN_POLL_SECONDS)
 
     def failure(self, step_timeout: float = math.inf) -> str | None:
         """Why the engine has stopped, if it has. A step longer than `step_timeout` stops it."""

@@ -46,6 +46,7 @@ class EngineLoop:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.RLock()  # the garbage collector may close a loop at any point
         self._step_started: float | None = None
+        self._is_frozen = False
         self._chores = chores
         self._chore_seconds = 0.0
         """How long chores may run before the next step."""
@@ -67,6 +68,9 @@ class EngineLoop:
 
     def abort(self, request_ids: list[str], choice: int | None) -> None:
         self._inbox.put(partial(self._abort, request_ids, choice))
+
+    def freeze(self, is_frozen: bool) -> None:
+        self._inbox.put(partial(setattr, self, "_is_frozen", is_frozen))
 
     def call(self, function: Callable[[Engine], Result]) -> Result:
         """Run a function between two steps, and wait for it. If it raises, the engine fails."""
@@ -143,7 +147,7 @@ class EngineLoop:
     def _read_inbox(self) -> bool:
         """Sleeps until there is a step to run. False once the loop has ended."""
         while not self.failure:
-            is_busy = bool(self.engine.requests)
+            is_busy = bool(self.engine.requests) and not self._is_frozen
             may_encode = self._encoder_seconds > 0 or not is_busy
             has_chore = self._chores and (self._chore_seconds > 0 or not is_busy)
             if may_encode and self._inbox.empty() and (job := self.encoder_jobs.next_job()):

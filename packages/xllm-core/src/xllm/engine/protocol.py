@@ -83,7 +83,13 @@ class GiveUp(NamedTuple):
     reason: str
 
 
-Command = Submit | Abort | Release | GiveUp
+class Freeze(NamedTuple):
+    """Stop running steps, or go on. Requests keep their state."""
+
+    is_frozen: bool
+
+
+Command = Submit | Abort | Release | GiveUp | Freeze
 
 
 # Reports

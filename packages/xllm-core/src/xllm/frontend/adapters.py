@@ -39,16 +39,16 @@ class AdapterRegistry:
         self._entries: dict[str, _Entry] = {}
         self._by_slot: WeakValueDictionary[int, LoadedAdapter] = WeakValueDictionary()
         self._loading = threading.RLock()
-        for name, path in self._config.lora_paths.items():
-            self.load(name, path)
 
     @property
     def is_enabled(self) -> bool:
         return self._config.enable_lora
 
     @property
-    def names(self) -> list[str]:
-        return sorted(self._entries.copy())
+    def paths(self) -> dict[str, str]:
+        """By name, of those that were not brought by a request."""
+        entries = self._entries.copy().items()
+        return {name: entry.path for name, entry in entries if not entry.on_demand}
 
     def get(self, name: str) -> LoadedAdapter | None:
         entry = self._entries.get(name)

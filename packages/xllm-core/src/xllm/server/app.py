@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from xllm.errors import GenerationError
+from xllm.server.admin import ACTIONS, admin_routes
 from xllm.server.audio_handler import TranscriptionHandler
 from xllm.server.errors import ApiError, Json, json_response
 from xllm.server.handler import GenerationHandler, TokenizerHandler
@@ -52,7 +55,7 @@ _TOKENIZER_ROUTES: dict[str, tuple[Any, Callable[[Any, Served], Json]]] = {
 
 
 def create_app(service: Service) -> ASGIApp:
-    routes = _get_routes(service)
+    routes = [*_get_routes(service), *admin_routes(service)]
     for path, kind in PROTOCOLS.items():
         routes.append(_post_route(path, partial(GenerationHandler, service, kind)))
     for path, kind in _AUDIO_ROUTES.items():
@@ -61,7 +64,7 @@ def create_app(service: Service) -> ASGIApp:
         routes.append(_post_route(path, partial(TokenizerHandler, service, kind, method=method)))
 
     app = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
-    return ApiKeyMiddleware(app, service.config.api_key)
+    return ApiKeyMiddleware(app, service.config, admin_paths=ACTIONS)
 
 
 def _post_route(path: str, handler: Callable[[Request], Response]) -> Route:
@@ -99,27 +102,30 @@ def _openapi_schema() -> Json:
 
 
 def _get_routes(service: Service) -> list[Route]:
-    served = service.served
     started = int(time.time())
 
     def card(name: str) -> Json:
+        model = service.models.find(name)
+        is_adapter = name in model.llm.lora_paths
+        facts: Json = {"parent": model.name} if is_adapter else {}
+        with suppress(GenerationError):  # it is not loaded
+            facts["max_model_len"] = model.llm.input_processor.admission.max_length
         return {
-            "id": name,
+            "id": name if is_adapter else model.name,
             "object": "model",
             "created": started,
             "owned_by": "xllm",
-            "max_model_len": served.input_processor.admission.max_length,
-            **({} if name == served.name else {"parent": served.name}),
+            **facts,
         }
 
     async def models(request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(card, served.names))})
+        return json_response({"object": "list", "data": list(map(card, service.models.names))})
 
     async def model(request: Request) -> Response:
-        return json_response(card(served.named(request.path_params["name"]).name))
+        return json_response(card(request.path_params["name"]))
 
     async def health(request: Request) -> Response:
-        if service.llm.failure(service.config.step_timeout):
+        if service.models.failure(service.config.step_timeout):
             return json_response({"status": "failed"}, 503)
         return json_response({"status": "ok"})
 

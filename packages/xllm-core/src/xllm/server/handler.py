@@ -16,12 +16,13 @@ from starlette.types import Receive, Scope, Send
 
 from xllm.console import log
 from xllm.errors import GenerationError, RequestError
+from xllm.llm import LLM
 from xllm.outputs import Delta
 from xllm.server import bodies
-from xllm.server.bodies import Model
 from xllm.server.errors import ApiError, Json, to_json
+from xllm.server.hosting import HostedModel
 from xllm.server.json_chunks import json_chunks
-from xllm.server.protocols.base import REQUEST_ID, Body, Reply, Served
+from xllm.server.protocols.base import REQUEST_ID, Body, ModelBody, Reply, Served
 from xllm.server.refusals import error_facts, outcome_of
 from xllm.server.service import Service
 from xllm.server.writer import ResponseWriter
@@ -33,6 +34,7 @@ _SMALL_REPLY_VALUES = 2_000
 """A reply up to this size is built on the event loop, which is quicker than a thread."""
 _VALUES_PER_CHOICE = 10
 
+Model = TypeVar("Model", bound=ModelBody)
 Result = TypeVar("Result")
 
 
@@ -45,7 +47,7 @@ class RequestHandler(Response, ABC, Generic[Model]):
         self._kind = kind
         self._request = request
         self._path: str = request.scope["path"]
-        self._served = service.served._replace(tenant=request.scope["tenant"])
+        self._model: HostedModel | None = None
         self._arrived = time.perf_counter()
 
         offered_id = request.headers.get("x-request-id", "")
@@ -74,7 +76,7 @@ class RequestHandler(Response, ABC, Generic[Model]):
             self._finish()
 
     @abstractmethod
-    async def _answer(self, body: Model) -> None:
+    async def _answer(self, body: Model, served: Served) -> None:
         """Send the reply to a valid body."""
 
     async def _keep_alive(self) -> None:
@@ -82,7 +84,7 @@ class RequestHandler(Response, ABC, Generic[Model]):
 
     async def _run(self) -> None:
         try:
-            await self._answer(await self._receive_body())
+            await self._serve(await self._receive_body())
             assert self._hang_up
             if not self._hang_up.done():  # a write to a client that is gone raises nothing
                 self._outcome = "ok"
@@ -93,11 +95,27 @@ class RequestHandler(Response, ABC, Generic[Model]):
         except RequestError as error:
             await self._fail(ApiError.refusing(error))
         except GenerationError as error:
-            status = 503 if self._service.llm.failure() else 500
+            status = 503 if self._llm.failure() else 500
             await self._fail(ApiError(status, str(error)))
         except Exception:
             log.exception("request failed", id=self._id)
             await self._fail(ApiError(500, f"internal error in request {self._id}"))
+
+    @property
+    def _llm(self) -> LLM:
+        assert self._model
+        return self._model.llm
+
+    async def _serve(self, body: Model) -> None:
+        """The request waits here while its model is paused or being loaded."""
+        models = self._service.models
+        model = models.find(body.model)
+        await models.enter(model, self._interrupt)
+        self._model = model
+        try:
+            await self._answer(body, model.served(self._request.scope["tenant"]))
+        finally:
+            models.leave(model, self._interrupt)
 
     async def _receive_body(self) -> Model:
         """A request counts as concurrent once its body is here, so slow senders keep nobody out."""
@@ -205,9 +223,9 @@ class TokenizerHandler(RequestHandler[Model]):
         super().__init__(service, kind, request)
         self._method = method
 
-    async def _answer(self, body: Model) -> None:
+    async def _answer(self, body: Model, served: Served) -> None:
         service = self._service
-        reply = await self._run_in(service.threads, self._method, body, self._served)
+        reply = await self._run_in(service.threads, self._method, body, served)
         size = sum(len(value) for value in reply.values() if isinstance(value, list))
         chunks = await self._run_in(service.executor_for_reply(size), json_chunks, reply)
         await self._writer.send_json(chunks, self._id_headers())
@@ -223,16 +241,16 @@ class GenerationHandler(RequestHandler[Body]):
         self._last_token_times: dict[tuple[int, int], float] = {}
         """By the index of the prompt and of the choice."""
 
-    async def _answer(self, body: Body) -> None:
+    async def _answer(self, body: Body, served: Served) -> None:
         service = self._service
         self._id = body.request_id or body.x_request_id or self._id
-        if failure := service.llm.failure():
+        if failure := self._llm.failure():
             raise ApiError(503, failure)
 
         if body.starts_quickly:
-            reply = body.start(self._served, self._id)
+            reply = body.start(served, self._id)
         else:
-            reply = await self._run_in(service.threads, body.start, self._served, self._id)
+            reply = await self._run_in(service.threads, body.start, served, self._id)
         self._reply = reply
         if body.stream:
             await self._writer.start_stream(self._id_headers())
@@ -241,7 +259,7 @@ class GenerationHandler(RequestHandler[Body]):
         await self._send_ending(reply)
 
     async def _generate(self, reply: Reply) -> None:
-        async with aclosing(self._service.llm.batch(reply.states).bursts()) as bursts:
+        async with aclosing(self._llm.batch(reply.states).bursts()) as bursts:
             async for burst in bursts:
                 for prompt_index, delta in burst:
                     self._time_token(prompt_index, delta.index)

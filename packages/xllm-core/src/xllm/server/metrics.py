@@ -19,8 +19,10 @@ from prometheus_client.utils import floatToGoString
 from xllm.backend import MemoryInfo
 from xllm.engine.protocol import EngineInfo
 from xllm.engine.stats import DeviceStats, EngineStats, ModelSize
+from xllm.errors import GenerationError
 from xllm.llm import LLM
 from xllm.outputs import Usage
+from xllm.server.hosting import HostedModel
 
 OUTCOMES = ("ok", "invalid", "rejected", "aborted", "failed")
 
@@ -31,9 +33,11 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 class Metrics:
     """The metrics of one server, in a registry of their own."""
 
-    def __init__(self, llm: LLM, count_active_requests: Callable[[], int]) -> None:
+    def __init__(
+        self, models: Sequence[HostedModel], count_active_requests: Callable[[], int]
+    ) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineCollector(llm))
+        self.registry.register(_EngineCollector(models))
         ProcessCollector(registry=self.registry)
 
         active = Gauge("xllm_active_requests", "Concurrent requests", registry=self.registry)
@@ -96,18 +100,37 @@ class _TokenHistogram(Collector):
 
 
 class _EngineCollector(Collector):
-    """Reads the engine's counts at each scrape."""
+    """Reads the engines' counts at each scrape. With several, each sample names its model."""
 
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, models: Sequence[HostedModel]) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._llm.stats()
-        yield from _device_metrics(self._llm.engine.info, stats.memory)
-        yield from _model_metrics(self._llm.model_size)
-        yield from _scheduler_metrics(stats)
-        yield from _step_metrics(stats.device)
-        yield _counters("backend_events", "What the backend counts itself", "event", stats.backend)
+        families: dict[str, Metric] = {}
+        for model in self._models:
+            label = {"model": model.name} if len(self._models) > 1 else {}
+            for own in _engine_metrics(model.llm):
+                family = families.setdefault(
+                    own.name, Metric(own.name, own.documentation, own.type)
+                )
+                for sample in own.samples:
+                    family.add_sample(sample.name, sample.labels | label, sample.value)
+        yield from families.values()
+
+
+def _engine_metrics(llm: LLM) -> Iterator[Metric]:
+    yield _gauge("model_loaded", "0 while the model is asleep or unloaded", not llm.is_sleeping)
+    try:
+        engine = llm.engine
+    except GenerationError:
+        return
+
+    stats = engine.stats()
+    yield from _device_metrics(engine.info, stats.memory)
+    yield from _model_metrics(engine.info.model_size)
+    yield from _scheduler_metrics(stats)
+    yield from _step_metrics(stats.device)
+    yield _counters("backend_events", "What the backend counts itself", "event", stats.backend)
 
 
 def _device_metrics(info: EngineInfo, memory: MemoryInfo) -> Iterator[Metric]:

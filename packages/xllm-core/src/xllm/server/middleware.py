@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from xllm.server.errors import ApiError
 from xllm.server.refusals import log_refusal
+from xllm.server.settings import ServerConfig
 
 
 class ApiKeyMiddleware:
@@ -16,15 +17,17 @@ class ApiKeyMiddleware:
     The digest of a request's key becomes its `scope["tenant"]`.
     """
 
-    def __init__(self, app: ASGIApp, api_keys: Iterable[str]) -> None:
+    def __init__(self, app: ASGIApp, config: ServerConfig, admin_paths: Iterable[str]) -> None:
         self._app = app
         # The time that a lookup among digests takes tells nothing about the keys.
-        self._tenants = {_digest(key.encode()) for key in api_keys}
+        self._tenants = {_digest(key.encode()) for key in config.api_key}
+        admins = {_digest(key.encode()) for key in config.admin_key}
+        self._by_path = dict.fromkeys(admin_paths, admins or self._tenants) | {"/health": set()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        is_open = not self._tenants or path == "/health"
-        tenant = "" if is_open else self._find_tenant(Headers(scope=scope))
+        allowed = self._by_path.get(path, self._tenants)
+        tenant = _find_tenant(Headers(scope=scope), allowed) if allowed else ""
         if tenant is None:
             error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
             log_refusal(path, error)
@@ -32,14 +35,15 @@ class ApiKeyMiddleware:
         else:
             await self._app({**scope, "tenant": tenant}, receive, send)
 
-    def _find_tenant(self, headers: Headers) -> str | None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        bearer = token.strip() if scheme.lower() == "bearer" else ""
-        for key in (bearer, headers.get("x-api-key", "")):
-            tenant = _digest(key.encode("latin-1"))
-            if tenant in self._tenants:
-                return tenant
-        return None
+
+def _find_tenant(headers: Headers, allowed: set[str]) -> str | None:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    for key in (bearer, headers.get("x-api-key", "")):
+        tenant = _digest(key.encode("latin-1"))
+        if tenant in allowed:
+            return tenant
+    return None
 
 
 def _digest(key: bytes) -> str:

@@ -12,11 +12,10 @@ from typing import Any
 import uvicorn
 
 from xllm.console import log
-from xllm.engine.protocol import WarmUpGrammars
-from xllm.llm import LLM
 from xllm.server.app import create_app
 from xllm.server.connections import IDLE_SECONDS, ConnectionLimit, LimitedProtocol
 from xllm.server.errors import ApiError
+from xllm.server.hosting import HostedModels
 from xllm.server.service import Service
 from xllm.server.settings import ServerConfig
 from xllm.worker import heap
@@ -33,13 +32,10 @@ _ACCEPTS_PER_TURN = 32
 a burst of connections would wait seconds for a busy loop."""
 
 
-def serve(llm: LLM, config: ServerConfig, listener: socket.socket) -> str | None:
-    """Serve until a signal, or until the engine fails, in which case the reason is returned."""
-    if llm.kind in ("llm", "vlm"):
-        llm.engine.ask(WarmUpGrammars())
-
+def serve(models: HostedModels, config: ServerConfig, listener: socket.socket) -> str | None:
+    """Serve until a signal, or until an engine fails, in which case the reason is returned."""
     sys.setswitchinterval(_SWITCH_SECONDS)
-    server = Server(Service(llm, config))
+    server = Server(Service(models, config))
     # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGINT, server.handle_exit)
     signal.signal(signal.SIGTERM, server.handle_exit)
@@ -76,14 +72,15 @@ class Server(uvicorn.Server):
         if sockets:
             host, port = sockets[0].getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            log.info("ready", url=url, model=self._service.served.name)
+            names = (model.name for model in self._service.models.all)
+            log.info("ready", url=url, model=",".join(names))
 
     async def on_tick(self, counter: int) -> bool:
         """Returns whether to shut down."""
         if counter % _TICKS_PER_SECOND == 0:
             await asyncio.to_thread(heap.trim)
         if self.failure is None:
-            self.failure = self._service.llm.failure(self._service.config.step_timeout)
+            self.failure = self._service.models.failure(self._service.config.step_timeout)
             if self.failure:
                 self._exit_at = time.monotonic() + LINGER_SECONDS
         return await super().on_tick(counter) or time.monotonic() > self._exit_at

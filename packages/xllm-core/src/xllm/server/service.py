@@ -1,15 +1,14 @@
-"""What the requests to one server share: the model, the metrics, threads and limits."""
+"""What the requests to one server share: the models, the metrics, threads and limits."""
 
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from xllm.llm import LLM
 from xllm.server.bodies import BodyMemory
 from xllm.server.errors import ApiError
+from xllm.server.hosting import HostedModels, Interrupt
 from xllm.server.metrics import Metrics
-from xllm.server.protocols.base import Served
 from xllm.server.settings import ServerConfig
 
 Result = TypeVar("Result")
@@ -22,17 +21,14 @@ _MAX_REST_SECONDS = 0.5
 class Service:
     """The state of a server, apart from its connections. Used on the event loop only."""
 
-    def __init__(self, llm: LLM, config: ServerConfig) -> None:
-        self.llm = llm
+    def __init__(self, models: HostedModels, config: ServerConfig) -> None:
+        self.models = models
         self.config = config
-        self.metrics = Metrics(llm, lambda: self.active_requests)
-        self.served = Served(
-            llm.input_processor, config.model_id or llm.name, strict=bool(config.model_id)
-        )
+        self.metrics = Metrics(models.all, lambda: self.active_requests)
 
         self.active_requests = 0
         self.body_memory = BodyMemory()
-        self.interrupts: set[Callable[[ApiError], None]] = set()
+        self.interrupts: set[Interrupt] = set()
         """For each request in flight, the function that makes it fail."""
 
         # Threads start on demand. With one for each request, a slow grammar holds up no other.

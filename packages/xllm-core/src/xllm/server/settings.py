@@ -1,22 +1,26 @@
 """The server's settings. The command line makes its flags from them."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from attrs import field, frozen
 
-from xllm.checks import TEXT, Check, integer, number
+from xllm.checks import FLAG, TEXT, Check, integer, number
 from xllm.config import setting
 from xllm.errors import ConfigError
+
+FOR_EACH_MODEL = {"model_id", "lazy_load"}
+"""The settings in which a server's models may differ."""
 
 _NOT_EMPTY = Check(
     "a string that is not empty", lambda value: isinstance(value, str) and bool(value.strip())
 )
 
 
-def _api_keys(given: str | Iterable[str] | None) -> tuple[str, ...]:
+def _keys(name: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     keys = (given,) if isinstance(given, str) else tuple(given or ())
     if not all(map(_NOT_EMPTY.accepts, keys)):
-        raise ConfigError(f"api_key must be {_NOT_EMPTY.wanted}")  # and show none of the keys
+        raise ConfigError(f"{name} must be {_NOT_EMPTY.wanted}")  # and show none of the keys
     return keys
 
 
@@ -31,13 +35,26 @@ class ServerConfig:
     )
     api_key: tuple[str, ...] = field(
         default=(),
-        converter=_api_keys,
+        converter=partial(_keys, "api_key"),
         repr=False,
         metadata={
             "help": "API key that every route but /health requires; repeat the flag for several "
             "keys, each with its own prefix cache (default: XLLM_API_KEY, and the "
             "comma-separated XLLM_API_KEYS)"
         },
+    )
+    admin_key: tuple[str, ...] = field(
+        default=(),
+        converter=partial(_keys, "admin_key"),
+        repr=False,
+        metadata={
+            "help": "key for the routes that pause, sleep and load weights or adapters, which are "
+            "off without one (default: XLLM_ADMIN_KEY)"
+        },
+    )
+    lazy_load: bool = setting(False, FLAG, "load a model on its first request")
+    max_loaded_models: int | None = setting(
+        None, integer(1), "most models that are loaded at once (default: as many as fit)"
     )
     max_concurrent_requests: int = setting(
         200, integer(0), "most requests handled at once; more get status 429, and 0 is no limit"

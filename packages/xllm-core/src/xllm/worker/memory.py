@@ -9,7 +9,7 @@ from xllm.backend import MemoryInfo, ceil_div
 from xllm.config import EngineConfig
 from xllm.console import size
 from xllm.engine.cache.pages import Growth
-from xllm.errors import ConfigError
+from xllm.errors import ConfigError, TooLittleMemoryError
 
 _CONTEXTS_IF_UNKNOWN = 4
 _MOST_SLOTS = 2**31 - 1  # they are int32
@@ -67,11 +67,12 @@ def count_pages(
 
     pages = (_allowed(config, free) - weight_bytes) // page_bytes - 1
     if pages < groups:
-        raise ConfigError(
+        raise TooLittleMemoryError(
             f"too little memory: the weights take {size(weight_bytes)}, and max_memory_utilization "
             f"and memory_reserve allow {size(max(_allowed(config, free), 0))} "
             f"of the {size(free)} that are free"
         )
+    pages = _own_share(config, pages, groups)
     return min(pages, config.max_seqs_per_batch * per_context, _MOST_SLOTS // page_size - 1)
 
 
@@ -83,19 +84,23 @@ def pages_after_profile(
     reserve = cast(int, config.memory_reserve)
     pages = (free_at_peak - graph_bytes - reserve) // page_bytes
     if pages < groups:
-        raise ConfigError(
+        raise TooLittleMemoryError(
             f"too little memory: the weights and a step leave {size(free_at_peak)}, of which "
             f"max_graph_memory takes {size(graph_bytes)} and memory_reserve {size(reserve)}; "
             "lower one of these or max_tokens_per_batch"
         )
-    return pages
+    return _own_share(config, pages, groups)
+
+
+def _own_share(config: EngineConfig, pages: int, least: int) -> int:
+    return max(int(pages * (config.cache_share or 1)), least)
 
 
 def _check_fixed_size(cache_bytes: int, least: int, free: int | None, weight_bytes: int) -> None:
     if cache_bytes < least:
         raise ConfigError(f"max_cache_size is {cache_bytes} bytes, but the least is {least}")
     if free is not None and weight_bytes + cache_bytes > free:
-        raise ConfigError(
+        raise TooLittleMemoryError(
             f"too little memory: the weights take {size(weight_bytes)} and max_cache_size "
             f"{size(cache_bytes)}, but {size(free)} are free"
         )

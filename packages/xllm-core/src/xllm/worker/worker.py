@@ -16,7 +16,7 @@ from xllm.backend.discovery import Plugin
 from xllm.config import EngineConfig
 from xllm.engine.sampling import SampleRow
 from xllm.engine.stats import DeviceStats
-from xllm.errors import ConfigError
+from xllm.errors import TooLittleMemoryError
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.heads.base import DraftHead
 from xllm.models.model import Model
@@ -221,7 +221,7 @@ def _profiled_sizes(worker: Worker, checkpoint: Checkpoint, *, with_graphs: bool
         with worker.runners[0].stream.scope():
             free = worker.backend.free_at_peak(work)
     except torch.OutOfMemoryError as error:
-        raise ConfigError(
+        raise TooLittleMemoryError(
             f"too little memory: the weights leave no room for a step of {tokens} tokens; "
             "lower max_tokens_per_batch, and keep enable_chunked_prefill on"
         ) from error

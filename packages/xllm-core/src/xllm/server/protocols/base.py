@@ -39,11 +39,6 @@ class Served(NamedTuple):
             return None
         return to_json([self.tenant, chosen or ""])
 
-    @property
-    def names(self) -> list[str]:
-        """Of the model, and then of its adapters."""
-        return [self.name, *self.input_processor.adapters.names]
-
     def named(self, name: str | None) -> "Served":
         """What a request with this `model` field is served by: the model, or an adapter of it."""
         processor = self.input_processor
@@ -54,10 +49,13 @@ class Served(NamedTuple):
 
         # A misspelt adapter must not get the base model's answer.
         if self.strict or processor.adapters.is_enabled:
-            served = ", ".join(map(repr, self.names))
-            message = f"model: is not served; this server has {served} only"
-            raise ApiError(404, message, "model", "model_not_found")
+            raise unknown_model([self.name, *sorted(processor.adapters.paths)])
         return self
+
+
+def unknown_model(known: list[str]) -> ApiError:
+    message = f"model: is not served; this server has {', '.join(map(repr, known))} only"
+    return ApiError(404, message, "model", "model_not_found")
 
 
 class Reply(ABC):
