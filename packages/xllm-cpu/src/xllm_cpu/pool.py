@@ -230,7 +230,7 @@ class _Worker(threading.Thread):
 
 
 class Pool:
-    """The threads. The caller of `run` is thread 0. Several callers take turns, between launches."""
+    """The threads. The caller of `run` is thread 0. Several callers take turns between launches."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads

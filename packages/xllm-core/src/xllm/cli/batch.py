@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         if paths := EngineConfig(**settings).lora_paths:
             adapters = {name: Adapter(Location(paths[name])).digest() for name in sorted(paths)}
             digest = hash_of(digest, adapters)
-        model = ModelIdentity(checkpoint.location.name, digest)
+        model = ModelIdentity(checkpoint.location.name, digest, tuple(paths))
         output.check_model(model)
 
         llm = load_model(arguments)

@@ -21,6 +21,8 @@ class ModelIdentity(NamedTuple):
 
     name: str
     digest: str
+    adapters: tuple[str, ...] = ()
+    """The names of those beside it."""
 
 
 class _Record(NamedTuple):
@@ -74,7 +76,8 @@ class OutputFile:
 
         if others:
             name = others[0].model_name
-            other = f"another model named {name}" if name == model.name else name
+            is_namesake = name in (model.name, *model.adapters)
+            other = f"another model named {name}" if is_namesake else name
             raise ConfigError(f"{self._path} holds results of {other}; name another output")
 
     def resume(self, lines: list[Line], model: ModelIdentity) -> list[Line]:

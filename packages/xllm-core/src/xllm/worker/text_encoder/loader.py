@@ -12,7 +12,7 @@ from xllm.config import EngineConfig
 from xllm.console import size
 from xllm.engine.messages import Request
 from xllm.engine.stats import DeviceStats, ModelSize
-from xllm.errors import ConfigError
+from xllm.errors import ConfigError, TooLittleMemoryError
 from xllm.models.builder import Builder
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.deferred import DeferringBuilder
@@ -104,7 +104,7 @@ def _weights(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> 
     expected = weights.stored * (1 if config.quantization else weights.itemsize)
     memory = backend.memory_info()
     if memory.free is not None and not has_room(config, memory, expected - config.max_cache_size):
-        raise ConfigError(
+        raise TooLittleMemoryError(
             f"too little memory: the weights take {size(expected)}, more than "
             f"max_memory_utilization and memory_reserve allow of the {size(memory.free)} free"
         )
