@@ -10,7 +10,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 PACKAGES = Path(__file__).parents[2] / "packages"
-DISTRIBUTION_OF = {"PIL": "pillow", "markdown_it": "markdown-it-py", "xllm": "xllm-core"}
+DISTRIBUTION_OF = {
+    "PIL": "pillow",
+    "markdown_it": "markdown-it-py",
+    "xllm": "xllm-core",
+    "yaml": "pyyaml",
+}
 ON_NO_INDEX = {"torch-mlu", "torch-mlu-ops"}
 
 
