@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from numbers import Integral
 from typing import Any, cast
 
@@ -317,7 +317,8 @@ class LLM:
         if len(loras) != count:
             problem = f"must be one adapter, or one for each of the {count} prompts"
             raise RequestError("lora_request", problem)
-        return list(map(cache(self._inputs), loras))
+        by_adapter = {lora: self._inputs(lora) for lora in dict.fromkeys(loras)}
+        return [by_adapter[lora] for lora in loras]
 
     def _stream(self, state: RequestState) -> Generator[Delta, None, None]:
         with closing(iter(self.batch([state]))) as deltas:

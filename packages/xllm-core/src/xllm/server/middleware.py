@@ -22,7 +22,8 @@ class ApiKeyMiddleware:
         # The time that a lookup among digests takes tells nothing about the keys.
         self._tenants = {_digest(key.encode()) for key in config.api_key}
         admins = {_digest(key.encode()) for key in config.admin_key}
-        self._by_path = dict.fromkeys(admin_paths, admins or self._tenants) | {"/health": set()}
+        self._by_path = dict.fromkeys(admin_paths, admins or self._tenants)
+        self._by_path["/health"] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]

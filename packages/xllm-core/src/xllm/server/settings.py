@@ -1,7 +1,6 @@
 """The server's settings. The command line makes its flags from them."""
 
 from collections.abc import Iterable
-from functools import partial
 
 from attrs import field, frozen
 
@@ -35,7 +34,7 @@ class ServerConfig:
     )
     api_key: tuple[str, ...] = field(
         default=(),
-        converter=partial(_keys, "api_key"),
+        converter=lambda given: _keys("api_key", given),
         repr=False,
         metadata={
             "help": "API key that every route but /health requires; repeat the flag for several "
@@ -45,7 +44,7 @@ class ServerConfig:
     )
     admin_key: tuple[str, ...] = field(
         default=(),
-        converter=partial(_keys, "admin_key"),
+        converter=lambda given: _keys("admin_key", given),
         repr=False,
         metadata={
             "help": "key for the routes that pause, sleep and load weights or adapters, which are "
