@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from harness import print_header, print_row, timed
-from xllm.backend import Linear, Quantized
+from xllm.backend import BLOCK_FORMATS, Linear, Quantized
 from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
 from xllm.backend.discovery import discover, select
 from xllm.checkpoint.quantize import arranged
 
 SHAPES = ((6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192))
-GROUPS = {"bfloat16": 0, "int8": 64, "int4": 32}
+GROUPS = {"bfloat16": 0, "int8": 64, "int4": 32, "q5_0": 32, "q4_k": 256, "q6_k": 256}
 ROW_COUNTS = (1, 3, 6, 8, 16, 32, 512)
 DISTINCT_OUTPUTS = 256
 
@@ -22,7 +22,8 @@ DISTINCT_OUTPUTS = 256
 def weight_of(data: CaseData, kind: str, outputs: int, inputs: int) -> Tensor | Quantized:
     """Its rows repeat, since drawing them all would take longer than the timing."""
     shape = DISTINCT_OUTPUTS, inputs
-    rows = data.quantized(kind, GROUPS[kind], *shape) if GROUPS[kind] else data.weight(*shape)
+    draw = data.blocks if kind in BLOCK_FORMATS else data.quantized
+    rows = draw(kind, GROUPS[kind], *shape) if GROUPS[kind] else data.weight(*shape)
     return arranged(rows, lambda tensor: tensor.repeat(outputs // DISTINCT_OUTPUTS, 1))
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from xllm.backend import BLOCK_FORMATS
 from xllm.backend.cases import CaseData
 
 KINDS = ("bfloat16", "int8", "int4", "mxfp4")
@@ -12,6 +13,8 @@ OUTPUTS = 41
 def weight_of(data, kind, inputs):
     if kind == "bfloat16":
         return data.weight(OUTPUTS, inputs)
+    if kind in BLOCK_FORMATS:
+        return data.blocks(kind, 256, OUTPUTS, inputs)
     group = {"int8": 64, "int4": inputs, "mxfp4": 32}[kind]
     return data.quantized(kind, group, OUTPUTS, inputs)
 

@@ -4,7 +4,7 @@ import platform
 
 from attrs import frozen
 
-from xllm.backend import Capabilities, Detection, hookimpl, host_threads
+from xllm.backend import BLOCK_FORMATS, Capabilities, Detection, hookimpl, host_threads
 from xllm_cpu.machine import CONVERTS_FLOAT16, CPU_NAME, WIDTH
 
 API_VERSION = 1
@@ -20,6 +20,8 @@ _ATTENTION_FEATURES = (
     "cache_groups",
     "int8_cache",
 )
+# The scales of GGUF's blocks are float16.
+_QUANTIZED = ("int4", "int8", "mxfp4", *(BLOCK_FORMATS if CONVERTS_FLOAT16 else ()))
 
 _MOST_THREADS = 1024
 
@@ -47,7 +49,7 @@ def xllm_detect() -> Detection:
         activation_dtype="float32",
         page_sizes=tuple(size for size in (16, 32, 64, 128, 256) if size >= WIDTH),
         tokens_per_batch=512,
-        features=frozenset({*_ATTENTION_FEATURES, "int4", "int8", "mxfp4", "expert_parallel"}),
+        features=frozenset({*_ATTENTION_FEATURES, *_QUANTIZED, "expert_parallel"}),
         proposers=("quantized", "lookup"),
         narrow_products=True,
         batch_invariant=True,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from xllm.backend import Embedding
 from xllm.backend.accelerator import GroupCollectives
+from xllm_cpu.kernels.blocks import BlockProduct
 from xllm_cpu.kernels.elementwise import scale_add
 from xllm_cpu.kernels.exchange import Exchange
 from xllm_cpu.kernels.linear import Projection
@@ -49,7 +50,7 @@ class DirectCollectives(GroupCollectives):
         return total
 
     def look_up(self, table: Embedding, tokens: Tensor, own: range) -> Tensor:
-        if not isinstance(table, Projection):
+        if not isinstance(table, Projection | BlockProduct):
             return super().look_up(table, tokens, own)
         return self.sum(table.lookup(tokens, own.start))
 

@@ -1,15 +1,17 @@
 """The CPU's answer to each hook."""
 
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
 from xllm.backend import (
+    BLOCK_FORMATS,
     Activation,
     Attention,
     AttentionSpec,
     Collectives,
+    Embedding,
     GatedActivation,
     Graphs,
     GroupedMatmul,
@@ -51,6 +53,7 @@ from xllm_cpu.collectives import collectives_for
 from xllm_cpu.graphs import TapeGraphs
 from xllm_cpu.kernels.activation import Gated, activate
 from xllm_cpu.kernels.attention import PagedAttention, PagedSparseAttention
+from xllm_cpu.kernels.blocks import BlockProduct, unpacking_rooms
 from xllm_cpu.kernels.clamp import clamp
 from xllm_cpu.kernels.clamped_swiglu import clamped_swiglu
 from xllm_cpu.kernels.expert_affine import expert_affine
@@ -83,6 +86,10 @@ def _is_precise(target: Target) -> bool:
     return target.dtype.itemsize == 4
 
 
+def _is_blocks(weight: Tensor | Quantized) -> TypeGuard[Quantized]:
+    return isinstance(weight, Quantized) and weight.kind in BLOCK_FORMATS
+
+
 class CpuHooks:
     """One engine's plugin object. All its ops share a thread pool and a store of weights."""
 
@@ -90,6 +97,9 @@ class CpuHooks:
         self._launch = launch
         self._precompilers: list[Precompiler] = []
         self._store = WeightStore()
+        self._block_product = partial(
+            BlockProduct, launch, self._store, unpacking_rooms(launch.threads)
+        )
         self._scan_scratch = cache(partial(ScanScratch, launch.threads))
         self._packed_scratch = cache(partial(make_scratch, launch.threads))
 
@@ -119,7 +129,9 @@ class CpuHooks:
         return kind(self._launch, spec, target.dtype)
 
     @hookimpl
-    def xllm_embedding(self, weight: Tensor | Quantized) -> Projection | None:
+    def xllm_embedding(self, weight: Tensor | Quantized) -> Embedding | None:
+        if _is_blocks(weight):
+            return self._block_product(weight, precise=True)
         is_shuffled = isinstance(weight, Quantized) and weight.order is not None
         if is_shuffled or not can_pack(weight):
             return None
@@ -128,10 +140,12 @@ class CpuHooks:
     @hookimpl
     def xllm_linear(
         self, target: Target, spec: LinearSpec, weight: Tensor | Quantized, bias: Tensor | None
-    ) -> Projection | None:
+    ) -> Linear | None:
+        precise = _is_precise(target) or spec.gives_logits
+        if _is_blocks(weight):
+            return self._block_product(weight, precise=precise, bias=bias)
         if not can_pack(weight):
             return None
-        precise = _is_precise(target) or spec.gives_logits
         return Projection(self._launch, self._store, weight, bias, precise)
 
     @hookimpl
@@ -142,9 +156,11 @@ class CpuHooks:
     def xllm_grouped_matmul(
         self, target: Target, spec: GroupedSpec, weight: Tensor | Quantized
     ) -> GroupedMatmul | None:
+        activation = Gated(self._launch, spec.activation) if spec.activation else None
+        if _is_blocks(weight):
+            return self._block_product(weight, precise=_is_precise(target), activation=activation)
         if not can_pack(weight):
             return None
-        activation = Gated(self._launch, spec.activation) if spec.activation else None
         return Experts(self._launch, self._store, weight, activation, _is_precise(target))
 
     @hookimpl

@@ -30,7 +30,14 @@ from xllm.backend.graphs import (
 from xllm.backend.hookspecs import hookimpl
 from xllm.backend.host import host_memory, host_threads
 from xllm.backend.op import OpSpec
-from xllm.backend.quantized import E2M1_VALUES, Code, Quantized
+from xllm.backend.quantized import (
+    BLOCK_FORMATS,
+    E2M1_VALUES,
+    BlockCode,
+    BlockFormat,
+    Code,
+    Quantized,
+)
 from xllm.backend.runtime import Runtime, system_files
 from xllm.backend.sampling import SampleBatch, Sampled, Sampler
 from xllm.backend.streams import HostStream, Stream, SyncStatus
@@ -48,12 +55,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "API_VERSION",
+    "BLOCK_FORMATS",
     "E2M1_VALUES",
     "Activation",
     "Attention",
     "AttentionSpec",
     "BackendError",
     "BatchLayout",
+    "BlockCode",
+    "BlockFormat",
     "Bucket",
     "Candidates",
     "Capabilities",

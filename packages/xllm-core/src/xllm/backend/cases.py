@@ -11,7 +11,7 @@ from torch import Tensor
 from xllm.backend.arithmetic import ceil_div
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
-from xllm.backend.quantized import Code, Quantized
+from xllm.backend.quantized import BLOCK, BLOCK_FORMATS, BlockCode, Code, Quantized
 
 ROW_COUNTS = (1, 2, 3, 7, 33, 101)
 
@@ -85,6 +85,33 @@ class CaseData:
         return Quantized(
             kind=kind, codes=codes, scales=scales, zeros=zeros, group=group, order=order
         )
+
+    def blocks(self, kind: BlockCode, group: int, *shape: int) -> Quantized:
+        """In one of GGUF's formats. One without sub-blocks has groups of its own."""
+        form = BLOCK_FORMATS[kind]
+        group = group if form.sub_block else BLOCK
+        groups = (*shape[:-1], ceil_div(shape[-1], group))
+        sub_levels = min(2**form.sub_scale_bits, 64 if form.has_minimums else 256)
+
+        def halves(largest_factor: int) -> Tensor:
+            return (self.random(*groups) / largest_factor).half().float()
+
+        matrix = Quantized(
+            kind=kind,
+            codes=self.integers(2**form.bits, *shape).to(torch.uint8),
+            scales=halves(2**form.bits * (sub_levels if form.sub_block else 1)),
+            zeros=torch.full(groups, form.zero, dtype=torch.uint8),
+            group=group,
+        )
+        if form.sub_block is None:
+            return matrix
+
+        sub_blocks = (*shape[:-1], shape[-1] // form.sub_block)
+        matrix = evolve(matrix, sub_scales=self.integers(sub_levels, *sub_blocks).to(torch.int8))
+        if not form.has_minimums:
+            return matrix
+        sub_minimums = self.integers(sub_levels, *sub_blocks).to(torch.uint8)
+        return evolve(matrix, minimums=halves(sub_levels), sub_minimums=sub_minimums)
 
     def rows_for(self, weight: Tensor | Quantized, rows: int, scale: float = 1.0) -> Tensor:
         """Activations for a product. Beside quantized weights, rounding them to bytes is exact.

@@ -3,7 +3,7 @@
 import copy
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xllm.checkpoint.adapter import ADAPTER_CONFIG, Adapter
 from xllm.checkpoint.hub import Location, read_json
@@ -14,6 +14,9 @@ from xllm.checkpoint.tensor_files import TensorFiles, has_weights, hash_of, weig
 from xllm.config import dtype_name
 from xllm.errors import CheckpointError, RequestError, describe
 from xllm.params import NEUTRAL, SamplingParams
+
+if TYPE_CHECKING:
+    from xllm.checkpoint.gguf.checkpoint import GgufCheckpoint
 
 _FILES_THAT_SHAPE_OUTPUT = ("tokenizer*.json", "chat_template.*", "generation_config.json")
 
@@ -32,12 +35,22 @@ class CheckpointConfig:
         self.base = _base_of(self.adapter, self.location) if self.adapter else self.location
         """Where config.json and the model's weights are."""
 
-        self.settings = _read_settings(self.base)
+        self.gguf = _open_gguf(self.base.folder) if self.base.folder.is_file() else None
+        self.settings = self.gguf.settings if self.gguf else _read_settings(self.base)
         quantization = self.settings.get("quantization_config")
         self.scheme = Scheme(self.base.name, quantization) if quantization else None
 
         generation = self.folder_with("generation_config.json") / "generation_config.json"
         self._generation = read_json(generation) if generation.exists() else {}
+        if self.gguf and not self._generation:
+            self._generation = self.gguf.generation
+
+    @property
+    def quantized_bits(self) -> int | None:
+        """About how many a weight takes, if the checkpoint is quantized."""
+        if self.gguf:
+            return self.gguf.quantized_bits
+        return 8 if self.scheme else None
 
     def folder_with(self, pattern: str) -> Path:
         """The adapter's folder if it has such a file, and otherwise the base model's."""
@@ -98,6 +111,8 @@ class CheckpointConfig:
     @cached_property
     def tensor_files(self) -> TensorFiles:
         """The base model's weights, which are downloaded now."""
+        if self.gguf:
+            return self.gguf.tensors
         paths = weight_files(self.base, self.settings.get("transformers_weights"))
         return TensorFiles(paths, tensor_key)
 
@@ -109,6 +124,8 @@ class CheckpointConfig:
             for pattern in _FILES_THAT_SHAPE_OUTPUT
             for path in sorted(folder.glob(pattern))
         ]
+        if self.gguf:
+            texts.append(self.gguf.digest)
         return hash_of(
             self.settings,
             texts,
@@ -139,6 +156,12 @@ class CheckpointConfig:
             raise CheckpointError(
                 f"the config.json of {self.base.name} is invalid: {describe(error)}"
             ) from error
+
+
+def _open_gguf(path: Path) -> "GgufCheckpoint":
+    from xllm.checkpoint.gguf.checkpoint import GgufCheckpoint  # only this format needs its package
+
+    return GgufCheckpoint(path)
 
 
 def _base_of(adapter: Adapter, location: Location) -> Location:
@@ -177,5 +200,9 @@ def _read_settings(location: Location) -> dict[str, Any]:
             "xllm runs language, vision-language and embedding models"
         )
     if not (location.folder / "config.json").exists():
-        raise CheckpointError(f"{name} has no config.json, so it is not a Transformers checkpoint")
+        example = "the path of a file" if location.local else f"a tag, as in {name}:Q4_K_M"
+        raise CheckpointError(
+            f"{name} has no config.json, so it is not a Transformers checkpoint; "
+            f"for GGUF, give {example}"
+        )
     return read_json(location.folder / "config.json")

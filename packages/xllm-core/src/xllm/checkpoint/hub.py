@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from xllm.checkpoint.gguf.naming import tagged_files
 from xllm.errors import CheckpointError, describe
 
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
@@ -29,19 +30,28 @@ def read_json(path: Path) -> dict[str, Any]:
 class Location:
     """A model's folder. Of a hub model only the small files are fetched at first.
 
-    Without a network, the hub's cache serves.
+    A GGUF file holds all that a folder would, and stands in its place. `REPO:TAG` is such a file
+    on the hub, which is fetched whole. Without a network, the hub's cache serves.
     """
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         path = Path(model).expanduser()
-        if path.is_file():
-            raise CheckpointError(
-                f"{model} is a file; give the folder with config.json and the safetensors weights"
-            )
-        self.local = bool(model) and path.is_dir()
-        self.name = path.resolve().name if self.local else model.rstrip("/")
-        """Without the path to a folder."""
-        self.folder = path if self.local else self._download(_METADATA, revision, progress=False)
+        self.local = bool(model) and path.exists()
+        self.name = model.rstrip("/")
+        """Without the path to a folder or a file."""
+        self._repository, _, tag = self.name.partition(":")
+
+        if self.local:
+            self.name = path.resolve().name if path.is_dir() else path.name
+            self.folder = path
+        elif model.endswith(".gguf") and not tag:
+            raise CheckpointError(f"there is no file {model}; for one on the hub, give REPO:TAG")
+        else:
+            self.folder = self._download(_METADATA, revision, progress=False)
+            if tag:
+                files = tagged_files(self._repository, tag, self._listing())
+                self.fetch(files)
+                self.folder /= files[0]
 
     def fetch(self, names: list[str]) -> None:
         """Download those of these files that are not in the folder yet, from the same commit."""
@@ -49,13 +59,26 @@ class Location:
         if missing and not self.local:
             self._download(missing, self.folder.name, progress=sys.stderr.isatty())
 
+    def _listing(self) -> list[str]:
+        """The names of the repository's files or, if the hub does not answer, of those cached."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self._repository, revision=self.folder.name)
+        except Exception as error:
+            if cached := list(self.folder.rglob("*.gguf")):
+                return [path.relative_to(self.folder).as_posix() for path in cached]
+            raise CheckpointError(
+                f"cannot list the files of {self._repository}: {describe(error)}"
+            ) from error
+
     def _download(self, files: list[str], revision: str | None, *, progress: bool) -> Path:
         # These are slow to import, and a folder does not need them.
         from huggingface_hub import errors, snapshot_download
 
         # Patterns match in subfolders too, so those are left out unless a name is in one.
         nested = None if any("/" in name for name in files) else ["*/*"]
-        model = self.name
+        model = self._repository
         try:
             folder = snapshot_download(
                 model,

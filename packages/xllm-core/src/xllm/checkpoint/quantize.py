@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import overload
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from xllm.backend import Code, Quantized
 from xllm.backend.ops.quantize import Quantizer, QuantizerSpec, TorchQuantizer
+from xllm.backend.quantized import BLOCK, BLOCK_FORMATS
+from xllm.console import log
 
 Matrix = Tensor | Quantized
 
@@ -36,13 +39,17 @@ def arranged(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
     """`change` may pick and arrange rows, but must leave the last axis alone."""
     if isinstance(matrix, Tensor):
         return change(matrix)
-    return evolve(
-        matrix, codes=change(matrix.codes), scales=change(matrix.scales), zeros=change(matrix.zeros)
-    )
+    return matrix.with_fields({name: change(rows) for name, rows in matrix.by_output.items()})
 
 
 def widened(matrix: Matrix) -> Tensor:
     return matrix.widened() if isinstance(matrix, Quantized) else matrix
+
+
+@cache
+def warn_of_widening(reason: str) -> None:
+    """Once for each reason."""
+    log.warning("some weights are widened to floats, and take more memory", reason=reason)
 
 
 def columns(matrix: Quantized, kept: slice) -> Matrix:
@@ -51,18 +58,22 @@ def columns(matrix: Quantized, kept: slice) -> Matrix:
     start, stop, _ = kept.indices(inputs)
     if stop - start == inputs:
         return matrix
-    if matrix.order is not None:  # no cut keeps such groups whole
+    cuts_a_block = matrix.kind in BLOCK_FORMATS and (start % BLOCK or stop % BLOCK)
+    if matrix.order is not None or cuts_a_block:  # no cut keeps shuffled groups whole
+        warn_of_widening("the ranks cut through their groups")
         return matrix.widened()[..., kept]
 
     group = stop - start if matrix.group >= inputs else math.gcd(matrix.group, start)
     source_groups = torch.arange(start, stop, group) // matrix.group
-    return evolve(
-        matrix,
-        codes=matrix.codes[..., kept],
-        scales=matrix.scales[..., source_groups],
-        zeros=matrix.zeros[..., source_groups],
-        group=group,
-    )
+
+    def cut(name: str, rows: Tensor) -> Tensor:
+        if name in ("scales", "zeros", "minimums"):
+            return rows[..., source_groups]
+        span = inputs // rows.shape[-1]  # of a code, or of a sub-block
+        return rows[..., start // span : stop // span]
+
+    fields = {name: cut(name, rows) for name, rows in matrix.by_output.items()}
+    return evolve(matrix.with_fields(fields), group=group)
 
 
 def joined(parts: list[Matrix]) -> Quantized | None:
@@ -70,14 +81,13 @@ def joined(parts: list[Matrix]) -> Quantized | None:
     quantized = [part for part in parts if isinstance(part, Quantized)]
     if len(quantized) < len(parts) or len({_form(part) for part in quantized}) > 1:
         return None
-    return evolve(
-        quantized[0],
-        codes=torch.cat([part.codes for part in quantized], -2),
-        scales=torch.cat([part.scales for part in quantized], -2),
-        zeros=torch.cat([part.zeros for part in quantized], -2),
+    first = quantized[0]
+    fields = [part.by_output for part in quantized]
+    return first.with_fields(
+        {name: torch.cat([each[name] for each in fields], -2) for name in first.by_output}
     )
 
 
-def _form(matrix: Quantized) -> tuple[Code, int, bytes | None]:
+def _form(matrix: Quantized) -> tuple[str, int, bytes | None]:
     order = None if matrix.order is None else matrix.order.numpy().tobytes()
     return matrix.kind, matrix.group, order

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from xllm.checkpoint.hub import Location, read_json
+from xllm.checkpoint.quantize import Matrix
 from xllm.errors import CheckpointError, describe
 
 _SINGLE = "model.safetensors"
@@ -45,20 +46,22 @@ class Entry(NamedTuple):
     start: int
     end: int
 
-    def read(self) -> Tensor:
-        """Maps the file anew, so only what is used is read, and leaves memory with the tensor.
+    def content(self) -> Tensor:
+        """Its bytes. The file is mapped anew, so only what is used is read, and leaves with them.
 
         safetensors would do the same, but parse the whole header again each time.
         """
-        dtype = _DTYPES.get(self.dtype)
-        if dtype is None:
-            raise CheckpointError(f"{self.name} in {self.path} is of the unknown type {self.dtype}")
         try:
             file = torch.from_file(str(self.path), shared=False, size=self.end, dtype=torch.uint8)
         except RuntimeError as error:
             raise CheckpointError(f"cannot read {self.path}: {describe(error)}") from error
+        return file[self.start :]
 
-        content = file[self.start :]
+    def read(self) -> Tensor:
+        dtype = _DTYPES.get(self.dtype)
+        if dtype is None:
+            raise CheckpointError(f"{self.name} in {self.path} is of the unknown type {self.dtype}")
+        content = self.content()
         if self.start % dtype.itemsize:  # older writers did not align tensors
             content = content.clone()
         return content.view(dtype).view(self.shape)
@@ -85,6 +88,14 @@ class TensorFiles:
     def read(self, key: str) -> Tensor | None:
         entry = self.entries.get(key)
         return entry.read() if entry else None
+
+    def matrix(self, key: str) -> Matrix:
+        """A tensor that is there. Some formats have a quantized matrix in one."""
+        return self.entries[key].read()
+
+    def form(self, key: str) -> str | None:
+        """How it is quantized, in a format where the matrices of one layer may differ."""
+        return None
 
     def digest(self, *, sampled: bool = False) -> str:
         """A hash of the tensors, however they are sharded. `sampled` reads only their two ends."""
@@ -140,17 +151,25 @@ def _entries(path: Path) -> list[Entry]:
 
 
 def _hash_tensors(path: Path, sampled: bool) -> list[str]:
-    hashes = []
     with _open(path) as file:
         names = file.keys()
-        for name in names:
-            content = file.get_tensor(name).flatten().view(torch.uint8).numpy()
-            pieces = [content[:_SAMPLED_BYTES], content[-_SAMPLED_BYTES:]] if sampled else [content]
-            hasher = hashlib.sha256(name.encode())
-            for piece in pieces:
-                hasher.update(piece)
-            hashes.append(hasher.hexdigest())
-    return hashes
+        return [hash_tensor(name, file.get_tensor(name), sampled) for name in names]
+
+
+def hash_tensor(name: str, tensor: Tensor, sampled: bool) -> str:
+    content = tensor.flatten().view(torch.uint8).numpy()
+    pieces = [content[:_SAMPLED_BYTES], content[-_SAMPLED_BYTES:]] if sampled else [content]
+    hasher = hashlib.sha256(name.encode())
+    for piece in pieces:
+        hasher.update(piece)
+    return hasher.hexdigest()
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
 
 
 def _open(path: Path) -> Any:
@@ -159,10 +178,5 @@ def _open(path: Path) -> Any:
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {describe(error)}") from error
     except SafetensorError as error:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-        if start == _LFS_POINTER:
-            raise CheckpointError(
-                f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
-            ) from None
+        refuse_lfs_pointer(path)
         raise CheckpointError(f"{path} is damaged or incomplete: {describe(error)}") from error

@@ -15,7 +15,7 @@ from xllm.backend import Quantized, ceil_div
 from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.expert_stacks import INPUTS_FIRST, ExpertStacks
 from xllm.checkpoint.names import EMBEDDING, HEAD, StackedExpert, tensor_key
-from xllm.checkpoint.quantize import Matrix, arranged, columns, joined, widened
+from xllm.checkpoint.quantize import Matrix, arranged, columns, joined, warn_of_widening, widened
 from xllm.checkpoint.tensor_files import Entry, hash_of
 from xllm.errors import CheckpointError, describe
 
@@ -63,6 +63,10 @@ class Weights(ABC):
             self._on_read = None
             self.free_buffers()
 
+    def form(self, name: str) -> str | None:
+        """Matrices of different forms would have to be widened, to be read together."""
+        return None
+
     def free_buffers(self) -> None:
         self._staging.clear()
 
@@ -74,6 +78,8 @@ class Weights(ABC):
             self._on_read(self.loaded)
         if quantized := joined(matrices):
             return quantized
+        if len(matrices) > 1 and any(isinstance(matrix, Quantized) for matrix in matrices):
+            warn_of_widening("matrices that are multiplied as one are not quantized alike")
 
         tensors = [widened(matrix) for matrix in matrices]
         first = tensors[0]
@@ -183,6 +189,9 @@ class StoredWeights(Weights):
         head = self._replacement(HEAD)
         return embedding.equals(head) if embedding and head else embedding is head
 
+    def form(self, name: str) -> str | None:
+        return self._files.form(tensor_key(name))
+
     def digest(self) -> str:
         """A hash that tells checkpoints of one shape apart without reading all their weights."""
         adapter = self._adapter.digest() if self._adapter else None
@@ -250,8 +259,7 @@ class StoredWeights(Weights):
             return quantized
         if key not in self._files.entries:
             raise CheckpointError(f"{name} of {self._name} is packed, with no quantization_config")
-        entry = self._files.entries[key]
-        return _checked(entry, entry.read(), shape)
+        return _checked(self._files.entries[key], self._files.matrix(key), shape)
 
     def _stacked(self, expert: StackedExpert, shape: tuple[int, ...]) -> Matrix:
         where = f"{expert.stack} of {self._name}"
@@ -281,9 +289,9 @@ class StoredWeights(Weights):
             ) from error
 
 
-def _checked(entry: Entry, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _checked(entry: Entry, tensor: Matrix, shape: tuple[int, ...]) -> Matrix:
     """`tensor` is the entry's, or a part of it."""
-    tensor = tensor if tensor.ndim else tensor[None]
+    tensor = tensor[None] if isinstance(tensor, Tensor) and not tensor.ndim else tensor
     _check(f"{entry.name} in {entry.path}", tensor, shape)
     return tensor
 
@@ -299,7 +307,7 @@ def _check(where: str, matrix: Matrix, shape: tuple[int, ...]) -> None:
         )
 
 
-def _from_stack(stack: Entry, expert: StackedExpert, shape: tuple[int, ...]) -> Tensor:
+def _from_stack(stack: Entry, expert: StackedExpert, shape: tuple[int, ...]) -> Matrix:
     if len(stack.shape) != 3 or expert.expert >= stack.shape[0]:
         raise CheckpointError(f"{stack.name} in {stack.path} lacks expert {expert.expert}")
     return _checked(stack, expert.pick(stack.read()), shape)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from attrs import Factory, evolve, frozen
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from xllm.backend import (
     Activation,
@@ -28,12 +28,21 @@ from xllm.backend.active import Backend
 from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.quantize import QuantizerSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
-from xllm.checkpoint.quantize import Matrix, arranged, quantize_with, widened
+from xllm.backend.quantized import BLOCK_FORMATS
+from xllm.checkpoint.quantize import Matrix, arranged, quantize_with, warn_of_widening, widened
 from xllm.checkpoint.weights import Part, Weights
 from xllm.errors import CheckpointError
 from xllm.models.balancing import Balanced, balance
 from xllm.models.lora import Adapters
-from xllm.models.sharding import RowParallel, Shard, Split, VocabParallel, held_ranges, whole_size
+from xllm.models.sharding import (
+    RowParallel,
+    Shard,
+    Split,
+    VocabParallel,
+    held_ranges,
+    held_size,
+    whole_size,
+)
 from xllm.models.sharding import Size as Size
 
 _Op = TypeVar("_Op")
@@ -122,14 +131,12 @@ class Builder:
         collectives = self.collectives if isinstance(inputs, Split) else None
         adds_bias = bias and not (collectives and self.shard.rank > 0)  # once in a sum
 
-        weight = self._read(_suffixed(outputs, "weight"), inputs)
-        biases = self.read(_suffixed(outputs, "bias")) if adds_bias else None
-        if order is not None:
-            weight = arranged(weight, lambda rows: rows[order])
-            biases = None if biases is None else biases[order]
-
-        op = self._op(partial(self.backend.linear, bias=biases), weight, self.quantization)
-        op = self._adapted(op, inputs, outputs, order)
+        runs = self._alike(outputs)
+        ops = [
+            self._projection(inputs, run, adds_bias, own_order)
+            for run, own_order in zip(runs, _own_orders(order, runs), strict=True)
+        ]
+        op = self._adapted(ops[0] if len(ops) == 1 else SideBySide(ops), inputs, outputs, order)
         return RowParallel(op, collectives) if collectives else op
 
     def experts(
@@ -201,6 +208,23 @@ class Builder:
         named = {self.prefix + name: size for name, size in outputs.items()}
         return self.adapters.linear(op, inputs, named, order)
 
+    def _alike(self, outputs: Mapping[str, Size]) -> list[dict[str, Size]]:
+        """The runs of projections that the checkpoint has quantized in the same way."""
+        runs = itertools.groupby(
+            outputs, lambda name: self.weights.form(f"{self.prefix}{name}.weight")
+        )
+        return [{name: outputs[name] for name in names} for _, names in runs]
+
+    def _projection(
+        self, inputs: Size, outputs: Mapping[str, Size], bias: bool, order: Tensor | None
+    ) -> Linear:
+        weight = self._read(_suffixed(outputs, "weight"), inputs)
+        biases = self.read(_suffixed(outputs, "bias")) if bias else None
+        if order is not None:
+            weight = arranged(weight, lambda rows: rows[order])
+            biases = None if biases is None else biases[order]
+        return self._op(partial(self.backend.linear, bias=biases), weight, self.quantization)
+
     def _read(
         self, rows: Mapping[str, Size], *width: Size, dtype: torch.dtype | None = None
     ) -> Matrix:
@@ -232,10 +256,11 @@ class Builder:
         *,
         may_balance: bool = True,
     ) -> _Op:
-        """A matrix's op. Small floats are widened if the backend cannot hold them."""
+        """A matrix's op. Small floats and GGUF's blocks are widened if the backend lacks them."""
         dtype = self.backend.target.dtype
-        not_held = {"fp8", "mxfp4"} - self.backend.capabilities.features
+        not_held = {"fp8", "mxfp4", *BLOCK_FORMATS} - self.backend.capabilities.features
         if isinstance(weight, Quantized) and weight.kind in not_held:
+            warn_of_widening(f"backend {self.backend.name} has no kernels for {weight.kind}")
             weight = weight.widened().to(dtype)
         factors = None
         if kind and isinstance(weight, Tensor):
@@ -264,6 +289,28 @@ class Builder:
 
         ones = torch.ones(weight.shape[-1])
         return quantize_with(quantizer, weight, ones, ones), None
+
+
+class SideBySide(nn.Module):
+    """Projections of one input whose weights are quantized differently, and so stay apart."""
+
+    def __init__(self, ops: list[Linear]) -> None:
+        super().__init__()
+        self.count = len(ops)
+        for index, op in enumerate(ops):
+            setattr(self, f"op{index}", op)  # which registers those that are modules
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([getattr(self, f"op{index}")(x) for index in range(self.count)], dim=-1)
+
+
+def _own_orders(order: Tensor | None, runs: list[dict[str, Size]]) -> list[Tensor | None]:
+    """Each run's part of an order, which must move no row from one run to another."""
+    if order is None or len(runs) == 1:
+        return [order] * len(runs)
+    parts = order.split_with_sizes([sum(map(held_size, run.values())) for run in runs])
+    assert all(part.max() - part.min() < len(part) for part in parts)
+    return [part - part.min() for part in parts]
 
 
 def _suffixed(sizes: Mapping[str, Size], suffix: str) -> dict[str, Size]:

@@ -33,6 +33,10 @@ class Checkpoint(CheckpointConfig):
         """`features` are the backend's, if it is known."""
         super().__init__(name)
         model_type = str(self.settings.get("model_type"))
+        if self.gguf and model_impl == "transformers":
+            raise CheckpointError(
+                f"{name} is a GGUF model, which model_impl transformers cannot run"
+            )
         known = {} if model_impl == "transformers" else architectures(built_in=families)
         is_encoder = model_type not in known and not self.settings.get("is_decoder")
         self.encoder = TEXT_ENCODERS.get(model_type) if is_encoder else None

@@ -265,7 +265,7 @@ class Loader:
         if self.config.quantization:
             bits = 4 if self.config.quantization == "int4" else 8
         else:
-            bits = 8 if source.checkpoint.scheme else 8 * source.weights.itemsize
+            bits = source.checkpoint.quantized_bits or 8 * source.weights.itemsize
         return source.weights.stored * bits // 8 // self.config.tp_size
 
     def _build(self, source: _Source, quantization: Code | None) -> LoadedModel:
@@ -394,7 +394,7 @@ class Loader:
         if checkpoint.pooling or config.num_speculative_tokens == 0 or algorithm == "lookup":
             return False
         if algorithm == "quantized":
-            if checkpoint.scheme or config.quantization == "int4":
+            if checkpoint.quantized_bits or config.quantization == "int4":
                 raise ConfigError(
                     "speculative_algorithm quantized needs a model that can be quantized further"
                 )
@@ -402,7 +402,7 @@ class Loader:
 
         if checkpoint.speech or "quantized" not in self.backend.capabilities.proposers:
             return False
-        if checkpoint.scheme or config.quantization or not self.backend.batch_invariant:
+        if checkpoint.quantized_bits or config.quantization or not self.backend.batch_invariant:
             return False
         if main.model.idle_parameters:  # several tokens use more experts, so checking is dear
             return False

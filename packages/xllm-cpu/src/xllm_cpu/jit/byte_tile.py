@@ -34,7 +34,7 @@ SUM_OFFSET = 4
 VALUES_OFFSET = 8
 BLOCK_BYTES = VALUES_OFFSET + BLOCK
 
-_LARGEST_BYTE = 127
+LARGEST_BYTE = 127
 _LEAST_SCALE = 2.0**-100
 _FRACTION_BITS = 32
 _QUADS = BLOCK // 4
@@ -48,10 +48,8 @@ def multiplies_bytes(bits: int) -> bool:
     return BYTE_DOT is not None or (bits == 4 and BYTE_PAIR_PRODUCT is not None)
 
 
-@primitive(types.void)
-def store_block(builder: Builder, block: Address, first: Value, second: Value) -> None:
-    """Round a block's values: those of `first`, and of `second` if it takes two vectors."""
-    values = first if WIDTH == BLOCK else concatenate(builder, first, second)
+def round_block(builder: Builder, values: Value) -> tuple[Value, Value]:
+    """The scale and the signed bytes of a block of floats."""
     integers = ir.VectorType(I32, BLOCK)
 
     def repeated(scalar: Value) -> Value:
@@ -61,12 +59,20 @@ def store_block(builder: Builder, block: Address, first: Value, second: Value) -
     # Compared as integers, NaN is the largest magnitude, and so it spoils the scale.
     magnitudes = builder.and_(builder.bitcast(values, integers), integers(0x7FFFFFFF))
     peak = call(builder, f"llvm.vector.reduce.smax.v{BLOCK}i32", I32, magnitudes)
-    step = builder.fmul(builder.bitcast(peak, F32), F32(1 / _LARGEST_BYTE))
+    step = builder.fmul(builder.bitcast(peak, F32), F32(1 / LARGEST_BYTE))
     scale = builder.fadd(step, F32(_LEAST_SCALE))
 
     steps = builder.fmul(values, repeated(builder.fdiv(F32(1), scale)))
     rounded = builder.bitcast(builder.fadd(steps, repeated(F32(ROUNDER))), integers)
-    codes = builder.trunc(rounded, ir.VectorType(I8, BLOCK))
+    return scale, builder.trunc(rounded, ir.VectorType(I8, BLOCK))
+
+
+@primitive(types.void)
+def store_block(builder: Builder, block: Address, first: Value, second: Value) -> None:
+    """Round a block's values: those of `first`, and of `second` if it takes two vectors."""
+    values = first if WIDTH == BLOCK else concatenate(builder, first, second)
+    scale, codes = round_block(builder, values)
+    integers = ir.VectorType(I32, BLOCK)
     total = call(builder, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, builder.sext(codes, integers))
 
     builder.store(scale, block.of(I64(0), F32))

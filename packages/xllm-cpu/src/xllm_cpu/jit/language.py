@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
+from xllm.backend import BLOCK_FORMATS
 from xllm_cpu.machine import WIDTH
 
 # llvmlite's objects, which have no type stubs.
@@ -40,6 +41,8 @@ ELEMENTS = {
     "fixed8": I32,
     "fixed4": I32,
     "mxfp4": I32,
+    # Halves of GGUF's blocks, as `blocks` describes.
+    **dict.fromkeys(BLOCK_FORMATS, I16),
 }
 """How each type of element lies in memory."""
 

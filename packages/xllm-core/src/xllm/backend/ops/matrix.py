@@ -1,12 +1,13 @@
 """Weights on the device, as the reference's ops keep them."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
-from attrs import evolve
 from torch import Tensor, nn
 from torch.nn import functional
 
+from xllm.backend.arithmetic import ceil_div
 from xllm.backend.device import Target
 from xllm.backend.quantized import Quantized
 
@@ -34,14 +35,17 @@ def widened_part(weight: Tensor | Quantized, pick: Callable[[Tensor], Tensor]) -
     """In float32 on the host. `pick` takes rows, and must leave the last axis alone."""
     if isinstance(weight, Tensor):
         return pick(weight).float()
+    fields = {name: pick(rows) for name, rows in weight.by_output.items() if name != "codes"}
     codes = pick(weight.codes.view(torch.uint8)).view(weight.codes.dtype)
-    return evolve(
-        weight, codes=codes, scales=pick(weight.scales), zeros=pick(weight.zeros)
-    ).widened()
+    return weight.with_fields({**fields, "codes": codes}).widened()
 
 
 class Codes(nn.Module):
-    """A `Quantized` on the device. Of 4-bit codes a byte holds two, the first in its low half."""
+    """A `Quantized` on the device, with its codes packed.
+
+    A code is cut into pieces of 8, 4, 2 or 1 bits, each with a plane of bytes. A byte holds the
+    pieces of neighbouring codes, the first in its lowest bits.
+    """
 
     def __init__(self, target: Target, weight: Quantized) -> None:
         super().__init__()
@@ -51,34 +55,46 @@ class Codes(nn.Module):
         self.shape = weight.shape
         self.dtype = target.activation_dtype
 
-        codes = weight.codes.view(torch.uint8)
-        if weight.bits == 4:
-            codes = functional.pad(codes, (0, codes.shape[-1] % 2))
-            codes = codes[..., ::2] | (codes[..., 1::2] << 4)
-
         def keep(values: Tensor) -> Tensor:
             return nn.Buffer(values.contiguous().to(target.device, copy=True))
 
-        self.codes = keep(codes)
-        self.scales = keep(weight.scales)
-        self.zeros = keep(weight.zeros)
+        fields = weight.by_output
+        codes = fields.pop("codes").view(torch.uint8)
+        planes = [_packed(codes >> shift, width) for shift, width in self._pieces()]
+        self.codes = keep(torch.cat(planes, dim=-1))
+        self._fields = list(fields)
+        for name, rows in fields.items():
+            setattr(self, name, keep(rows))
         self.order = None if weight.order is None else keep(weight.order)
 
     def __getitem__(self, index: Tensor | int | slice) -> Tensor:
         """Part of the weight, by its first axis, widened."""
-        codes = self.codes[index]
-        if self.bits == 4:
-            unpacked = torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)
-            codes = unpacked[..., : self.shape[-1]]
-        elif self.kind == "fp8":
+        codes = self._unpacked(self.codes[index])
+        if self.kind == "fp8":
             codes = codes.view(torch.float8_e4m3fn)
 
-        part = Quantized(
-            kind=self.kind,
-            codes=codes,
-            scales=self.scales[index],
-            zeros=self.zeros[index],
-            group=self.group,
-            order=self.order,
-        )
+        fields = {name: getattr(self, name)[index] for name in self._fields}
+        part = Quantized(kind=self.kind, codes=codes, group=self.group, order=self.order, **fields)
         return part.widened().to(self.dtype)
+
+    def _pieces(self) -> list[tuple[int, int]]:
+        """The lowest bit and the width of each."""
+        return [(self.bits % width, width) for width in (8, 4, 2, 1) if self.bits & width]
+
+    def _unpacked(self, planes: Tensor) -> Tensor:
+        if self.bits == 8:
+            return planes
+        inputs = self.shape[-1]
+        sizes = [ceil_div(inputs * width, 8) for _, width in self._pieces()]
+        terms = []
+        for plane, (shift, width) in zip(planes.split(sizes, -1), self._pieces(), strict=True):
+            pieces = [plane // 2**first % 2**width for first in range(0, 8, width)]
+            terms.append(torch.stack(pieces, dim=-1).flatten(-2)[..., :inputs] * 2**shift)
+        return reduce(torch.add, terms)
+
+
+def _packed(codes: Tensor, width: int) -> Tensor:
+    """A plane of the codes' lowest bits."""
+    per_byte = 8 // width
+    pieces = functional.pad(codes & (2**width - 1), (0, -codes.shape[-1] % per_byte))
+    return reduce(torch.add, [pieces[..., i::per_byte] << (i * width) for i in range(per_byte)])

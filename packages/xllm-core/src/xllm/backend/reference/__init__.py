@@ -5,6 +5,7 @@ It defines what is right, and serves whatever other plugins decline.
 
 from xllm.backend.device import Capabilities, Detection
 from xllm.backend.hookspecs import hookimpl
+from xllm.backend.quantized import BLOCK_FORMATS
 
 API_VERSION = 1
 
@@ -19,7 +20,9 @@ def xllm_detect() -> Detection:
         "sparse_attention",
         "int8_cache",
     }
-    features = frozenset({*of_attention, "int4", "int8", "fp8", "mxfp4", "expert_parallel"})
+    features = frozenset(
+        {*of_attention, "int4", "int8", "fp8", "mxfp4", *BLOCK_FORMATS, "expert_parallel"}
+    )
     capabilities = Capabilities(auto_dtype="float32", features=features)
     return Detection(priority=0, devices=("host",), capabilities=capabilities)
 

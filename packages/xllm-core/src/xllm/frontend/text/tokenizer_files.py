@@ -28,7 +28,7 @@ def load_tokenizer(
 ) -> Tokenizer:
     """The tokenizer in `folder`. An adapter with no vocabulary takes what it lacks from its `base`.
 
-    If it is optional and there is none, each byte is a token.
+    A GGUF file may stand for a folder. If it is optional and there is none, each byte is a token.
     """
     folders = [base, folder] if base and not _has_vocabulary(folder) else [folder]
     if not any(map(_has_vocabulary, folders)):
@@ -37,6 +37,10 @@ def load_tokenizer(
         raise CheckpointError(f"{folder} has no tokenizer.json")
 
     try:
+        if folders[0].is_file():
+            from xllm.frontend.text.gguf_tokenizer import gguf_tokenizer
+
+            return Tokenizer(gguf_tokenizer(folders[0]))
         return Tokenizer(_pretrained(folders, config))
     except Exception as error:
         raise CheckpointError(
@@ -70,7 +74,7 @@ def _digests(folder: Path) -> list[tuple[str, str]]:
 
 
 def _has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _VOCABULARIES)
+    return folder.is_file() or any((folder / name).exists() for name in _VOCABULARIES)
 
 
 def _has_template(folder: Path) -> bool:
