@@ -33,13 +33,14 @@ class Oracle:
 
 
 class Mtp(Oracle):
-    """Transformers' own `MtpLayer`, with attention like layer 1's and an MLP like `mlp_of`'s."""
+    """Transformers' own `MtpLayer`, with the kinds of attention and MLP that these layers have."""
 
-    def __init__(self, model, mlp_of=1):
+    def __init__(self, model, attention_of=1, mlp_of=1):
         self.model = model
         self.body = body = model.get_decoder()
-        block = copy.deepcopy(body.layers[1])
+        block = copy.deepcopy(body.layers[attention_of])
         block.mlp = copy.deepcopy(body.layers[mlp_of].mlp)
+        block.register_forward_hook(lambda _, __, out: out[0] if isinstance(out, tuple) else out)
         self.layer = randomize(MtpLayer(body.config, lambda *_: block, type(body.norm), 0)).eval()
 
     def add_to(self, folder):

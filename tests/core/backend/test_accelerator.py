@@ -96,6 +96,20 @@ def test_overlapped_steps_have_no_race(engine, llm, settings):
         assert tokens(acme) == tokens(llm)
 
 
+def test_a_draft_head_has_no_race_and_is_warmed_up(engine, tiny):
+    with LLM(tiny, device="reference", load_format="dummy") as plain:
+        expected = tokens(plain)
+
+    drafting = {"speculative_algorithm": "mtp", "enable_adaptive_speculation": False}
+    with engine(load_format="dummy", enable_warm_up=True, **drafting) as acme:
+        captures = acme.stats().device.graph_captures
+        assert tokens(acme) == expected
+        stats = acme.stats().device
+
+    assert stats.draft_tokens["mtp"]
+    assert stats.graph_captures == captures
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_race_is_caught(engine, fault):
     source, complaint = FAULTS[fault]

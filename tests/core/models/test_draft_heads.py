@@ -30,14 +30,15 @@ PROMPT = [5 + index * index % 397 for index in range(90)]
 HOT = {"seed": 0, "temperature": 4, "ignore_eos": True, "logprobs": 1}
 PARAMS = SamplingParams(max_tokens=12, **HOT)
 SHORT = SamplingParams(max_tokens=7, **HOT)
-MLP_OF = {
-    "qwen3_5_text": 1,
-    "qwen3_5_moe_text": 1,
-    "qwen3_next": 0,
-    "deepseek_v3": 1,
-    "deepseek_v32": 1,
-    "glm4_moe": 1,
-    "glm4_moe_lite": 0,
+MTP_FAMILIES = {
+    "qwen3_5_text": {},
+    "qwen3_5_moe_text": {},
+    "qwen3_next": {"mlp_of": 0},
+    "deepseek_v3": {},
+    "deepseek_v32": {},
+    "glm4_moe": {},
+    "glm4_moe_lite": {"mlp_of": 0},
+    "glm_moe_dsa": {"attention_of": 0, "mlp_of": 3},
 }
 LAYERS = "eagle_aux_hidden_state_layer_ids"
 ASYNCHRONOUS = """
@@ -57,7 +58,7 @@ def with_mtp(tmp_path_factory):
     @cache
     def write(family):
         folder = write_family(tmp_path_factory.mktemp(family), family)
-        oracle = Mtp(judge(str(folder)), MLP_OF[family])
+        oracle = Mtp(judge(str(folder)), **MTP_FAMILIES[family])
         oracle.add_to(folder)
         return folder, oracle
 
@@ -131,7 +132,7 @@ def assert_some_accepted(llm, proposer):
     assert not stats.eager_steps["capture_failed"]
 
 
-@pytest.mark.parametrize("family", MLP_OF)
+@pytest.mark.parametrize("family", MTP_FAMILIES)
 def test_an_mtp_layer_computes_what_transformers_does(with_mtp, witness, family):
     folder, oracle = with_mtp(family)
     with LLM(folder, device="reference", max_tokens_per_chunk_for_prefill=7, **MTP) as llm:

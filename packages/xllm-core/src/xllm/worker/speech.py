@@ -25,6 +25,7 @@ def check_speech_settings(config: EngineConfig) -> None:
         "draft_model": config.draft_model,
         "enable_lora": config.enable_lora,
         "speculative_algorithm quantized": config.speculative_algorithm == "quantized",
+        "speculative_algorithm mtp": config.speculative_algorithm == "mtp",
     }
     for setting, is_asked in asked.items():
         if is_asked:

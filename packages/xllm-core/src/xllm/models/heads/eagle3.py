@@ -223,7 +223,8 @@ class Eagle3Head(DraftHead):
         if self.features_norm:
             features, _ = self.features_norm(features, None)
         if self.feature_norms:
-            parts = zip(self.feature_norms, features.split(self.target_width, -1), strict=True)
+            of_layers = features.chunk(len(self.feature_norms), -1)
+            parts = zip(self.feature_norms, of_layers, strict=True)
             features = torch.cat([norm(part, None)[0] for norm, part in parts], dim=-1)
         return self.projection(features)
 

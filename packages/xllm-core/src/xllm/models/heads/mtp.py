@@ -23,7 +23,7 @@ from xllm.models.spec import CacheSpec, LayerSpec
 class _Layout(NamedTuple):
     """The names of an MTP layer's parts in a checkpoint."""
 
-    index: int
+    mlp_index: int
     """The number that decides its kind of MLP."""
     block: str
     token_norm: str
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
 
 
 _QWEN = _Layout(
-    index=0,
+    mlp_index=0,
     block="mtp.layers.0",
     token_norm="mtp.pre_fc_norm_embedding",
     state_norm="mtp.pre_fc_norm_hidden",
@@ -46,7 +46,7 @@ def _deepseek_layout(layers: int) -> _Layout:
     """It is stored as the layer after the last."""
     block = f"model.layers.{layers}"
     return _Layout(
-        index=layers,
+        mlp_index=layers,
         block=block,
         token_norm=f"{block}.enorm",
         state_norm=f"{block}.hnorm",
@@ -127,7 +127,7 @@ def mtp_head(checkpoint: Checkpoint, *, dummy: bool) -> HeadSpec:
 
     twin = next(index for index, layer in enumerate(layers) if isinstance(layer.cache, CacheSpec))
     mlp = checkpoint.design.mlp
-    layer = evolve(layers[twin], mlp=lambda design, build, _: mlp(design, build, layout.index))
+    layer = evolve(layers[twin], mlp=lambda design, build, _: mlp(design, build, layout.mlp_index))
     return HeadSpec(checkpoint, layer, partial(MtpHead, layout, twin, layer))
 
 
