@@ -91,8 +91,8 @@ class CacheManager:
 
         Its prefix must have been matched.
         """
-        needed = self._missing(sequence, self._starting_lengths(sequence))
-        needed += self._by_pool([headroom] * len(self.groups))
+        pairs = zip(sequence.tables, self._starting_lengths(sequence), strict=True)
+        needed = self._by_pool([max(length - len(table), 0) + headroom for table, length in pairs])
         if self._states:
             needed[self._states.pool] = 1
         return self._unavailable(needed)
@@ -105,24 +105,16 @@ class CacheManager:
 
     def add_page(self, sequence: Sequence) -> bool:
         """Raise a full sequence's capacity by a page, unless that takes more than is free."""
-        lengths = [sequence.capacity // self._page_size + 1] * len(self.groups)
-        if self._unavailable(self._missing(sequence, lengths)):
-            return False
-        self._extend(sequence, lengths)
-        return True
+        capacity = sequence.capacity
+        self._extend_towards(sequence, capacity + 1)
+        return sequence.capacity > capacity
 
     def reserve(self, sequence: Sequence, count: int) -> int:
         """Add free pages for up to so many tokens beyond those computed. Returns how many fit."""
         if state := sequence.state:
             count = state.store.limit(sequence, state, count)
         if sequence.computed + count > sequence.capacity:
-            groups = len(self.groups)
-            length = ceil_div(sequence.computed + count, self._page_size)
-            missing = self._missing(sequence, [length] * groups)
-            available = missing - self._unavailable(missing)
-            while not self._missing(sequence, [length] * groups) <= available:
-                length -= 1
-            self._extend(sequence, [length] * groups)
+            self._extend_towards(sequence, sequence.computed + count)
         return min(count, sequence.capacity - sequence.computed)
 
     def enough_to_free(
@@ -227,10 +219,19 @@ class CacheManager:
         pages = min(map(len, sequence.tables), default=sequence.max_length)  # an encoder has none
         sequence.capacity = pages * self._page_size
 
-    def _missing(self, sequence: Sequence, lengths: list[int]) -> PageCounts:
-        """The pages that a sequence's tables lack to have these lengths."""
-        pairs = zip(sequence.tables, lengths, strict=True)
-        return self._by_pool([max(length - len(table), 0) for table, length in pairs])
+    def _extend_towards(self, sequence: Sequence, capacity: int) -> None:
+        """Lengthen all its tables for so many tokens, or as far as free pages allow."""
+        length = ceil_div(capacity, self._page_size)
+        for pool in self.pools:
+            self._grow(pool, self._missing_in(pool, sequence, length))
+            while self._missing_in(pool, sequence, length) > pool.free:
+                length -= 1
+        self._extend(sequence, [length] * len(self.groups))
+
+    def _missing_in(self, pool: PagePool, sequence: Sequence, length: int) -> int:
+        """The pages of this pool that a sequence's tables lack to have this length."""
+        pairs = zip(self.groups, sequence.tables, strict=True)
+        return sum([max(length - len(table), 0) for group, table in pairs if group.pool is pool])
 
     def _by_pool(self, of_each_group: list[int]) -> PageCounts:
         counts: PageCounts = Counter()
@@ -242,11 +243,14 @@ class CacheManager:
         """Those that cannot be had, once the pools have grown as far as they may."""
         unavailable: PageCounts = Counter()
         for pool, count in pages.items():
-            if pool.should_grow(count):
-                pool.grow(count, self._unwritten(pool))
+            self._grow(pool, count)
             if count > pool.free:
                 unavailable[pool] = count - pool.free
         return unavailable
+
+    def _grow(self, pool: PagePool, count: int) -> None:
+        if pool.should_grow(count):
+            pool.grow(count, self._unwritten(pool))
 
     def _unwritten(self, pool: PagePool) -> int:
         """The pages that are held, but that no step has written yet."""
