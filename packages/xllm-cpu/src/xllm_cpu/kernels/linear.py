@@ -28,6 +28,7 @@ _PREFETCH_DISTANCE = 16 * WIDTH
 _PART_BYTES = 32 << 10
 _LEAST_TASKS_PER_THREAD = 4
 _ROWS_PER_TASK = 96
+_EXPERT_SHARES_PER_THREAD = 32
 _NO_BIAS = torch.zeros(1, dtype=torch.float32)  # never read
 
 
@@ -107,21 +108,31 @@ def _project(
 
 
 def _project_experts(
-    task: Task, out: Pointer, x: Pointer, weights: _Weights, counts: Pointer, experts: int
+    task: Task,
+    out: Pointer,
+    x: Pointer,
+    weights: _Weights,
+    counts: Pointer,
+    experts: int,
+    shares: int,
 ) -> None:
-    """The grid counts only the experts that have rows, so the others' weights are never read."""
-    busy_experts_before, index = divmod(task.column, weights.slices)
-    first_row = 0
+    """One share of the slices of all experts that have rows. The others' weights are never read."""
+    slices = 0
+    for expert in range(experts):
+        slices += weights.slices if counts[expert] else 0
+    first = slices * task.column // shares
+    end = slices * (task.column + 1) // shares
+
     for expert in range(experts):
         rows = counts[expert]
         if rows == 0:
             continue
-        if busy_experts_before == 0:
-            target = at(out, first_row)
-            _multiply_slice(target, at(x, first_row), rows, weights, expert, index, False)
-            return
-        busy_experts_before -= 1
-        first_row += rows
+        for index in range(max(first, 0), min(end, weights.slices)):
+            _multiply_slice(out, x, rows, weights, expert, index, False)
+        first -= weights.slices
+        end -= weights.slices
+        out = at(out, rows)
+        x = at(x, rows)
 
 
 def _reorder(task: Task, out: Pointer, x: Pointer, order: Pointer, width: int) -> None:
@@ -302,16 +313,16 @@ class Experts(_Product):
 
     def _multiply(self, out: Tensor, x: Tensor, counts: Tensor | None) -> None:
         assert counts is not None
-        experts = self._panels.matrices
-        most_busy_experts = min(experts, len(x))
+        shares = _EXPERT_SHARES_PER_THREAD * self._launch.threads
         self._launch(
             _project_experts,
             out,
             x,
             self._weights,
             counts,
-            experts,
+            self._panels.matrices,
+            shares,
             rows=len(x),
             rows_per_task=ALL_ROWS,
-            columns=most_busy_experts * self._weights.slices,
+            columns=shares,
         )
