@@ -1,5 +1,7 @@
 """Graph capture as tapes of launches."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.profiler import profile
@@ -47,3 +49,32 @@ def test_a_replay_allocates_nothing_and_leaves_padding_alone(backend):
         hidden = replay(INPUTS._replace(live=5)).hidden
     assert not any(event.cpu_memory_usage for event in recorded.events())
     assert hidden[:, 0].tolist() == [24] * 5 + [8] * 3
+
+
+@pytest.mark.parametrize("rows", [1, 5, 64, 65])
+def test_a_heads_graph_has_its_bits(backend, rows):
+    linear = backend.linear(torch.randn(37, 8))
+
+    def head(hidden):
+        return linear(hidden * 0.5)
+
+    graph = backend.graphs().head_graph(head)
+    graph(torch.randn(3, 8))
+    hidden = torch.randn(rows, 8)
+
+    assert graph(hidden).equal(head(hidden))
+
+
+def test_a_head_is_called_only_to_capture_it(backend):
+    head = Mock(side_effect=backend.linear(torch.eye(8)))
+    graph = backend.graphs().head_graph(head)
+    for rows in (1, 2, 3):
+        graph(torch.ones(rows, 8))
+
+    assert head.call_count == 1
+
+
+def test_a_head_that_no_tape_can_hold_runs_eagerly(backend):
+    hidden = torch.randn(2, 8)
+
+    assert backend.graphs().head_graph(torch.exp)(hidden).equal(hidden.exp())

@@ -3,7 +3,8 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -14,17 +15,29 @@ from attrs import frozen
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xllm.backend import BatchLayout, Bucket, CaptureError, StepFunction, StepInputs, StepOutputs
+from xllm.backend import (
+    BatchLayout,
+    Bucket,
+    CaptureError,
+    Linear,
+    StepFunction,
+    StepInputs,
+    StepOutputs,
+)
 from xllm.backend.accelerator import power_above
 from xllm_cpu.kernels.elementwise import scale_add
-from xllm_cpu.launcher import HostCall, Launcher, Recording
+from xllm_cpu.launcher import HostCall, Launcher
 from xllm_cpu.memory import reserve
 from xllm_cpu.pool import ROWS
 from xllm_cpu.torch_ops import TorchOps
 
 _aten = torch.ops.aten
 
-# Blocks are reserved larger than needed, so that buckets share them.
+_LEAST_BUCKET = 16
+"""One capture then serves a lone stream with any number of draft tokens."""
+_MOST_HEAD_ROWS = 64
+
+# Steps' blocks are reserved larger than needed, so that buckets share them.
 _LEAST_BLOCK_ROWS = 2048
 _HEADROOM = 8
 
@@ -40,63 +53,117 @@ class TapeGraphs:
 
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
-        self._blocks: dict[int, list[Tensor]] = defaultdict(list)
-        """The memory of all graphs' activations, by the bytes in a row."""
+        self._blocks = _Blocks(_LEAST_BLOCK_ROWS, _HEADROOM)
 
         # Only some captures need this kernel, and a request should not wait for it to compile.
         row = torch.zeros(1, 1, dtype=torch.float32)
         scale_add(launch, row, row)
 
     def bucket(self, layout: BatchLayout) -> Bucket:
-        return Bucket(power_above(layout.tokens))
+        return Bucket(power_above(layout.tokens, least=_LEAST_BUCKET), runs_padding=False)
 
     def capture(self, step: StepFunction, inputs: StepInputs, bucket: Bucket) -> StepFunction:
-        with self._launch.record() as recording, _CaptureMode(self._launch, self._blocks):
-            hidden = step(inputs).hidden
+        tape = _record(self._launch, self._blocks, lambda: step(inputs).hidden, bucket.tokens)
+        return lambda inputs: StepOutputs(tape.replay(inputs.live), inputs.caches)
 
-        stages = self._stages(recording, bucket)
-        return _Graph(stages, hidden, owners=(step, inputs, self._blocks))
+    def head_graph(self, head: Linear) -> Linear:
+        return _HeadGraph(self._launch, head)
 
-    def _stages(self, recording: Recording, bucket: Bucket) -> list[HostCall]:
-        """The recording as tapes, with the host's calls (the collectives) between them."""
-        stages: list[Any] = []
-        for on_host, entries in groupby(recording, callable):
-            if on_host:
-                stages += entries
-                continue
-            tape = np.array(list(entries), np.int64)
-            # Every launch of a step has a whole number of rows for each token.
-            rows_per_token, left_over = np.divmod(tape[:, ROWS], bucket.tokens)
-            if left_over.any():
-                raise CaptureError("a launch has rows that are not those of the tokens")
-            tape[:, ROWS] = -rows_per_token
-            stages.append(partial(self._launch.run, tape))
-        return stages
+
+class _Blocks:
+    """Memory for the activations of graphs, of which only one runs at a time."""
+
+    def __init__(self, least_rows: int = 0, headroom: int = 1) -> None:
+        self._least_rows = least_rows
+        self._headroom = headroom
+        self._by_row_bytes: dict[int, list[Tensor]] = defaultdict(list)
+
+    def find(self, size: int, row_bytes: int, in_use: set[int]) -> Tensor:
+        """A block of at least `size` bytes, whose `id` is not in use."""
+        blocks = self._by_row_bytes[row_bytes]
+        for block in blocks:
+            if len(block) >= size and id(block) not in in_use:
+                return block
+
+        block = reserve(max(self._headroom * size, self._least_rows * row_bytes))
+        blocks.append(block)
+        return block
 
 
 @frozen(eq=False)
-class _Graph:
-    """A captured step. Calling it replays it."""
+class _Tape:
+    """Recorded work. Its stages are arrays of launches, and the host's calls between them."""
 
     stages: list[HostCall]
-    hidden: Tensor
+    result: Tensor
     owners: object
-    """What keeps the memory alive, since a tape holds bare addresses."""
+    """What keeps the memory alive, since launches hold bare addresses."""
 
-    def __call__(self, inputs: StepInputs) -> StepOutputs:
+    def replay(self, live_rows: int) -> Tensor:
         for stage in self.stages:
-            stage(inputs.live)
-        return StepOutputs(self.hidden, inputs.caches)
+            stage(live_rows)
+        return self.result
+
+
+def _record(launch: Launcher, blocks: _Blocks, work: Callable[[], Tensor], rows: int) -> _Tape:
+    """`work` is on so many rows, and must refer to all the tensors that it reads."""
+    with launch.record() as recording, _CaptureMode(launch, blocks):
+        result = work()
+
+    stages: list[Any] = []
+    for on_host, entries in groupby(recording, callable):
+        if on_host:
+            stages += entries
+            continue
+        launches = np.array(list(entries), np.int64)
+        # Every launch has a whole number of rows for each token.
+        rows_per_token, left_over = np.divmod(launches[:, ROWS], rows)
+        if left_over.any():
+            raise CaptureError("a launch has rows that are not those of the tokens")
+        launches[:, ROWS] = -rows_per_token
+        stages.append(partial(launch.run, launches))
+    return _Tape(stages, result, owners=(work, blocks))
+
+
+class _HeadGraph:
+    """An output head that is captured on its first call, unless no tape can hold it.
+
+    It has memory of its own, so a step's hidden states outlast it.
+    """
+
+    def __init__(self, launch: Launcher, head: Linear) -> None:
+        self._launch = launch
+        self._head = head
+        self._is_tried = False
+        self._by_rows: dict[int, Linear] = {}
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        if not self._is_tried:
+            self._is_tried = True
+            with suppress(Exception):  # a fault of the head's own shows when it runs eagerly
+                self._capture(hidden.new_zeros(_MOST_HEAD_ROWS, hidden.shape[1]))
+        return self._by_rows.get(hidden.shape[0], self._head)(hidden)
+
+    def _capture(self, buffer: Tensor) -> None:
+        tape = _record(self._launch, _Blocks(), partial(self._head, buffer), len(buffer))
+        for rows in range(1, len(buffer) + 1):
+            self._by_rows[rows] = partial(_replay_head, tape, buffer[:rows], tape.result[:rows])
+
+
+def _replay_head(tape: _Tape, buffer: Tensor, logits: Tensor, hidden: Tensor) -> Tensor:
+    buffer.copy_(hidden)
+    tape.replay(hidden.shape[0])
+    return logits
 
 
 class _CaptureMode(TorchDispatchMode):
     """The dispatch mode that a step is captured under.
 
-    It serves allocations from blocks that all graphs share, turns a few torch ops into launches,
+    It serves allocations from shared blocks, turns a few torch ops into launches,
     and refuses the others, which no tape would hold.
     """
 
-    def __init__(self, launch: Launcher, blocks: dict[int, list[Tensor]]) -> None:
+    def __init__(self, launch: Launcher, blocks: _Blocks) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._as_launches = TorchOps(launch, self._allocate)
         self._blocks = blocks
@@ -122,22 +189,12 @@ class _CaptureMode(TorchDispatchMode):
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         size = shape[0] * row_bytes
-        block = self._free_block(size, row_bytes)
+        block = self._blocks.find(size, row_bytes, self._in_use)
 
         lease = block.numpy()[:size]  # lives as long as any view of the result
         self._in_use.add(id(block))
         weakref.finalize(lease, self._in_use.discard, id(block))
         return torch.from_numpy(lease).view(dtype).view(*shape)
-
-    def _free_block(self, size: int, row_bytes: int) -> Tensor:
-        blocks = self._blocks[row_bytes]
-        for block in blocks:
-            if len(block) >= size and id(block) not in self._in_use:
-                return block
-
-        block = reserve(max(_HEADROOM * size, _LEAST_BLOCK_ROWS * row_bytes))
-        blocks.append(block)
-        return block
 
 
 def _as_view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

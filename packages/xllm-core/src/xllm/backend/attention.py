@@ -199,9 +199,6 @@ class Attention(Protocol):
 
     On the host it may have `needs_calibration = True`, and a context manager `calibration()`. The
     engine then runs one step of fixed tokens within that, before any other.
-
-    It may have `plan_for_rows(layout, rows)`: an eager plan under which all rows are stored, but
-    only the outputs of `rows` need be right. A prompt's last layer then skips the others.
     """
 
     @property
@@ -225,6 +222,13 @@ class Attention(Protocol):
         The inputs are `[rows, heads * head_size]`, and their rows may be strided. All rows are
         stored before any is read: a sequence may read a page that another fills in the same step.
         """
+
+
+class SelectiveAttention(Attention, Protocol):
+    """An attention with which a prompt's last layer can skip the rows that nobody reads."""
+
+    def plan_for_rows(self, layout: BatchLayout, rows: NDArray[np.int32]) -> Any:
+        """An eager plan under which all rows are stored, but only these rows' outputs count."""
 
 
 class SinkAttention(Attention, Protocol):

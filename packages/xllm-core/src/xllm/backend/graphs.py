@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from attrs import frozen
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from xllm.backend.attention import BatchLayout
+    from xllm.backend.ops.linear import Linear
 
 # The names in `StepInputs.named`.
 IMAGE_MASK = "image_mask"
@@ -38,6 +39,8 @@ class Bucket:
     """Steps are padded to this many rows."""
     variant: tuple[int, ...] = ()
     """Whatever else tells the backend's graphs apart, such as a bound on the context."""
+    runs_padding: bool = True
+    """If a replay skips the padding rows, attention is planned without them."""
 
 
 class StepLimits(NamedTuple):
@@ -134,3 +137,11 @@ class Graphs(Protocol):
         The core calls the result at once with `inputs`, so capturing need not run the step.
         If this raises, the caches must still be usable: the bucket runs eagerly from then on.
         """
+
+
+@runtime_checkable
+class HeadGraphs(Protocol):
+    """`Graphs` that can hold the output head too."""
+
+    def head_graph(self, head: Linear) -> Linear:
+        """A function that does what `head` does. Its logits need last only until its next call."""

@@ -1,7 +1,7 @@
 """The model protocol."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -18,10 +18,7 @@ class NamedInput(NamedTuple):
 
 
 class Model(Protocol):
-    """What the worker needs of any model. Graphs take it to be a `torch.nn.Module` too.
-
-    If it has `can_stop_early = True`, it follows `StepInputs.stops_early` and has `Decoder.finish`.
-    """
+    """What the worker needs of any model. Graphs take it to be a `torch.nn.Module` too."""
 
     @property
     def cache(self) -> KVCache:
@@ -45,4 +42,14 @@ class Model(Protocol):
         """The forward pass: a hidden state for each row. It must be traceable."""
 
     def logits(self, hidden: Tensor, /) -> Tensor:
-        """`[rows, vocab_size]`, for some rows of the hidden states. It runs outside graphs."""
+        """`[rows, vocab_size]`, for some rows of the hidden states. It is no part of a step."""
+
+
+@runtime_checkable
+class EarlyStoppingModel(Protocol):
+    """A model that follows `StepInputs.stops_early`, if its layers allow."""
+
+    can_stop_early: bool
+
+    def finish(self, hidden: Tensor, step: StepInputs, rows: Tensor, /) -> StepOutputs:
+        """The last layer, whose output need be right for these rows only."""

@@ -1,7 +1,8 @@
 """The forward pass of a step: as a graph where that is possible, and otherwise eagerly."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from xllm.backend import (
     StepFunction,
     StepInputs,
     StepLimits,
-    StepOutputs,
     power_above,
 )
 from xllm.backend.graphs import GroupPlans
@@ -26,9 +26,9 @@ from xllm.console import log
 from xllm.engine.commands import Step
 from xllm.engine.stats import DeviceStats
 from xllm.errors import describe
-from xllm.models.decoder import Decoder
 from xllm.models.model import Model
 from xllm.worker.graph_budget import GraphBudget
+from xllm.worker.last_layer import LastLayer
 from xllm.worker.stream import CheckedStream
 
 CaptureVerdict = Callable[[str | None], str | None]
@@ -121,31 +121,18 @@ class GraphRunner:
             return "no_bucket"
         return _GraphKey(buckets, tuple(step.named), self._stops_early(step))
 
-    def _run(self, forward: StepFunction, inputs: StepInputs, step: Step) -> Tensor:
-        hidden, self.caches[:] = forward(inputs)
-        if inputs.stops_early:
-            hidden, self.caches[:] = self._finish(hidden, inputs, step)
-        return hidden
+    @cached_property
+    def _last_layer(self) -> LastLayer | None:
+        return LastLayer.of(self.model, self.attentions, self.stream)
 
     def _stops_early(self, step: Step) -> bool:
-        """Whether the last layer runs by itself, for the rows that are read."""
-        if step.read_rows is None or not getattr(self.model, "can_stop_early", False):
-            return False
-        return all(hasattr(attention, "plan_for_rows") for attention in self.attentions)
+        return step.read_rows is not None and self._last_layer is not None
 
-    def _finish(self, hidden: Tensor, inputs: StepInputs, step: Step) -> StepOutputs:
-        """Run the last layer eagerly, without the padding."""
-        live = inputs.live
-        groups: Iterable[tuple[Any, BatchLayout]] = zip(self.attentions, step.layouts, strict=True)
-        plans = [attention.plan_for_rows(layout, step.read_rows) for attention, layout in groups]
-        unpadded = inputs._replace(
-            tokens=inputs.tokens[:live],
-            positions=inputs.positions[:live],
-            plan=GroupPlans(tuple(plans)),
-            named={name: rows[:live] for name, rows in inputs.named.items()},
-        )
-        rows = self.stream.to_device(torch.tensor(step.read_rows).long(), self.device)
-        return cast(Decoder, self.model).finish(hidden[:live], unpadded, rows)
+    def _run(self, forward: StepFunction, inputs: StepInputs, step: Step) -> Tensor:
+        hidden, self.caches[:] = forward(inputs)
+        if inputs.stops_early and self._last_layer:
+            hidden, self.caches[:] = self._last_layer(hidden, inputs, step)
+        return hidden
 
     def _graph_for(self, step: Step, sampled: list[Tensor]) -> _Graph | str:
         """The graph, or the reason to run eagerly."""
@@ -155,19 +142,18 @@ class GraphRunner:
         if key not in self._captured:
             if self.budget.is_spent:
                 return "over_budget"
-            self._captured[key] = self._capture(cast(Graphs, self.graphs), step, sampled, key)
+            self._captured[key] = self._capture(step, sampled, key)
             self.budget.count_capture()
         return self._captured[key] or "capture_failed"
 
-    def _capture(
-        self, graphs: Graphs, step: Step, sampled: list[Tensor], key: _GraphKey
-    ) -> _Graph | None:
+    def _capture(self, step: Step, sampled: list[Tensor], key: _GraphKey) -> _Graph | None:
+        assert self.graphs is not None
         bucket = key.buckets[0]
         failure = None
         try:
             buffers = self._buffers(step, bucket.tokens, self._shared_buffer)
             inputs = self._inputs(step.rehearsal(), sampled, buffers, key)  # capturing may run it
-            replay = graphs.capture(self.model, inputs, bucket)
+            replay = self.graphs.capture(self.model, inputs, bucket)
         except Exception as error:
             failure = describe(error)
 
@@ -223,7 +209,7 @@ class GraphRunner:
             whole[given_rows] = given_values.to(buffer.dtype)
             self.stream.upload(buffer, whole)
 
-        plan = self._plan(step, rows, key)
+        plan = self._plan(step, key)
         stops_early = self._stops_early(step)
         return StepInputs(tokens, positions, plan, self.caches, live, buffers.named, stops_early)
 
@@ -234,16 +220,16 @@ class GraphRunner:
         carried = source.index_select(0, indices).clamp_(min=0)  # a failed row has -1
         tokens.index_copy_(0, rows, carried.int())
 
-    def _plan(self, step: Step, rows: int, key: _GraphKey | None) -> Any:
+    def _plan(self, step: Step, key: _GraphKey | None) -> Any:
         plans = []
         for group, layout in enumerate(step.layouts):
             bucket = key.buckets[group] if key else None
-            plans.append(self.attentions[group].plan(self._padded(layout, rows), bucket))
+            plans.append(self.attentions[group].plan(self._padded(layout, bucket), bucket))
         return plans[0] if len(plans) == 1 else GroupPlans(tuple(plans))
 
-    def _padded(self, layout: BatchLayout, rows: int) -> BatchLayout:
+    def _padded(self, layout: BatchLayout, bucket: Bucket | None) -> BatchLayout:
         """With padding rows, whose slots are in the scratch page."""
-        padding = rows - len(layout.slots)
+        padding = bucket.tokens - len(layout.slots) if bucket and bucket.runs_padding else 0
         if not padding:
             return layout
         scratch_slots = np.arange(padding, dtype=np.int32) % self.limits.page_size

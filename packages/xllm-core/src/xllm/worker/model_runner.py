@@ -41,6 +41,8 @@ class ModelRunner:
     stream: CheckedStream
     static_shapes: bool
     adapters: Adapters | None = None
+    head_graph: Linear | None = None
+    """The head without adapters, if the backend can capture it."""
     _adapter_slots: NamedRows | None = field(init=False, default=None)
     """Of the latest step."""
     target: "ModelRunner | None" = field(default=None, kw_only=True)
@@ -103,13 +105,19 @@ class ModelRunner:
         return source
 
     def _draw(self, sampling: Sampling) -> Sampled:
-        hidden = self._hidden_rows(sampling.rows)
-        with applying(self.adapters, self._head_slots(sampling.rows, len(hidden))):
-            logits = self.head(hidden)
+        logits = self._logits(sampling.rows)
         batch = sampling.batch
-        if len(logits) > len(sampling.rows):
+        if self.static_shapes and len(logits) > len(sampling.rows):
             batch = padded(batch, len(logits))
         return self.sampler(logits, batch)
+
+    def _logits(self, rows: NDArray[np.int32]) -> Tensor:
+        hidden = self._hidden_rows(rows)
+        slots = self._head_slots(rows, hidden.shape[0])
+        if slots is None and self.head_graph:
+            return self.head_graph(hidden)
+        with applying(self.adapters, slots):
+            return self.head(hidden)
 
     def _head_slots(self, rows: NDArray[np.int32], padded_rows: int) -> Tensor | None:
         """The adapters of the sampled rows, if the head needs them."""

@@ -13,6 +13,7 @@ from xllm.backend import Graphs, Linear, Sampler, StepLimits
 from xllm.backend.active import Backend
 from xllm.backend.cases import CaseData
 from xllm.backend.discovery import Plugin
+from xllm.backend.graphs import HeadGraphs
 from xllm.config import EngineConfig
 from xllm.engine.sampling import SampleRow
 from xllm.engine.stats import DeviceStats
@@ -122,6 +123,7 @@ def load_worker(
         runner.model.graphs = graphs
     if check and graphs and config.enable_graph:
         check.graphs([runner.model for runner in worker.runners], checkpoint.config.model_type)
+    _add_head_graphs(worker)
 
     if warms_up(config, backend):
         is_first_rank = ranks is None or ranks.shard.rank == 0
@@ -190,6 +192,13 @@ def _runner(
     loader = worker.models.adapter_loader
     adapters = loader.adapters if loader else None
     return ModelRunner(forward, head, sampler, stream, backend.capabilities.static_shapes, adapters)
+
+
+def _add_head_graphs(worker: Worker) -> None:
+    for runner in worker.runners:
+        graphs = runner.model.graphs
+        if worker.config.enable_graph and isinstance(graphs, HeadGraphs):
+            runner.head_graph = graphs.head_graph(runner.head)
 
 
 def _allocate(worker: Worker, pool_sizes: list[int]) -> None:
