@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from support.checkpoints import write_checkpoint
-from xllm import LLM, SamplingParams
-from xllm.backend import AttentionSpec, DiskCache, MemoryInfo, Target
-from xllm_cpu import launcher, precompilers
+from xllm import LLM, EngineConfig, SamplingParams, startup
+from xllm.backend import DiskCache, MemoryInfo
+from xllm_cpu import CpuOptions, launcher, precompilers, xllm_prepare
 from xllm_cpu.hooks import CpuHooks
 from xllm_cpu.jit import compiler
 from xllm_cpu.jit.atomics import write
@@ -53,7 +53,7 @@ def running():
     return [each for each in threading.enumerate() if isinstance(each, precompilers.Precompiler)]
 
 
-def test_an_engine_needs_every_kernel_that_is_rehearsed(tmp_path, monkeypatch):
+def test_the_kernels_that_are_rehearsed_are_those_that_an_engine_needs(tmp_path, monkeypatch):
     rehearsed = set()
     needed = set()
     compile_kernel = launcher._compile
@@ -73,16 +73,16 @@ def test_an_engine_needs_every_kernel_that_is_rehearsed(tmp_path, monkeypatch):
         speculative_algorithm="quantized",
         enable_adaptive_speculation=False,
         max_cache_size=2**22,
+        plugin_options={"cpu": {"threads": 2}},
     ) as llm:
         llm.generate([5, 6], SamplingParams(max_tokens=8, ignore_eos=True))
     rehearse(torch.bfloat16)
 
-    assert len(rehearsed) >= 10
-    assert rehearsed <= needed
+    assert rehearsed == needed
 
 
 def test_a_precompiler_fills_the_cache_and_exits_when_the_engines_process_does(cold):
-    [precompiler] = start_precompilers(torch.bfloat16, spare_cores=1)
+    [precompiler] = start_precompilers("bfloat16", spare_cores=1)
     [mark] = cold.glob("xllm/cpu/*/*")
     deadline = time.monotonic() + 200
     while not any(path != mark and not path.suffix for path in mark.parent.iterdir()):
@@ -98,15 +98,9 @@ def test_a_precompiler_fills_the_cache_and_exits_when_the_engines_process_does(c
 
 
 def test_only_the_first_engine_has_precompilers_and_they_end_with_it(cold):
-    target = Target(
-        index=0, device=torch.device("cpu"), dtype=torch.float32, activation_dtype=torch.float32
-    )
-    spec = AttentionSpec(
-        heads=1, kv_heads=1, head_size=32, scale=1.0, windows=(None,), page_size=32, max_context=64
-    )
     first = CpuHooks(launcher.Launcher(threads=3))
-    first.xllm_attention(target, spec)
-    CpuHooks(launcher.Launcher(threads=3)).xllm_attention(target, spec)
+    xllm_prepare(CpuOptions(threads=3), "float32")
+    xllm_prepare(CpuOptions(threads=3), "float32")
     started = running()
     first.xllm_shutdown()
 
@@ -115,20 +109,37 @@ def test_only_the_first_engine_has_precompilers_and_they_end_with_it(cold):
     assert running() == []
 
 
+def test_they_start_before_the_tokenizer_loads(tiny, monkeypatch):
+    events = []
+    monkeypatch.setattr(
+        precompilers, "start_precompilers", lambda dtype, spare_cores: events.append(dtype)
+    )
+    load = startup.load_tokenizer
+
+    def load_tokenizer(*arguments, **options):
+        events.append("tokenizer")
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(startup, "load_tokenizer", load_tokenizer)
+    startup.prepare(EngineConfig(model=str(tiny), device="cpu", dtype="bfloat16"))
+
+    assert events == ["bfloat16", "tokenizer"]
+
+
 def test_there_are_none_without_a_spare_core(cold):
-    assert start_precompilers(torch.bfloat16, spare_cores=0) == []
+    assert start_precompilers("bfloat16", spare_cores=0) == []
 
 
 def test_there_are_none_without_spare_memory(cold, monkeypatch):
     monkeypatch.setattr(precompilers, "host_memory", lambda: MemoryInfo(free=1 << 30))
 
-    assert start_precompilers(torch.bfloat16, spare_cores=1) == []
+    assert start_precompilers("bfloat16", spare_cores=1) == []
 
 
 def test_there_are_none_if_the_cache_cannot_be_written(cold):
     (cold / "xllm").touch()
 
-    assert start_precompilers(torch.bfloat16, spare_cores=1) == []
+    assert start_precompilers("bfloat16", spare_cores=1) == []
 
 
 def test_there_are_none_if_no_process_can_start(cold, monkeypatch):
@@ -137,7 +148,7 @@ def test_there_are_none_if_no_process_can_start(cold, monkeypatch):
 
     monkeypatch.setattr(subprocess, "Popen", refuse)
 
-    assert start_precompilers(torch.bfloat16, spare_cores=1) == []
+    assert start_precompilers("bfloat16", spare_cores=1) == []
 
 
 def test_a_kernel_that_another_is_compiling_is_waited_for(cold, compiled):

@@ -39,7 +39,6 @@ from xllm.engine.protocol import EngineInfo, ImageMarkers
 from xllm.engine.scheduler import Policy, Scheduler
 from xllm.engine.speculation.head import HeadProposer
 from xllm.engine.speculation.speculator import DEFAULT_DRAFT_TOKENS, Speculator
-from xllm.engine.stats import DeviceStats
 from xllm.errors import ConfigError
 from xllm.frontend.speech.prompts import check_audio_extra
 from xllm.frontend.text.reasoning import reasoning_format
@@ -58,6 +57,7 @@ from xllm.worker.text_encoder.loader import (
     check_encoder_settings,
     load_text_encoder,
 )
+from xllm.worker.warm_up import run_one_token
 from xllm.worker.worker import Worker, load_worker, return_memory, starting_backend
 
 
@@ -81,6 +81,7 @@ def prepare(config: EngineConfig) -> Plan:
     if checkpoint.speech:
         check_audio_extra()
         check_speech_settings(config)
+    plugin.prepare(plugin.storage_dtype(config.dtype, checkpoint.stated_dtype))
     tokenizer = load_tokenizer(
         Location(config.tokenizer).folder if config.tokenizer else checkpoint.folder,
         checkpoint.config,
@@ -182,7 +183,7 @@ def _start_engine(plan: Plan, worker: Worker, executors: Sequence[Executor]) -> 
     _log_loaded(worker, checkpoint, info, list(proposers))
     engine = Engine(scheduler, executors[0], overlap=overlap, speculator=speculator, head=head)
     worker.stats.building_draft = late is not None
-    chores = _build_copy(late, executors[1], worker.stats) if late else None
+    chores = _build_copy(late, executors[1], worker) if late else None
     loop = EngineLoop(engine, chores)
     return EngineService(info, loop, worker, plan.tokenizer, _audio_queue(plan, worker, loop))
 
@@ -227,7 +228,7 @@ def _start_encoder(plan: Plan, worker: TextEncoderWorker) -> EngineService:
     return EngineService(info, EngineLoop(engine), worker, plan.tokenizer)
 
 
-def _build_copy(late: LateWeights, executor: Executor, stats: DeviceStats) -> Iterator[None]:
+def _build_copy(late: LateWeights, executor: Executor, worker: Worker) -> Iterator[None]:
     """Has all ranks build the quantized copy, and pauses after each matrix."""
     started = time.monotonic()
     while late.ops:
@@ -237,8 +238,10 @@ def _build_copy(late: LateWeights, executor: Executor, stats: DeviceStats) -> It
     if late.failure:
         log.warning("cannot build the quantized copy, so it will not draft", reason=late.failure)
     else:
+        yield
+        run_one_token(executor, worker.runners[1].model)
         log.info("draft ready", seconds=round(time.monotonic() - started, 2))
-    stats.building_draft = False
+    worker.stats.building_draft = False
 
 
 def _policy(config: EngineConfig) -> Policy:

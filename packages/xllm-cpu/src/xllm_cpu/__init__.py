@@ -60,6 +60,13 @@ def xllm_detect() -> Detection:
 
 
 @hookimpl
+def xllm_prepare(options: CpuOptions, dtype: str) -> None:
+    from xllm_cpu.precompilers import start_precompilers
+
+    start_precompilers(dtype, spare_cores=(options.threads or host_threads()) - 1)
+
+
+@hookimpl
 def xllm_activate(options: CpuOptions) -> object:
     from xllm_cpu.hooks import CpuHooks
     from xllm_cpu.launcher import Launcher

@@ -78,7 +78,7 @@ from xllm_cpu.kernels.short_conv import ShortConv
 from xllm_cpu.kernels.soft_cap import soft_cap
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
-from xllm_cpu.precompilers import Precompiler, start_precompilers
+from xllm_cpu.precompilers import stop_precompilers
 
 
 def _is_precise(target: Target) -> bool:
@@ -95,7 +95,6 @@ class CpuHooks:
 
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
-        self._precompilers: list[Precompiler] = []
         self._store = WeightStore()
         self._block_product = partial(
             BlockProduct, launch, self._store, unpacking_rooms(launch.threads)
@@ -105,8 +104,7 @@ class CpuHooks:
 
     @hookimpl
     def xllm_shutdown(self) -> None:
-        for precompiler in self._precompilers:
-            precompiler.stop()
+        stop_precompilers()
         self._launch.close()
 
     @hookimpl
@@ -123,8 +121,6 @@ class CpuHooks:
 
     @hookimpl
     def xllm_attention(self, target: Target, spec: AttentionSpec) -> Attention:
-        # A model asks for this op first, and its kernels take the longest to compile.
-        self._precompilers += start_precompilers(target.dtype, spare_cores=self._launch.threads - 1)
         kind = PagedSparseAttention if spec.indexer else PagedAttention
         return kind(self._launch, spec, target.dtype)
 

@@ -114,11 +114,25 @@ class Launcher:
 
 
 class DryLauncher(Launcher):
-    """Runs nothing, and only compiles each kernel into the disk cache."""
+    """Runs nothing, and only notes which kernels were launched."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self._launched: list[tuple[Kernel, tuple[Any, ...]]] = []
 
     def __call__(self, kernel: Kernel, *arguments: Argument, **grid: int) -> None:
         types = tuple(_numba_type(_encode(argument, [])) for argument in arguments)
-        precompile(kernel, _TASK_TYPE, in_memory=types)
+        self._launched.append((kernel, types))
+
+    def precompile(self, first: Kernel | None = None) -> None:
+        """Compile them into the disk cache: `first`, and then from the last one backwards.
+
+        An engine needs them in the order of their launches, so it has to wait only where both meet.
+        """
+        backwards = reversed(dict.fromkeys(self._launched))
+        for kernel, types in sorted(backwards, key=lambda each: each[0] is not first):
+            precompile(kernel, _TASK_TYPE, in_memory=types)
+        self._launched.clear()
 
 
 def _encode(argument: Argument, words: list[int]) -> Hashable:

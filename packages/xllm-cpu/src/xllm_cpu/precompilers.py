@@ -8,13 +8,11 @@ import contextlib
 import subprocess
 import threading
 
-import torch
-
 from xllm.backend import host_memory, start_module
 from xllm_cpu.jit.compiler import note_start
 
 _MOST_PROCESSES = 3
-"""More would not help, since the engine compiles attention by itself meanwhile."""
+"""More would not help, since attention alone takes one of them as long as the rest takes two."""
 _FREE_BYTES_PER_PROCESS = 2 << 30
 """Several times what one takes, so that they do not crowd out the model."""
 
@@ -22,11 +20,11 @@ _FREE_BYTES_PER_PROCESS = 2 << 30
 class Precompiler(threading.Thread):
     """One process, and the thread that reaps it."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: str) -> None:
         super().__init__(name="xllm-cpu-precompiler", daemon=True)
         self.process = start_module(
             "xllm_cpu.rehearsal",
-            str(dtype).removeprefix("torch."),
+            dtype,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -42,7 +40,7 @@ class Precompiler(threading.Thread):
         self.join()
 
 
-def start_precompilers(dtype: torch.dtype, spare_cores: int) -> list[Precompiler]:
+def start_precompilers(dtype: str, spare_cores: int) -> list[Precompiler]:
     """Only a disk cache's first engine gets any, and none does if that cannot be written."""
     if not spare_cores or not note_start():
         return []
@@ -53,3 +51,9 @@ def start_precompilers(dtype: torch.dtype, spare_cores: int) -> list[Precompiler
         for _ in range(min(spare_cores, affordable, _MOST_PROCESSES)):
             started.append(Precompiler(dtype))
     return started
+
+
+def stop_precompilers() -> None:
+    for thread in threading.enumerate():
+        if isinstance(thread, Precompiler):
+            thread.stop()

@@ -1,7 +1,4 @@
-"""A program that compiles the costly kernels of a usual model, by calling tiny ops in a dry run.
-
-Attention is left out: the engine is compiling that while this program still imports torch.
-"""
+"""A program that compiles the kernels of a usual model, by calling tiny ops in a dry run."""
 
 import os
 import sys
@@ -11,39 +8,89 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xllm.backend import Code, LinearSpec, Quantized, SampleBatch, Target
+from xllm.backend import (
+    AttentionSpec,
+    BatchLayout,
+    Code,
+    LinearSpec,
+    NormSpec,
+    Quantized,
+    SampleBatch,
+    Target,
+)
 from xllm.backend.ops.quantize import QuantizerSpec
+from xllm.backend.ops.scale_columns import ScaleColumnsSpec
 from xllm_cpu.hooks import CpuHooks
+from xllm_cpu.kernels.attention.flash import attend
 from xllm_cpu.launcher import DryLauncher
 
 _SIZE = 128
-"""Of every matrix's sides, and of the vocabulary."""
+"""Of every matrix's sides, of a head, of a page and of the vocabulary."""
 
 
 def rehearse(dtype: torch.dtype) -> None:
-    """In the order in which an engine needs them: the model's, and then its quantized copy's."""
-    hooks = CpuHooks(DryLauncher(threads=1))
+    launch = DryLauncher(threads=2)  # one thread would not merge attention's results
+    hooks = CpuHooks(launch)
     target = Target(
         index=0, device=torch.device("cpu"), dtype=dtype, activation_dtype=torch.float32
     )
-    spec = LinearSpec(inputs=_SIZE, outputs=_SIZE)
     weight = torch.ones(_SIZE, _SIZE, dtype=dtype)
+
+    _run_attention(hooks, target)
+    _run_other_ops(hooks, weight)
+    launch.precompile(first=attend)  # it takes the longest by far
+
+    _run_quantized_copy(hooks, target, weight)
+    launch.precompile()
+
+
+def _run_attention(hooks: CpuHooks, target: Target) -> None:
+    spec = AttentionSpec(
+        heads=1,
+        kv_heads=1,
+        head_size=_SIZE,
+        scale=1.0,
+        page_size=_SIZE,
+        max_context=_SIZE,
+        windows=(None,),
+    )
+    integers = np.ones(2, np.int32)
+    layout = BatchLayout(integers, integers, integers, integers, integers, integers)
+    row = torch.ones(1, _SIZE)
+
+    attention = hooks.xllm_attention(target, spec)
+    [cache] = attention.allocate(1)
+    attention.attend(0, row, row, row, cache, attention.plan(layout, None))
+
+
+def _run_other_ops(hooks: CpuHooks, weight: Tensor) -> None:
+    """In the order in which an engine makes them."""
     row = torch.ones(1, _SIZE)
     token = torch.zeros(1, dtype=torch.int32)
 
+    hooks.xllm_rope(row)(row, row, token)
     table = hooks.xllm_embedding(weight)
     assert table is not None
     table(row)
     table.lookup(token)
+    hooks.xllm_norm(NormSpec(width=_SIZE, eps=0.0), row[0])(row, None)
+    hooks.xllm_gated_activation("silu")(row)
     hooks.xllm_sampler(_SIZE)(row, _sample_batch())
+    hooks.xllm_graphs()
 
-    draft_table = hooks.xllm_embedding(_quantized(hooks, target, weight, "int8"))
-    draft_layer = hooks.xllm_linear(target, spec, _quantized(hooks, target, weight, "int4"), None)
-    assert draft_table is not None
-    assert draft_layer is not None
-    draft_table(row)
-    draft_layer(row)
-    draft_table.lookup(token)
+
+def _run_quantized_copy(hooks: CpuHooks, target: Target, weight: Tensor) -> None:
+    row = torch.ones(1, _SIZE)
+    spec = LinearSpec(inputs=_SIZE, outputs=_SIZE)
+    table = hooks.xllm_embedding(_quantized(hooks, target, weight, "int8"))
+    layer = hooks.xllm_linear(target, spec, _quantized(hooks, target, weight, "int4"), None)
+    assert table is not None
+    assert layer is not None
+
+    table.lookup(torch.zeros(1, dtype=torch.int32))
+    hooks.xllm_op(target, ScaleColumnsSpec(), {"factors": row[0]})(row)
+    layer(row)
+    table(row)
 
 
 def _quantized(hooks: CpuHooks, target: Target, weight: Tensor, kind: Code) -> Quantized:

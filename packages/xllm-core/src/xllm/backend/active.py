@@ -32,7 +32,7 @@ from xllm.backend.streams import Stream
 from xllm.backend.wrapping import WrappedOp
 from xllm.errors import ConfigError
 
-_LIFE_CYCLE_HOOKS = {"detect", "activate", "shutdown"}
+_LIFE_CYCLE_HOOKS = {"detect", "prepare", "activate", "shutdown"}
 
 
 class Offer(NamedTuple):
@@ -84,7 +84,7 @@ class Backend:
         can_be_invariant = self.capabilities.batch_invariant or self.capabilities.invariant_mode
         if batch_invariant and not can_be_invariant:
             raise ConfigError(f"batch_invariant is set, but backend {self.name} has no such mode")
-        dtype = self._storage_dtype(dtype, checkpoint_dtype)
+        dtype = plugin.storage_dtype(dtype, checkpoint_dtype)
 
         with ExitStack() as started:
             self.providers: list[Provider] = []
@@ -282,20 +282,6 @@ class Backend:
     def _note_capture(self, spec: OpSpec[Any], op: object, provider: Provider) -> None:
         if spec.in_graphs and not getattr(op, "capturable", not provider.is_extension):
             self.uncapturable.add(spec.name)
-
-    def _storage_dtype(self, asked: str, checkpoint_dtype: str) -> str:
-        dtypes = self.capabilities.dtypes
-        if asked == "auto":
-            is_wasteful = checkpoint_dtype == "float32" and not self.capabilities.on_host
-            usual = (
-                checkpoint_dtype if checkpoint_dtype in dtypes and not is_wasteful else dtypes[0]
-            )
-            return self.capabilities.auto_dtype or usual
-        if asked not in dtypes:
-            raise ConfigError(
-                f"backend {self.name} has no dtype {asked}; it has {', '.join(dtypes)}"
-            )
-        return asked
 
 
 def _features(spec: OpSpec[Any], weights: dict[str, Any]) -> frozenset[str]:

@@ -52,6 +52,24 @@ class Plugin:
         except (TypeError, ValueError) as error:
             raise ConfigError(f"plugin_options of {self.name}: {error}") from error
 
+    def storage_dtype(self, asked: str, checkpoint_dtype: str) -> str:
+        """What a backend makes of the `dtype` setting."""
+        capabilities = self.detection.capabilities
+        dtypes = capabilities.dtypes
+        if asked == "auto":
+            is_wasteful = checkpoint_dtype == "float32" and not capabilities.on_host
+            is_usable = checkpoint_dtype in dtypes and not is_wasteful
+            return capabilities.auto_dtype or (checkpoint_dtype if is_usable else dtypes[0])
+        if asked not in dtypes:
+            raise ConfigError(
+                f"backend {self.name} has no dtype {asked}; it has {', '.join(dtypes)}"
+            )
+        return asked
+
+    def prepare(self, dtype: str) -> None:
+        """Let a backend begin its slow work, for weights of this storage type."""
+        plugin_manager(self.module).hook.xllm_prepare(options=self.parsed_options(), dtype=dtype)
+
 
 def plugin_manager(plugin: object) -> pluggy.PluginManager:
     """A manager that holds only this plugin, and has checked its hooks' names and arguments."""

@@ -57,6 +57,15 @@ def xllm_detect() -> Detection | Extension | None:
 
 
 @hookspec
+def xllm_prepare(options: Any, dtype: str) -> None:
+    """Begin in the background what `xllm_activate` will need, such as compiling kernels.
+
+    Called on the chosen backend before the config and the tokenizer load, perhaps in a process that
+    will have no engine. It must not touch a device. `dtype` names the likely storage type.
+    """
+
+
+@hookspec
 def xllm_activate(index: int, options: Any) -> object | None:
     """Bring up device `index`, and return an object that implements further hooks.
 

@@ -84,6 +84,11 @@ class CheckpointConfig:
         return dtype_name(self.config.dtype or self.text_config.dtype)
 
     @property
+    def stated_dtype(self) -> str:
+        """A guess at `dtype` from config.json alone, which is quick since it imports nothing."""
+        return str(self.settings.get("dtype") or self.settings.get("torch_dtype"))
+
+    @property
     def eos_tokens(self) -> frozenset[int]:
         tokens: set[int | None] = set()
         names_any = "eos_token_id" in self._generation | self.settings

@@ -11,12 +11,13 @@ from xllm.backend import StepLimits, StepShape
 from xllm.backend.cases import CaseData
 from xllm.backend.graphs import TARGET_STATES
 from xllm.console import progress_bar
-from xllm.engine.commands import NO_ROWS, Sampling
+from xllm.engine.commands import NO_ROWS, Executor, Forward, Sample, Sampling
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.step import LOGIT_ROWS
 from xllm.models.vision import Vision
 from xllm.worker.dummy_steps import scratch_step
 from xllm.worker.encoder_runner import run_pieces
+from xllm.worker.graph_runner import GraphRunner
 from xllm.worker.model_runner import ModelRunner
 from xllm.worker.selfcheck.sampler import sample_rows
 from xllm.worker.stream import CheckedStream
@@ -62,6 +63,14 @@ def warm_up_tower(vision: Vision, stream: CheckedStream) -> None:
     tiles = vision.prepare(Image.new("RGB", _IMAGE_SIZE)).tiles
     for _ in run_pieces(stream, vision.tower.encode(tiles[:1])):
         pass
+
+
+def run_one_token(executor: Executor, forward: GraphRunner) -> None:
+    """Compile and capture what decoding needs. It may run between an engine's steps."""
+    greedy = sample_batch([SampleRow(forced=-1, logprobs=-1)])
+    executor.submit(Forward(scratch_step(forward.model, forward.limits, StepShape(1))))
+    executor.submit(Sample([Sampling(np.zeros(1, np.int32), greedy)], []))
+    executor.collect()
 
 
 def _some_sizes(limits: StepLimits) -> list[StepShape]:
