@@ -62,17 +62,21 @@ def shuffle(builder: Builder, x: Value, y: Value, lanes: Sequence[int]) -> Value
 def transposed(builder: Builder, vectors: list[Value], run: int) -> list[Value]:
     """A square matrix with a vector for each row, whose entries are runs of so many lanes."""
     count = vectors[0].type.count
-    starts = [start + offset for start in range(0, count, run) for offset in (0, count)]
-    zipped = [start + lane for start in starts for lane in range(run)]
+    vectors = list(vectors)
 
-    # Each round zips the first half of the vectors with the second.
-    half = len(vectors) // 2
-    for _ in range(half.bit_length()):
-        vectors = [
-            shuffle(builder, vectors[i], vectors[half + i], lanes)
-            for i in range(half)
-            for lanes in (zipped[:count], zipped[count:])
-        ]
+    # Each round swaps the two off-diagonal quarters of ever smaller squares. Unlike zipping, that
+    # mostly keeps lanes within their 128 bits, which is cheap.
+    distance = len(vectors) // 2
+    while distance:
+        step = distance * run
+        upper = [count + lane - step if lane & step else lane for lane in range(count)]
+        lower = [lane + step for lane in upper]
+        for row in range(len(vectors)):
+            if not row & distance:
+                pair = vectors[row], vectors[row + distance]
+                vectors[row] = shuffle(builder, *pair, upper)
+                vectors[row + distance] = shuffle(builder, *pair, lower)
+        distance //= 2
     return vectors
 
 

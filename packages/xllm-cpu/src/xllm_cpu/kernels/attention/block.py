@@ -5,19 +5,19 @@ from typing import NamedTuple
 from xllm_cpu.jit.compiler import ceil_div, function, inlined
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at
-from xllm_cpu.jit.vectors import load, load_part, store
+from xllm_cpu.jit.vectors import load, load_part, store, store_narrow
 from xllm_cpu.kernels.attention.cache import VALUE_SCALES, Cache, strip_offsets, token_scales
 from xllm_cpu.kernels.attention.plan import WHOLE
 from xllm_cpu.kernels.attention.product import Matrix, Upcoming, multiply
 from xllm_cpu.kernels.attention.softmax import (
     HEADER,
     LOG2_E,
+    SCALE,
     cap_scores,
     exponentiate,
     find_peak,
     mask_scores,
     merge,
-    round_weights,
 )
 from xllm_cpu.kernels.attention.squares import SQUARE, largest_integer, transpose
 from xllm_cpu.machine import TILE_ROWS, WIDTH
@@ -162,8 +162,10 @@ def _weigh(
         )
 
     for row in range(rows):
-        operands = work.weights + row * WIDTH
-        round_weights(operands, at(work.results, row), at(work.scores, row), count)
+        inverse = 1.0 / at(work.results, row)[SCALE]
+        for strip in range(count // WIDTH):
+            weights = load(at(work.scores, row) + strip * WIDTH) * inverse
+            store_narrow(at(work.weights, strip) + row * WIDTH, weights)
 
 
 @inlined

@@ -22,7 +22,7 @@ from xllm_cpu.jit.language import (
     Value,
     primitive,
 )
-from xllm_cpu.jit.pointers import CACHE_LINE_BYTES, prefetch, strided
+from xllm_cpu.jit.pointers import CACHE_LINE_BYTES, at, prefetch, strided
 from xllm_cpu.jit.vectors import broadcast, fma, load, store
 from xllm_cpu.kernels.attention.squares import depths_per_word, load_vector, vector_type
 from xllm_cpu.machine import TILE_ROWS, WIDTH
@@ -119,7 +119,7 @@ class _Tile:
 
 
 @primitive(types.void)
-def _multiply_panel(
+def _run_tile(
     builder: Builder,
     rows: Value,
     out: Address,
@@ -168,7 +168,7 @@ def multiply(out: Pointer, x: Pointer, rows: int, matrix: Matrix, upcoming: Upco
     fetched = 0
     for panel in range(matrix.panels):
         to_fetch = min(pace, upcoming.squares - fetched)
-        _multiply_panel(
+        _run_tile(
             rows,
             out + panel * WIDTH,
             x,
@@ -184,3 +184,20 @@ def multiply(out: Pointer, x: Pointer, rows: int, matrix: Matrix, upcoming: Upco
 
     left = upcoming.squares - fetched
     return Upcoming(upcoming.base, upcoming.offsets + fetched, left, upcoming.tiles)
+
+
+@function
+def multiply_panel(
+    out: Pointer,
+    x: Pointer,
+    rows: int,
+    base: Pointer,
+    offsets: Pointer,
+    depth: int,
+    scales: Pointer,
+) -> None:
+    """As `multiply`, for any number of rows and a matrix of one panel, which is in the cache."""
+    for row in range(0, rows, TILE_ROWS):
+        height = min(TILE_ROWS, rows - row)
+        tile = x + row * WIDTH
+        _run_tile(height, at(out, row), tile, base, offsets, depth, scales, offsets, base, 0)

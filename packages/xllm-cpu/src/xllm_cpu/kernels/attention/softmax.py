@@ -10,21 +10,17 @@ import numpy as np
 
 from xllm_cpu.jit.compiler import function, inlined
 from xllm_cpu.jit.language import Pointer, Vector
-from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.vectors import (
     exp,
     exp2,
     fma,
     load,
-    load_part,
-    magnitude,
     max_of,
     maximum,
     power_of_two,
     rough_exp2,
     splat,
     store,
-    store_narrow,
     store_part,
     sum_of,
 )
@@ -38,7 +34,7 @@ SCALE = 2  # what the sum of values is to be multiplied by
 HEADER = WIDTH
 
 LOG2_E = math.log2(math.e)
-_LOWEST_PEAK = -(2.0**100)
+LOWEST_PEAK = -(2.0**100)
 _LARGEST_INT16 = 32_767
 _LARGEST_SUM = 0.98 * 2**31  # with room for every term to round up
 
@@ -55,24 +51,13 @@ def rounding_scale(peaks: Vector, sums: Vector, largest_integer: int) -> float:
 
 
 @inlined
-def round_query(
-    operands: Pointer, q: Pointer, channel_scales: Pointer, size: int, largest_integer: int
-) -> float:
-    """Store a query as it is to meet keys with these scales, and return its own scale."""
-    scale = 1.0
-    if largest_integer:
-        peaks = splat(0.0)
-        sums = splat(0.0)
-        for i in range(0, size, WIDTH):
-            magnitudes = magnitude(load_part(q + i, size - i) * load(channel_scales + i))
-            peaks = maximum(magnitudes, peaks)
-            sums = sums + magnitudes
-        scale = rounding_scale(peaks, sums, largest_integer)
-
-    for i in range(0, size, WIDTH):
-        balanced = load_part(q + i, size - i) * load(channel_scales + i)
-        store_narrow(at(operands, i // WIDTH), balanced * (1.0 / scale))
-    return scale
+def rounding_scales(peaks: Vector, sums: Vector, largest_integer: int) -> Vector:
+    """Likewise for the column in each lane, or 1 beside floats."""
+    if not largest_integer:
+        return splat(1.0)
+    by_peak = peaks * (1.0 / _LARGEST_INT16)
+    by_sum = sums * (largest_integer / _LARGEST_SUM)
+    return maximum(by_peak, by_sum) + LEAST_SCALE
 
 
 @function
@@ -102,7 +87,7 @@ def find_peak(result: Pointer, scores: Pointer, count: int, scale: float) -> Non
 
 @inlined
 def _whole_peak(score: float) -> float:
-    return float(np.ceil(score) if score > _LOWEST_PEAK else _LOWEST_PEAK)
+    return float(np.ceil(score) if score > LOWEST_PEAK else LOWEST_PEAK)
 
 
 @inlined
@@ -132,14 +117,6 @@ def exponentiate(
 
     result[_TOTAL] = sum_of(totals)
     result[SCALE] = rounding_scale(peaks, sums, largest_integer) if largest_integer else 1.0
-
-
-@inlined
-def round_weights(operands: Pointer, result: Pointer, weights: Pointer, count: int) -> None:
-    """Store a row of weights as `multiply` takes them."""
-    inverse = 1.0 / result[SCALE]
-    for strip in range(count // WIDTH):
-        store_narrow(at(operands, strip), load(weights + strip * WIDTH) * inverse)
 
 
 @function

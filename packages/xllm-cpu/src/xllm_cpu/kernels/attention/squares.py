@@ -9,8 +9,19 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from xllm_cpu.jit.language import ELEMENTS, FLOATS, I32, I64, Address, Builder, Value, primitive
-from xllm_cpu.jit.vectors import narrow, shuffle, transposed
+from xllm_cpu.jit.language import (
+    ELEMENTS,
+    F32,
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    Address,
+    Builder,
+    Value,
+    primitive,
+)
+from xllm_cpu.jit.vectors import ROUNDER, narrow, shuffle, splat, store, transposed
 from xllm_cpu.machine import WIDTH
 
 SQUARE = WIDTH * WIDTH
@@ -79,6 +90,20 @@ def copy_two_depths(builder: Builder, target: Address, first: Address, second: A
         lanes = [column + start for column in range(WIDTH) for start in (0, WIDTH)]
     both = shuffle(builder, runs[0], runs[1], lanes)
     builder.store(both, target.of(I64(0), both.type), align=1)
+
+
+@primitive(types.void)
+def store_two_depths(builder: Builder, target: Address, even: Value, odd: Value) -> None:
+    """Store all columns at an even depth of a square of floats or of int16, and at the next."""
+    if depths_per_word(target.element) == 1:
+        store(builder, target, even)
+        store(builder, target.moved(I64(WIDTH)), odd)
+        return
+
+    rounder = splat(builder, F32(ROUNDER))
+    low, high = (builder.bitcast(builder.fadd(x, rounder), INTS) for x in (even, odd))
+    words = builder.or_(builder.and_(low, INTS(0xFFFF)), builder.shl(high, INTS(16)))
+    builder.store(words, target.of(I64(0), INTS), align=1)
 
 
 @primitive(types.void)

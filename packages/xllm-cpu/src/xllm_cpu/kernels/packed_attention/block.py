@@ -1,4 +1,4 @@
-"""One head's keys or values in a block of tokens, rounded into squares.
+"""One head's keys or values in a block of tokens, rounded into the left-hand side of a product.
 
 All of a block's tokens are at hand, so each channel gets a scale from its largest value there.
 Blocks are counted from a sequence's start, so the integers depend on no other sequence.
@@ -6,14 +6,21 @@ Blocks are counted from a sequence's start, so the integers depend on no other s
 
 from typing import NamedTuple
 
-import numpy as np
-
 from xllm_cpu.jit.compiler import function, inlined
 from xllm_cpu.jit.language import Pointer, Vector
 from xllm_cpu.jit.pointers import at
-from xllm_cpu.jit.vectors import fma, load_part, magnitude, maximum, splat, store
+from xllm_cpu.jit.vectors import (
+    fma,
+    load_part,
+    magnitude,
+    maximum,
+    splat,
+    store,
+    store_narrow,
+    transpose,
+)
 from xllm_cpu.kernels.attention.cache import LEAST_SCALE
-from xllm_cpu.kernels.attention.squares import largest_integer, store_depth, transpose
+from xllm_cpu.kernels.attention.squares import largest_integer
 from xllm_cpu.machine import WIDTH
 
 BLOCK = 256
@@ -22,10 +29,16 @@ BLOCK = 256
 class Rounded(NamedTuple):
     """A block's keys or values."""
 
-    strips: Pointer
-    """A row for every `WIDTH` tokens, with a square for every `WIDTH` channels."""
+    operands: Pointer
+    """As `multiply_panel` takes them. The depth of keys is channels, and that of values tokens."""
     scales: Pointer
     """Of each channel."""
+
+
+@function
+def transpose_square(square: Pointer) -> None:
+    """A function of its own, since its code is long."""
+    transpose(square, square)
 
 
 @inlined
@@ -44,21 +57,30 @@ def _channel_scales(x: Pointer, tokens: int, channels: int, largest: int) -> Vec
 
 
 @function
-def round_block(
-    block: Rounded, x: Pointer, tokens: int, head_size: int, are_keys: np.bool_
-) -> None:
-    """The squares of values have channels as their columns, and those of keys tokens."""
+def round_keys(keys: Rounded, k: Pointer, tokens: int, head_size: int) -> None:
     for channel in range(0, head_size, WIDTH):
-        source = x + channel
         channels = head_size - channel
-        scales = _channel_scales(source, tokens, channels, largest_integer(block.strips))
-        store(block.scales + channel, scales)
+        scales = _channel_scales(k + channel, tokens, channels, largest_integer(keys.operands))
+        store(keys.scales + channel, scales)
+
+        inverses = 1.0 / scales
+        target = at(keys.operands, channel // WIDTH)
+        for token in range(tokens):
+            key = load_part(at(k, token) + channel, channels)
+            store_narrow(target + token * WIDTH, key * inverses)
+
+
+@function
+def round_values(values: Rounded, v: Pointer, tokens: int, head_size: int) -> None:
+    for channel in range(0, head_size, WIDTH):
+        channels = head_size - channel
+        scales = _channel_scales(v + channel, tokens, channels, largest_integer(values.operands))
+        store(values.scales + channel, scales)
 
         inverses = 1.0 / scales
         for first in range(0, tokens, WIDTH):
-            square = at(block.strips, first // WIDTH) + channel * WIDTH
+            square = at(values.operands, first // WIDTH) + channel * WIDTH
             for token in range(min(WIDTH, tokens - first)):
-                value = load_part(at(source, first + token), channels)
-                store_depth(square, token, value * inverses)
-            if are_keys:
-                transpose(square, square)
+                value = load_part(at(v, first + token) + channel, channels)
+                store_narrow(square + token * WIDTH, value * inverses)
+            transpose_square(square)

@@ -1,36 +1,20 @@
-"""The kernel of packed attention, made of paged attention's products and softmax.
+"""The kernel of packed attention.
 
 A task rounds a block of keys and values into its thread's memory, takes all its queries through
 that block, and goes on to the next. So nothing but the result is written for a whole step.
 """
 
-import math
 from typing import NamedTuple
 
-import numpy as np
-
-from xllm_cpu.jit.compiler import ceil_div, function, inlined
+from xllm_cpu.jit.compiler import function, inlined
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.pointers import at
-from xllm_cpu.jit.vectors import fma, load, splat, store, store_part
-from xllm_cpu.kernels.attention.product import Matrix, Upcoming, multiply
-from xllm_cpu.kernels.attention.softmax import (
-    HEADER,
-    LOG2_E,
-    exponentiate,
-    find_peak,
-    finish_result,
-    mask_scores,
-    merge,
-    round_query,
-    round_weights,
-    start_result,
-)
-from xllm_cpu.kernels.attention.squares import largest_integer
-from xllm_cpu.kernels.packed_attention.block import BLOCK, round_block
-from xllm_cpu.kernels.packed_attention.workspace import Scratch, Workspace, lay_out
+from xllm_cpu.jit.vectors import splat, store_part
+from xllm_cpu.kernels.packed_attention.block import BLOCK, round_keys, round_values
+from xllm_cpu.kernels.packed_attention.panel import Bias, attend_keys, finish_panel, start_panel
+from xllm_cpu.kernels.packed_attention.workspace import Scratch, Workspace, lay_out, panel_of
 from xllm_cpu.launcher import Task
-from xllm_cpu.machine import TILE_ROWS, WIDTH
+from xllm_cpu.machine import WIDTH
 
 
 class Batch(NamedTuple):
@@ -45,16 +29,14 @@ class Batch(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """How one layer scores its keys."""
+    """How one layer scores its keys, in base 2."""
 
     head_size: int
     heads_per_kv_head: int
     scale: float
     window: int
-    bias: Pointer
-    """A row for each head, with `BLOCK` more copies of its first value and of its last."""
-    bias_columns: int
-    """Without those copies, or 0 for no bias."""
+    """It only says which keys to skip. The bias hides the others that lie outside it."""
+    bias: Bias
 
 
 class _Span(NamedTuple):
@@ -62,84 +44,22 @@ class _Span(NamedTuple):
 
     q: Pointer
     position: int
-    """Of the first, counted from the first key that it meets."""
+    """Of the first."""
     rows: int
     head: int
 
 
 @inlined
-def _add_bias(scores: Pointer, count: int, scale: float, bias: Pointer) -> None:
-    for i in range(0, count, WIDTH):
-        store(scores + i, fma(load(scores + i), scale, load(bias + i)))
-
-
-@inlined
-def _weigh(work: Workspace, tile: _Span, keys: int, scoring: Scoring) -> None:
-    """Turn a tile's scores into weights. Each pass takes all rows, whose latencies then overlap."""
-    count = ceil_div(keys, WIDTH) * WIDTH
-    scales = work.query_scales
-
-    for row in range(tile.rows):
-        scores = at(work.scores, row)
-        position = tile.position + row
-        if scoring.bias_columns:
-            column = min(max(scoring.bias_columns // 2 - position, -BLOCK), scoring.bias_columns)
-            _add_bias(scores, count, scales[row], at(scoring.bias, tile.head) + BLOCK + column)
-            scales[row] = 1.0
-
-        end = min(position + scoring.window + 1, keys)
-        mask_scores(scores, count, position - scoring.window, end)
-        find_peak(at(work.tile_results, row), scores, count, LOG2_E * scales[row])
-
-    largest = largest_integer(work.weights)
-    for row in range(tile.rows):
-        result = at(work.tile_results, row)
-        exponentiate(result, at(work.scores, row), count, LOG2_E * scales[row], work.ones, largest)
-
-    for row in range(tile.rows):
-        result = at(work.tile_results, row)
-        round_weights(work.weights + row * WIDTH, result, at(work.scores, row), count)
-
-
-@inlined
-def _attend_tile(work: Workspace, tile: _Span, block_keys: int, scoring: Scoring) -> None:
-    """Leave the tile's results over the strips of the block that any of its rows sees."""
-    size = scoring.head_size
-    largest = largest_integer(work.queries)
-    for row in range(tile.rows):
-        operands = work.queries + row * WIDTH
-        scale = round_query(operands, at(tile.q, row), work.keys.scales, size, largest)
-        work.query_scales[row] = scale * scoring.scale
-
-    first_strip = max(tile.position - scoring.window, 0) // WIDTH
-    skipped = first_strip * WIDTH
-    keys = min(tile.position + tile.rows + scoring.window, block_keys) - skipped
-    squares = ceil_div(size, WIDTH)
-    key_base = at(work.keys.strips, first_strip)
-    value_base = at(work.values.strips, first_strip)
-    key_matrix = Matrix(key_base, work.offsets, squares, 1, ceil_div(keys, WIDTH), size, work.ones)
-    value_matrix = Matrix(value_base, work.offsets, 1, squares, squares, keys, work.values.scales)
-    nothing = Upcoming(key_base, work.offsets, 0, 1)
-
-    multiply(work.scores, work.queries, tile.rows, key_matrix, nothing)
-    _weigh(work, _Span(tile.q, tile.position - skipped, tile.rows, tile.head), keys, scoring)
-    multiply(work.tile_results + HEADER, work.weights, tile.rows, value_matrix, nothing)
-
-
-@inlined
 def _attend_block(work: Workspace, span: _Span, start: int, keys: int, scoring: Scoring) -> None:
-    """Add the rounded block, whose first key is at `start`, to the results of those that see it."""
-    position = span.position - start
-    first = max(-scoring.window - position, 0)
-    end = min(keys + scoring.window - position, span.rows)
-
-    for tiles_left in range(ceil_div(end - first, TILE_ROWS), 0, -1):
-        rows = (end - first) // tiles_left  # all tiles are about as high
-        tile = _Span(at(span.q, first), position + first, rows, span.head)
-        _attend_tile(work, tile, keys, scoring)
-        for row in range(rows):
-            merge(at(work.results, first + row), at(work.tile_results, row), scoring.head_size)
-        first += rows
+    """Take the rounded block, whose first key is at `start`, into the panels that see it."""
+    size = scoring.head_size
+    bias = Bias(at(scoring.bias.center, span.head), scoring.bias.farthest)
+    for row in range(0, span.rows, WIDTH):
+        position = span.position + row - start
+        first = max(position - scoring.window, 0) // WIDTH * WIDTH
+        end = min(position + WIDTH + scoring.window, keys)
+        if first < end:
+            attend_keys(panel_of(work, row, size), work, first, end, position, bias, size)
 
 
 @inlined
@@ -148,19 +68,21 @@ def _attend_span(
 ) -> None:
     """`k` and `v` are those of the span's head and sequence."""
     size = scoring.head_size
-    for row in range(span.rows):
-        start_result(at(work.results, row), size, -math.inf)
+    for row in range(0, span.rows, WIDTH):
+        rows = min(WIDTH, span.rows - row)
+        start_panel(panel_of(work, row, size), at(span.q, row), rows, size, scoring.scale)
 
     first_block = max(span.position - scoring.window, 0) // BLOCK * BLOCK
     end = min(span.position + span.rows + scoring.window, keys)
     for start in range(first_block, end, BLOCK):
         block_keys = min(BLOCK, keys - start)
-        round_block(work.keys, at(k, start), block_keys, size, np.bool_(True))
-        round_block(work.values, at(v, start), block_keys, size, np.bool_(False))
+        round_keys(work.keys, at(k, start), block_keys, size)
+        round_values(work.values, at(v, start), block_keys, size)
         _attend_block(work, span, start, block_keys, scoring)
 
-    for row in range(span.rows):
-        finish_result(at(out, row), at(work.results, row), size)
+    for row in range(0, span.rows, WIDTH):
+        rows = min(WIDTH, span.rows - row)
+        finish_panel(at(out, row), panel_of(work, row, size), rows, size)
 
 
 @function
