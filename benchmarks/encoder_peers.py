@@ -5,13 +5,14 @@
     pip install sentence-transformers openvino && pip uninstall -y openvino-telemetry
 """
 
+import io
 import json
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from encoder_workloads import WORKLOADS, time_jobs
+from encoder_workloads import IMAGE_QUESTION, IMAGE_REPLY_TOKENS, WORKLOADS, time_jobs
 
 Peers = Iterator[tuple[str, Callable[[Any], object]]]
 """The name of each, and its way to run one job."""
@@ -49,10 +50,34 @@ def _openvino(model: str, *, reranks: bool) -> Callable[[Any], None]:
     return run
 
 
+def _image_peers(model: str) -> Peers:
+    import torch
+    from PIL import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(model)
+    parts = [{"type": "image"}, {"type": "text", "text": IMAGE_QUESTION}]
+    chat = [{"role": "user", "content": parts}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+
+    # Without bfloat16 instructions that type is many times slower.
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    network = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+    length = dict.fromkeys(("min_new_tokens", "max_new_tokens"), IMAGE_REPLY_TOKENS)
+
+    def run(png: bytes) -> str:
+        inputs = processor(text=text, images=[Image.open(io.BytesIO(png))], return_tensors="pt")
+        [tokens] = network.generate(**inputs.to(dtype), **length)
+        return processor.decode(tokens[-IMAGE_REPLY_TOKENS:])
+
+    yield "Transformers", run
+
+
 PEERS: dict[str, Callable[[str], Peers]] = {
     "passages": partial(_text_peers, reranks=False),
     "queries": partial(_text_peers, reranks=False),
     "rerank": partial(_text_peers, reranks=True),
+    "image": _image_peers,
 }
 
 

@@ -1,14 +1,20 @@
-"""The workloads of the encoders' race. Standard library only, since the peers import it too."""
+"""The workloads of the encoders' race. They need no xllm, since the peers import it too."""
 
+import io
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from harness import prose, timed
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_QUESTION = "Describe this picture."
+IMAGE_REPLY_TOKENS = 24
 
 
 class Workload(NamedTuple):
@@ -28,12 +34,20 @@ def _queries(rng: random.Random) -> list[list[str]]:
     return [[prose(rng, rng.randint(4, 14))] for _ in range(500)]
 
 
+def picture(rng: random.Random) -> bytes:
+    """A PNG file of 640 by 480 pixels."""
+    file = io.BytesIO()
+    Image.frombytes("RGB", (8, 6), rng.randbytes(8 * 6 * 3)).resize((640, 480)).save(file, "PNG")
+    return file.getvalue()
+
+
 WORKLOADS = {
     "passages": Workload(EMBEDDER, 4, lambda rng: [passages(rng) for _ in range(24)]),
     "queries": Workload(EMBEDDER, 1, _queries),
     "rerank": Workload(
         RERANKER, 4, lambda rng: [(prose(rng, 8), passages(rng)) for _ in range(16)]
     ),
+    "image": Workload(VISION_MODEL, 1, lambda rng: [picture(rng)]),
 }
 
 

@@ -1,6 +1,7 @@
 """xllm's encoders over HTTP, beside their peers in process. `--accuracy` compares the outputs."""
 
 import argparse
+import base64
 import json
 import random
 import subprocess
@@ -12,7 +13,15 @@ from typing import Any
 import httpx
 import numpy as np
 
-from encoder_workloads import EMBEDDER, RERANKER, WORKLOADS, passages, time_jobs
+from encoder_workloads import (
+    EMBEDDER,
+    IMAGE_QUESTION,
+    IMAGE_REPLY_TOKENS,
+    RERANKER,
+    WORKLOADS,
+    passages,
+    time_jobs,
+)
 from harness import print_header, print_row, prose, serve
 from xllm import LLM
 
@@ -34,10 +43,26 @@ def _rerank(client: httpx.Client, job: tuple[str, list[str]]) -> httpx.Response:
     return client.post("/v1/rerank", json={"query": query, "documents": documents})
 
 
+def _describe(client: httpx.Client, png: bytes) -> httpx.Response:
+    url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    parts = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": IMAGE_QUESTION},
+    ]
+    body = {
+        "messages": [{"role": "user", "content": parts}],
+        "temperature": 0,
+        "max_tokens": IMAGE_REPLY_TOKENS,
+        "ignore_eos": True,
+    }
+    return client.post("/v1/chat/completions", json=body)
+
+
 SENDERS: dict[str, Callable[[httpx.Client, Any], httpx.Response]] = {
     "passages": _embed,
     "queries": _embed,
     "rerank": _rerank,
+    "image": _describe,
 }
 
 
