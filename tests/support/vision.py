@@ -21,7 +21,10 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from support.checkpoints import AWKWARD, make_tokenizer, randomize
 from support.families import FAMILIES, GEMMA4, LLAMA4, MINISTRAL, QWEN_EXPERTS
+from xllm.engine.stats import DeviceStats
 from xllm.models.families.llama4_vision import Tiler
+from xllm.worker.encoder_runner import run_pieces
+from xllm.worker.stream import CheckedStream
 
 VISION_FAMILIES = {
     "idefics3": "<image>",
@@ -190,13 +193,13 @@ def vision_of(llm):
 def features(llm, image):
     """What the tower of an idle engine makes of the image."""
     vision = vision_of(llm)
-    pieces = vision.tower.encode(vision.prepare(image).tiles)
-    with vision.tower.stream.scope():
-        while True:
-            try:
-                next(pieces)
-            except StopIteration as end:
-                return end.value
+    stream = CheckedStream(vision.tower.stream, DeviceStats())
+    pieces = run_pieces(stream, vision.tower.encode(vision.prepare(image).tiles))
+    while True:
+        try:
+            next(pieces)
+        except StopIteration as end:
+            return end.value
 
 
 def judged(folder, family, tokens, images):

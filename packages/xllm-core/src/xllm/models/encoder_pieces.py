@@ -16,7 +16,7 @@ from xllm.backend.ops.packed_attention import PackedAttention
 from xllm.models.encoder import PackedBatch
 
 HOST_PIECE_FLOPS = 20e9
-"""A tenth of a second on two cores."""
+"""A tenth to a quarter of a second on two cores."""
 DEVICE_PIECE_FLOPS = 4e12
 LEAST_BLOCK_ROWS = 128
 """Fewer would spend their time on reading the weights and the keys."""
