@@ -111,7 +111,7 @@ class Llama4Vision(Vision):
         self._tiler = Tiler(tower.image_size, settings)
         self._patch_size = tower.patch_size
         self.tower = _Llama4Tower(config, build)
-        self._tile_tokens = (tower.image_size // tower.patch_size // self.tower.merge) ** 2
+        self._tile_tokens: int = (tower.image_size // tower.patch_size // self.tower.merge) ** 2
 
     def count_tokens(self, width: int, height: int) -> int:
         tiles = math.prod(self._tiler.grid(width, height))
