@@ -1,6 +1,6 @@
 import importlib
 import json
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import jax
@@ -415,3 +415,19 @@ def test_bench_works(device, tiny, capsys):
     memory_is_known = run["peak_device_memory_bytes"] is not None
     assert run["output_tokens"] == 12
     assert memory_is_known == on_hardware("tpu")
+
+
+def test_the_references_attention_can_store_in_its_cache(device):
+    """It serves what the kernel lacks, such as sinks and sparse attention."""
+    spec = AttentionSpec(
+        heads=1, kv_heads=1, head_size=4, scale=1.0, page_size=2, max_context=2, windows=(None,)
+    )
+    backend = Backend(*select(discover(), device), "float32")
+    with closing(backend), backend.stream.scope():
+        attention = spec.reference(backend.target)
+        [cache] = attention.allocate(2)
+        plan = attention.plan(batch_layout([0, 2], [2], [0, 1], np.ones(1, np.int32), 2), None)
+        ones = torch.ones(2, 4).to(backend.target.device)
+        attention.store(ones, ones, cache, plan)
+
+        assert cache.cpu().flatten(1).sum(1)[2:].tolist() == [8, 8]

@@ -72,10 +72,10 @@ class PagedAttention:
             first_row, end_row = layout.query_starts[i : i + 2].tolist()
             for start in range(first_row, end_row, _QUERIES_AT_ONCE):
                 rows = slice(start, min(start + _QUERIES_AT_ONCE, end_row))
-                own = torch.tensor(layout.positions[rows], device=device)
-                last = torch.tensor(last_keys[rows], device=device)
+                own = torch.tensor(layout.positions[rows]).to(device)
+                last = torch.tensor(last_keys[rows]).to(device)
                 spans.append(Span(rows, slots[: int(last_keys[rows][-1]) + 1], own, last))
-        return Plan(torch.tensor(layout.slots, device=device), spans)
+        return Plan(torch.tensor(layout.slots).to(device), spans)
 
     def attend(
         self,

@@ -54,7 +54,7 @@ def sample(
     if send:
         arrays = _Arrays(*send(*on_host))
     else:
-        arrays = _Arrays(*(torch.tensor(array, device=logits.device) for array in on_host))
+        arrays = _Arrays(*(torch.tensor(array).to(logits.device) for array in on_host))
 
     logits = logits.float()
     edited = _mask(_edit(logits, arrays), arrays)
