@@ -253,4 +253,5 @@ class Eagle3Head(DraftHead):
         self.table_rows += len(tokens)
         self.head = build.head(_HEAD, len(tokens), self.hidden_size)
         if not tokens.equal(torch.arange(self.vocab_size)):
-            self.logit_tokens = tokens.to(build.backend.target.device)
+            with build.backend.stream.scope():
+                self.logit_tokens = tokens.to(build.backend.target.device)
