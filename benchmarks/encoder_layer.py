@@ -16,7 +16,8 @@ from xllm.backend.ops.layer_norm import LayerNormSpec
 from xllm.backend.ops.packed_attention import PackedAttentionSpec
 from xllm.backend.ops.plain_activation import PlainActivationSpec
 
-REPEATS = 5
+SECONDS_PER_OP = 0.4
+"""Long enough that the threads of the op before have stopped spinning."""
 PASSAGES = [35, 91, 123, 132, 155]
 
 
@@ -39,8 +40,8 @@ SHAPES = {
 
 
 def fastest(op: Callable[..., Any], *inputs: Any) -> float:
-    seconds = []
-    for _ in range(REPEATS):
+    seconds: list[float] = []
+    while sum(seconds) < SECONDS_PER_OP:
         start = time.perf_counter()
         op(*inputs)
         seconds.append(time.perf_counter() - start)
