@@ -4,6 +4,7 @@ import errno
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
 
 import numba
 import pytest
@@ -16,7 +17,7 @@ from xllm_cpu import CpuOptions, launcher, precompilers, xllm_prepare
 from xllm_cpu.hooks import CpuHooks
 from xllm_cpu.jit import compiler
 from xllm_cpu.jit.atomics import write
-from xllm_cpu.precompilers import start_precompilers
+from xllm_cpu.precompilers import running_precompilers, start_precompilers
 from xllm_cpu.rehearsal import rehearse
 
 
@@ -49,10 +50,6 @@ def compiled(monkeypatch):
     return bodies
 
 
-def running():
-    return [each for each in threading.enumerate() if isinstance(each, precompilers.Precompiler)]
-
-
 def test_the_kernels_that_are_rehearsed_are_those_that_an_engine_needs(tmp_path, monkeypatch):
     rehearsed = set()
     needed = set()
@@ -76,9 +73,25 @@ def test_the_kernels_that_are_rehearsed_are_those_that_an_engine_needs(tmp_path,
         plugin_options={"cpu": {"threads": 2}},
     ) as llm:
         llm.generate([5, 6], SamplingParams(max_tokens=8, ignore_eos=True))
-    rehearse(torch.bfloat16)
+    has_loaded = threading.Event()
+    has_loaded.set()
+    rehearse(torch.bfloat16, 0, has_loaded)
 
     assert rehearsed == needed
+
+
+@pytest.mark.parametrize(("number", "first"), [(0, "_scale_add"), (1, "attend")])
+def test_the_order_keeps_out_of_the_engines_way(monkeypatch, number, first):
+    order = []
+    has_loaded = SimpleNamespace(wait=lambda seconds: order.append("pause"))
+    monkeypatch.setattr(
+        launcher, "precompile", lambda kernel, _, in_memory: order.append(kernel.__name__)
+    )
+    rehearse(torch.bfloat16, number, has_loaded)
+
+    assert order[0] == first
+    assert order.index("_sample") < order.index("_project") < order.index("fill_plan")
+    assert order.index("fill_plan") < order.index("pause") < order.index("_quantize")
 
 
 def test_a_precompiler_fills_the_cache_and_exits_when_the_engines_process_does(cold):
@@ -101,12 +114,12 @@ def test_only_the_first_engine_has_precompilers_and_they_end_with_it(cold):
     first = CpuHooks(launcher.Launcher(threads=3))
     xllm_prepare(CpuOptions(threads=3), "float32")
     xllm_prepare(CpuOptions(threads=3), "float32")
-    started = running()
+    started = running_precompilers()
     first.xllm_shutdown()
 
     assert len(started) == 2
     assert all(each.process.returncode is not None for each in started)
-    assert running() == []
+    assert running_precompilers() == []
 
 
 def test_they_start_before_the_tokenizer_loads(tiny, monkeypatch):

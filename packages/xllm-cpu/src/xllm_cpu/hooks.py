@@ -78,7 +78,7 @@ from xllm_cpu.kernels.short_conv import ShortConv
 from xllm_cpu.kernels.soft_cap import soft_cap
 from xllm_cpu.launcher import Launcher
 from xllm_cpu.memory import WeightStore
-from xllm_cpu.precompilers import stop_precompilers
+from xllm_cpu.precompilers import resume_precompilers, stop_precompilers
 
 
 def _is_precise(target: Target) -> bool:
@@ -117,6 +117,7 @@ class CpuHooks:
 
     @hookimpl
     def xllm_graphs(self) -> Graphs:
+        resume_precompilers()  # this hook comes once the model is built
         return TapeGraphs(self._launch)
 
     @hookimpl

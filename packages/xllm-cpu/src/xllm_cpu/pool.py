@@ -48,6 +48,7 @@ _TAPE_END = 3
 _LIVE_ROWS = 4
 _THREADS = 5
 _STOPPED_AT = 6  # the first launch that has not run
+_STOPPING = 7  # set once, when the workers are to end
 # Then comes a line for each stretch, and one for each node of the tree.
 _NEXT_TICKET = 0
 _TASKS_DONE = 1
@@ -185,7 +186,7 @@ def _serve(control: int, thread: int) -> None:
             spins = 0
         elif read(control, _LAUNCH):
             spins = min(spin(spins), SPINS_BEFORE_YIELDING)
-        elif thread == 0:
+        elif thread == 0 or read(control, _STOPPING):
             return
         else:
             spins = spin(spins)
@@ -206,13 +207,12 @@ class _Worker(threading.Thread):
         self._number = number
         self._serve = _native_serve()
         self._awake = threading.Event()
-        self._stopping = False
         self.start()
 
     def run(self) -> None:
         while self._awake.wait():
             self._awake.clear()
-            if self._stopping:
+            if self._control[_STOPPING]:
                 return
             self._serve(self._control.ctypes.data, self._number)
 
@@ -223,7 +223,7 @@ class _Worker(threading.Thread):
     def stop(self) -> None:
         if not self.is_alive():  # as in a forked child, where the event's lock may be held forever
             return
-        self._stopping = True
+        self._control[_STOPPING] = 1
         self._awake.set()
         if self is not threading.current_thread():
             self.join()

@@ -20,11 +20,13 @@ _FREE_BYTES_PER_PROCESS = 2 << 30
 class Precompiler(threading.Thread):
     """One process, and the thread that reaps it."""
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, number: int) -> None:
         super().__init__(name="xllm-cpu-precompiler", daemon=True)
         self.process = start_module(
             "xllm_cpu.rehearsal",
             dtype,
+            str(number),
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -34,6 +36,11 @@ class Precompiler(threading.Thread):
     def run(self) -> None:
         with self.process:  # which then closes the pipe
             self.process.wait()
+
+    def resume(self) -> None:
+        assert self.process.stdin is not None
+        with contextlib.suppress(OSError, ValueError):  # it has ended meanwhile
+            self.process.stdin.write(b"\n")
 
     def stop(self) -> None:
         self.process.kill()
@@ -48,12 +55,21 @@ def start_precompilers(dtype: str, spare_cores: int) -> list[Precompiler]:
     affordable = (host_memory().free or 0) // _FREE_BYTES_PER_PROCESS
     started = []
     with contextlib.suppress(OSError):  # the system may allow no more processes
-        for _ in range(min(spare_cores, affordable, _MOST_PROCESSES)):
-            started.append(Precompiler(dtype))
+        for number in range(min(spare_cores, affordable, _MOST_PROCESSES)):
+            started.append(Precompiler(dtype, number))
     return started
 
 
+def resume_precompilers() -> None:
+    """Tell them that the weights have loaded. They pause for that: packing takes all cores."""
+    for precompiler in running_precompilers():
+        precompiler.resume()
+
+
 def stop_precompilers() -> None:
-    for thread in threading.enumerate():
-        if isinstance(thread, Precompiler):
-            thread.stop()
+    for precompiler in running_precompilers():
+        precompiler.stop()
+
+
+def running_precompilers() -> list[Precompiler]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, Precompiler)]

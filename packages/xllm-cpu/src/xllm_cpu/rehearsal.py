@@ -1,5 +1,6 @@
 """A program that compiles the kernels of a usual model, by calling tiny ops in a dry run."""
 
+import gc
 import os
 import sys
 import threading
@@ -26,9 +27,11 @@ from xllm_cpu.launcher import DryLauncher
 
 _SIZE = 128
 """Of every matrix's sides, of a head, of a page and of the vocabulary."""
+_LONGEST_PAUSE_SECONDS = 30
 
 
-def rehearse(dtype: torch.dtype) -> None:
+def rehearse(dtype: torch.dtype, number: int, has_loaded: threading.Event) -> None:
+    """The work of the precompiler with this number: the model's kernels, and then its copy's."""
     launch = DryLauncher(threads=2)  # one thread would not merge attention's results
     hooks = CpuHooks(launch)
     target = Target(
@@ -36,10 +39,12 @@ def rehearse(dtype: torch.dtype) -> None:
     )
     weight = torch.ones(_SIZE, _SIZE, dtype=dtype)
 
+    # Attention takes as long as all the rest. With a single precompiler, it is the engine's half.
     _run_attention(hooks, target)
     _run_other_ops(hooks, weight)
-    launch.precompile(first=attend)  # it takes the longest by far
+    launch.precompile(first=attend if number > 0 else None)
 
+    has_loaded.wait(_LONGEST_PAUSE_SECONDS)
     _run_quantized_copy(hooks, target, weight)
     launch.precompile()
 
@@ -122,13 +127,21 @@ def _sample_batch() -> SampleBatch:
     )
 
 
-def _exit_with_the_engine() -> None:
+def _listen_to_the_engine(has_loaded: threading.Event) -> None:
     """Its end of the pipe closes however its process ends."""
-    os.read(sys.stdin.fileno(), 1)
+    while os.read(sys.stdin.fileno(), 1):
+        has_loaded.set()
     os._exit(0)
 
 
-if __name__ == "__main__":
-    threading.Thread(target=_exit_with_the_engine, daemon=True).start()
+def main() -> None:
+    dtype, number = sys.argv[1:]
+    has_loaded = threading.Event()
+    threading.Thread(target=_listen_to_the_engine, args=[has_loaded], daemon=True).start()
+    gc.disable()  # what numba makes stays, so collecting would only cost time
     torch.set_num_threads(1)
-    rehearse(getattr(torch, sys.argv[1]))
+    rehearse(getattr(torch, dtype), int(number), has_loaded)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,6 +20,7 @@ from xllm_cpu.machine import WIDTH
 from xllm_cpu.memory import per_thread, reserve
 
 _SCORED_ROWS_PER_THREAD = 4  # with more rows, whole rows keep the threads busy
+_LEAST_SCORED_ROWS = 16  # a lone token is captured among so many
 _PARTS_PER_THREAD = 2
 
 
@@ -43,7 +44,7 @@ class PagedSparseAttention(PagedAttention):
         self._index_scratch = make_scratch(threads, self.index_storage, spec.indexer.heads)
         self.bytes_per_page += self.index_storage.bytes_per_page
 
-        score_rows = _SCORED_ROWS_PER_THREAD * threads
+        score_rows = max(_SCORED_ROWS_PER_THREAD * threads, _LEAST_SCORED_ROWS)
         row_bytes = (ceil_div(spec.max_context, WIDTH) + 1) * WIDTH * torch.float32.itemsize
         scores = reserve(score_rows * row_bytes, huge_pages=False)
         self._scores = scores.view(torch.float32).view(score_rows, -1)
