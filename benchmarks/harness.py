@@ -91,6 +91,11 @@ class Server(NamedTuple):
             line = next(line for line in response if line.startswith(f"{name} ".encode()))
         return float(line.split()[-1])
 
+    def wait_for_draft(self) -> None:
+        """Until the quantized copy is built, which is part of starting up."""
+        while self.metric("xllm_speculative_draft_building"):
+            time.sleep(0.1)
+
     def resident_bytes(self) -> int:
         """Of the server and the processes that it has started."""
         import psutil

@@ -1,6 +1,7 @@
 """xllm over HTTP and through `LLM`, beside llama.cpp, OpenVINO GenAI and vLLM if at hand."""
 
 import argparse
+import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 
@@ -24,12 +25,15 @@ PEER_COLOUR = "#9aa4ad"
 def over_http(model: str, quantization: str | None, chosen: dict[str, Workload]) -> Seconds:
     flags = [f"--quantization={quantization}"] if quantization else []
     with serve(model, *flags) as server:
+        server.wait_for_draft()
         return time_all(http_client(server), chosen)
 
 
 def in_process(model: str, quantization: str | None, chosen: dict[str, Workload]) -> Seconds:
     settings = {"quantization": quantization} if quantization else {}
     with LLM(model, **settings) as llm:
+        while llm.stats().device.building_draft:
+            time.sleep(0.1)
 
         def complete(prompt: str, tokens: int) -> None:
             llm.generate(prompt, SamplingParams(max_tokens=tokens, **SAMPLING), use_tqdm=False)

@@ -139,7 +139,7 @@ def record(threads: int) -> dict[str, list[Launch]]:
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(launcher, "Pool", lambda threads: timer),
+        patch.object(pool, "shared_pool", lambda threads: timer),
         patch.object(launcher, "_compile", timer.compile_and_name),
     ):
         Path(folder, "config.json").write_text(json.dumps(CONFIG))

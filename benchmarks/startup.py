@@ -1,4 +1,4 @@
-"""Seconds from `xllm serve` to ready, and on to a first chat token: the first time, and warm.
+"""Seconds from `xllm serve` to ready, to a first chat token and to the draft: first, and warm.
 
 The first time has an empty cache of xllm's own. The model is downloaded and in the page cache.
 Other arguments go to the server.
@@ -16,12 +16,14 @@ from harness import MODEL, print_header, print_row, serve
 CHAT = {"messages": [{"role": "user", "content": "What is a kernel?"}], "max_tokens": 1}
 
 
-def start(model: str, flags: list[str]) -> tuple[float, float]:
+def start(model: str, flags: list[str]) -> tuple[float, float, float]:
     with serve(model, *flags) as server:
-        ready = time.monotonic()
+        started = time.monotonic() - server.start_seconds
         with server.open("/v1/chat/completions", CHAT) as response:
             response.read()
-        return server.start_seconds, server.start_seconds + time.monotonic() - ready
+        first_token = time.monotonic() - started
+        server.wait_for_draft()
+        return server.start_seconds, first_token, time.monotonic() - started
 
 
 def main() -> None:
@@ -30,7 +32,7 @@ def main() -> None:
     parser.add_argument("--warm-starts", type=int, default=3, help="of which the fastest counts")
     arguments, flags = parser.parse_known_args()
 
-    print_header("Start", "Ready", "First token")
+    print_header("Start", "Ready", "First token", "Draft ready")
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(HF_HOME=constants.HF_HOME, XDG_CACHE_HOME=cache)
         for name, count in {"First": 1, "Warm": arguments.warm_starts}.items():
