@@ -15,7 +15,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from harness import arrival_times, print_header, print_row, timed
 from xllm import LLM, SamplingParams
@@ -36,6 +41,21 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 16,
     },
+    # 4 of its 24 layers, and a sixth of its vocabulary, so that the head keeps its share.
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "dtype": "bfloat16",
+        "quantization_config": {"quant_method": "mxfp4"},
+        "vocab_size": 201088 // 6,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+    },
 }
 """Each model's config.json. Whatever is left out is Transformers' default."""
 
@@ -45,6 +65,39 @@ REPLY_TOKENS = 24
 DENSE_LAYERS = 4
 DENSE_SHAPES = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
 """Outputs and inputs of the projections in a layer of Qwen3-0.6B."""
+MXFP4_GROUP = 32
+MXFP4_BYTES = 1 / 2 + 1 / MXFP4_GROUP
+MXFP4_SCALE = 120  # 2**-7, at which a product is about as large as its input
+
+
+def write_mxfp4_checkpoint(folder: str) -> None:
+    """As gpt-oss is published. `load_format="dummy"` would not quantize the experts."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 3:
+            experts, inputs, outputs = tensor.shape
+            groups = experts, outputs, inputs // MXFP4_GROUP
+            words = torch.from_numpy(rng.integers(2**64, size=(*groups, 2), dtype=np.uint64))
+            tensors[f"{name}_blocks"] = words.view(torch.uint8)
+            tensors[f"{name}_scales"] = torch.full(groups, MXFP4_SCALE, dtype=torch.uint8)
+        elif "norm" in name:
+            tensors[name] = torch.ones(tensor.shape, dtype=torch.bfloat16)
+        else:
+            scale = 1 if "embed" in name else model.config.hidden_size**-0.5
+            tensors[name] = (torch.randn(tensor.shape) * scale).bfloat16()
+    save_file(tensors, Path(folder, "model.safetensors"))
+    Tokenizer(BPE({"?": 0}, merges=[])).save(f"{folder}/tokenizer.json")
+
+
+def mxfp4_weights_per_token(config: dict[str, Any]) -> int:
+    if "quantization_config" not in config:
+        return 0
+    experts = config["num_hidden_layers"] * config["num_experts_per_tok"]
+    return experts * 3 * config["hidden_size"] * config["intermediate_size"]
 
 
 def dense_projections(llm: LLM) -> Callable[[], float]:
@@ -72,10 +125,13 @@ def prompt_and_token_seconds(llm: LLM, rng: random.Random) -> tuple[float, float
 
 
 def measure(name: str) -> None:
+    in_mxfp4 = mxfp4_weights_per_token(CONFIGS[name])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[name]))
+        if in_mxfp4:
+            write_mxfp4_checkpoint(folder)
         settings = {"num_speculative_tokens": 0, "max_cache_size": 2**29, "max_model_len": 4096}
-        llm = LLM(folder, device="cpu", load_format="dummy", **settings)
+        llm = LLM(folder, device="cpu", load_format="auto" if in_mxfp4 else "dummy", **settings)
 
     with llm:
         rng = random.Random(0)
@@ -88,7 +144,8 @@ def measure(name: str) -> None:
         size = llm.model_size
 
     dense_rates, prompt_seconds, token_seconds, bandwidths = zip(*rounds, strict=True)
-    read_rate = (size.body + size.head) * size.bytes_per_parameter / min(token_seconds)
+    in_bfloat16 = size.body + size.head - in_mxfp4
+    read_rate = (2 * in_bfloat16 + MXFP4_BYTES * in_mxfp4) / min(token_seconds)
     multiply_rate = (PROMPT_TOKENS * size.body + size.head) / min(prompt_seconds)
     print_row(
         name,
