@@ -162,3 +162,16 @@ def test_pieces_get_as_much_time_as_the_steps_and_then_all_of_it(bench, monkeypa
     loop.close()
 
     assert bench.pieces == "-a---a---a-aaa"
+
+
+def test_no_piece_runs_while_the_loop_is_frozen(bench):
+    loop = engine_loop.EngineLoop(SimpleNamespace(requests={}))
+    loop.freeze(True)
+    loop.encoder_jobs.add(bench.job("a", 2))
+    for _ in range(20):
+        loop.call(lambda engine: None)
+    assert bench.pieces == ""
+
+    loop.freeze(False)
+    until(lambda: bench.ended)
+    loop.close()

@@ -148,7 +148,7 @@ class EngineLoop:
         """Sleeps until there is a step to run. False once the loop has ended."""
         while not self.failure:
             is_busy = bool(self.engine.requests) and not self._is_frozen
-            may_encode = self._encoder_seconds > 0 or not is_busy
+            may_encode = not self._is_frozen and (self._encoder_seconds > 0 or not is_busy)
             has_chore = self._chores and (self._chore_seconds > 0 or not is_busy)
             if may_encode and self._inbox.empty() and (job := self.encoder_jobs.next_job()):
                 self._encode(job)
