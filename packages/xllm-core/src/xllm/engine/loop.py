@@ -4,8 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
 from xllm.console import log
@@ -23,6 +24,7 @@ CLOSE_SECONDS = 10.0
 """How long `close` waits for the step that is running."""
 
 _CALL_POLL_SECONDS = 0.2
+_FIRST_CHORE_SECONDS = 1.0
 _CHORES_PER_STEP = 3  # in time; they make steps faster, so the sooner they are done the better
 _LONGEST_PAUSE_SECONDS = 0.25  # between two steps, not counting the piece that passes it
 
@@ -120,6 +122,8 @@ class EngineLoop:
     def _step_until_ended(self) -> bool:
         """True if the loop was closed, and nothing has failed."""
         try:
+            if self._chores:
+                self._wait_for_first_command()
             while self._read_inbox():
                 self._step_started = time.monotonic()
                 events = self.engine.step()
@@ -137,6 +141,12 @@ class EngineLoop:
                 self.on_failure(failure)
             return False
         return self.failure == CLOSED
+
+    def _wait_for_first_command(self) -> None:
+        """For a moment only. A chore would take the GIL from a server that is still starting."""
+        with suppress(Empty):
+            if command := self._inbox.get(timeout=_FIRST_CHORE_SECONDS):
+                command()
 
     def _earn_pause(self, step_seconds: float) -> None:
         for_chores = self._chore_seconds + _CHORES_PER_STEP * step_seconds
