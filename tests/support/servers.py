@@ -40,7 +40,7 @@ def is_alive(process):
 def in_thread(*llms, **settings):
     """Yields a client."""
     config = ServerConfig(**{"drain_timeout": 0, **settings})
-    hosted = [HostedModel(llm, config.model_id or llm.name, bool(config.model_id)) for llm in llms]
+    hosted = [HostedModel.of(llm, config) for llm in llms]
     server = Server(Service(HostedModels(hosted, config.max_loaded_models), config))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

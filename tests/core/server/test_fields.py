@@ -139,7 +139,7 @@ def test_a_near_miss_is_refused_with_a_suggestion(client, path, extra, field, me
         (CHAT, "separate_reasoning", False, ""),
         (CHAT, "return_hidden_states", True, ""),
         (CHAT, "no_stop_trim", True, "; use include_stop_str_in_output"),
-        (CHAT, "guided_json", {"type": "object"}, "; use response_format"),
+        (CHAT, "json_schema", {"type": "object"}, "; use response_format"),
         (CHAT, "system", "Be brief.", ""),
         (COMPLETE, "suffix", "end", ""),
         (COMPLETE, "beam_width", 4, ""),

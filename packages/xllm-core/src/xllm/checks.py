@@ -1,12 +1,16 @@
 """Checks of single values, shared by engine settings and requests."""
 
 import math
+import re
 import reprlib
 from collections.abc import Callable
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
 from attrs import frozen
+
+_SIZE = re.compile(r"(-?\d{1,20}(?:\.\d{1,20})?) ?([kKmMgGtT]?)(iB|B|)")
 
 
 @frozen
@@ -43,6 +47,21 @@ def number(low: float, high: float, *, above: bool = False) -> Check:
 
 def one_of(*choices: str) -> Check:
     return Check(f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def parse_size(value: Any) -> Any:
+    """The number that a text such as `4k` or `2GiB` stands for. Anything else is left as it is.
+
+    As in vLLM, `k` is 1,000 and `K` is 1,024. So is `KiB`, while `kB` and `KB` are 1,000.
+    """
+    match = _SIZE.fullmatch(value) if isinstance(value, str) else None
+    if not match:
+        return value
+    digits, prefix, suffix = match.groups()
+    is_binary = suffix == "iB" or (prefix.isupper() and not suffix)
+    power = ("", "k", "m", "g", "t").index(prefix.lower())
+    count = Decimal(digits) * (1024 if is_binary else 1000) ** power
+    return int(count) if prefix or count == int(count) else value
 
 
 def _is(value: Any, kind: type) -> bool:

@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from attrs import Attribute, evolve, field, frozen
 
-from xllm.checks import FLAG, TEXT, Check, integer, number, one_of
-from xllm.errors import ConfigError
+from xllm.checks import FLAG, TEXT, Check, integer, number, one_of, parse_size
+from xllm.errors import ConfigError, RequestError
+from xllm.params import NEUTRAL, SamplingParams
 
 TORCH_ENVIRONMENT = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # one broken vendor runtime would break `import torch`
@@ -35,6 +37,10 @@ _PLUGIN_OPTIONS = Check(
         isinstance(options, dict) and all(isinstance(own, dict) for own in options.values())
     ),
 )
+_SAMPLING_DEFAULTS = Check(
+    f"a JSON object with some of {', '.join(NEUTRAL)}",
+    lambda defaults: isinstance(defaults, dict) and defaults.keys() <= NEUTRAL.keys(),
+)
 _LORA_MODULES = Check(
     "a list of NAME=PATH with different names",
     lambda modules: (
@@ -52,6 +58,11 @@ def setting(default: object, check: Check, doc: str, **options: Any) -> Any:
             raise ConfigError(f"{attribute.name} {problem}")
 
     return field(default=default, validator=validate, metadata={"help": doc}, **options)
+
+
+def _size_setting(default: object, check: Check, doc: str) -> Any:
+    """Also takes text such as `4k` or `2GiB`."""
+    return setting(default, check, doc, converter=parse_size)
 
 
 def dtype_name(dtype: object) -> str:
@@ -85,12 +96,12 @@ def _lora_modules(given: Any) -> tuple[str, ...]:
     return tuple(modules)
 
 
-def _as_json_data(value: Any) -> object:
+def _as_json_data(name: str, value: Any) -> object:
     """A copy as other ranks will get it, from a mapping or from JSON text."""
     try:
         return json.loads(value if isinstance(value, str) else json.dumps(value, default=dict))
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"plugin_options is not JSON: {error}") from None
+        raise ConfigError(f"{name} is not JSON: {error}") from None
 
 
 @frozen(kw_only=True)
@@ -99,6 +110,15 @@ class EngineConfig:
 
     model: str
     """A name on the Hugging Face hub, or a folder."""
+    revision: str | None = setting(
+        None, TEXT, "a branch, tag or commit of the model on the hub (default: main)"
+    )
+    chat_template: str | None = setting(
+        None,
+        TEXT,
+        "a Jinja chat template, or a file with one (default: the tokenizer's)",
+        converter=_path,
+    )
     tokenizer: str | None = setting(
         None,
         TEXT,
@@ -125,7 +145,7 @@ class EngineConfig:
         {},
         _PLUGIN_OPTIONS,
         "options for each plugin, as a JSON object of objects",
-        converter=_as_json_data,
+        converter=partial(_as_json_data, "plugin_options"),
         hash=False,
     )
     engine_mode: str | None = setting(
@@ -217,7 +237,7 @@ class EngineConfig:
     )
 
     # The KV cache
-    max_model_len: int | None = setting(
+    max_model_len: int | None = _size_setting(
         None, integer(1), "context length, prompt and output together (default: the model's)"
     )
     max_memory_utilization: float | None = setting(
@@ -226,13 +246,15 @@ class EngineConfig:
         "share of the device's free memory for weights and the KV cache (default: all that a "
         "profiling step leaves, or 0.8 where there is none, as on the CPU)",
     )
-    memory_reserve: int | None = setting(
+    memory_reserve: int | None = _size_setting(
         None,
         integer(0),
         "bytes of device memory that the KV cache leaves free (default: after a profiling step "
         "512 MiB, or 2 GiB for a vision model)",
     )
-    max_cache_size: int = setting(0, integer(0), "bytes of KV cache; 0 sizes it from free memory")
+    max_cache_size: int = _size_setting(
+        0, integer(0), "bytes of KV cache; 0 sizes it from free memory"
+    )
     cache_share: float | None = setting(
         None,
         number(0, 1, above=True),
@@ -247,7 +269,7 @@ class EngineConfig:
     )
 
     # Scheduling
-    max_tokens_per_batch: int | None = setting(
+    max_tokens_per_batch: int | None = _size_setting(
         None, integer(1), "token budget of a step (default: the backend's choice)"
     )
     max_seqs_per_batch: int = setting(1024, integer(1), "most sequences that run at once")
@@ -273,7 +295,7 @@ class EngineConfig:
     max_tokens_for_graph_mode: int = setting(
         2048, integer(0), "steps with more tokens run eagerly; 0 is no limit"
     )
-    max_graph_memory: int | None = setting(
+    max_graph_memory: int | None = _size_setting(
         None,
         integer(1),
         "bytes of an accelerator's memory for graphs, beyond which new buckets run eagerly "
@@ -310,6 +332,13 @@ class EngineConfig:
         "(default, or if negative: random)",
         converter=_unset_if_negative,
     )
+    override_generation_config: Mapping[str, Any] = setting(
+        {},
+        _SAMPLING_DEFAULTS,
+        'sampling defaults in the place of the checkpoint\'s, such as {"temperature": 0.5}',
+        converter=partial(_as_json_data, "override_generation_config"),
+        hash=False,
+    )
     tool_call_parser: str = setting(
         "auto",
         TEXT,
@@ -320,7 +349,7 @@ class EngineConfig:
         "auto", TEXT, "how the model marks its reasoning: auto, think, mistral or none"
     )
     limit_image_per_prompt: int = setting(8, integer(0), "most images in a conversation")
-    max_image_memory: int = setting(
+    max_image_memory: int = _size_setting(
         2**31,
         integer(1),
         "bytes of image features that requests hold; beyond it, images wait to be encoded",
@@ -339,6 +368,10 @@ class EngineConfig:
                 raise ConfigError(
                     f"{name} is {value}, which does not divide tp_size {self.tp_size}"
                 )
+        try:
+            SamplingParams(**self.override_generation_config)
+        except RequestError as error:
+            raise ConfigError(f"override_generation_config: {error}") from None
         if self.node_rank >= self.nnodes:
             raise ConfigError(f"node_rank is {self.node_rank}, but nnodes is {self.nnodes}")
         if self.draft_model and self.speculative_algorithm != "auto":

@@ -34,6 +34,7 @@ from xllm.frontend.vector_inputs import Truncation
 from xllm.lifecycle import Lifecycle
 from xllm.outputs import Delta, RequestOutput, Segment, Transcript
 from xllm.params import LoRARequest, SamplingParams
+from xllm.vllm_names import translate
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = LoRARequest | str | None
@@ -45,8 +46,8 @@ _SPEECH_REQUESTS_AT_ONCE = 64  # bounds the memory that many recordings take
 class LLM:
     """A loaded model. Calls from several threads share its steps, each with a fair share.
 
-    The keywords are the fields of `EngineConfig`. Where a program runs as several ranks, only
-    rank 0 gets one: the others do their part within this call, and exit when it closes.
+    The keywords are the fields of `EngineConfig`, or vLLM's. Where a program runs as several ranks,
+    only rank 0 gets one: the others do their part within this call, and exit when it closes.
     With `asleep`, no weights are loaded until `wake_up`.
     """
 
@@ -57,7 +58,7 @@ class LLM:
             raise BackendError(FORKED)
         if "devices" in settings:
             settings.setdefault("device", settings.pop("devices"))
-        config = EngineConfig(model=os.fspath(model), **settings)
+        config = EngineConfig(model=os.fspath(model), **translate(settings))
         if follows(config):
             follow(config, placement_of(config))
             raise SystemExit(0)
@@ -69,6 +70,7 @@ class LLM:
         self.settings = config
         """What the next `wake_up` starts from. `config` is the same with nothing left open."""
 
+        self._first_folder = plan.checkpoint.folder
         self._lifecycle = Lifecycle(plan)
         if not asleep:
             self._lifecycle.start(plan)
@@ -164,7 +166,7 @@ class LLM:
         Too long a prompt is refused, or cut to `truncate_prompt_tokens`: -1 is the model's length.
         """
         cut = Truncation(truncate_prompt_tokens)
-        work = Embedding(self._inputs(), _as_list(prompts), dimensions, prompt_name, cut=cut)
+        work = Embedding(self.inputs(), _as_list(prompts), dimensions, prompt_name, cut=cut)
         self._run(work.states, use_tqdm)
         return [vector.tolist() for vector in work.vectors()]
 
@@ -177,7 +179,7 @@ class LLM:
     ) -> list[dict[str, float]]:
         """For each prompt, the score of each label. A pair is `{"text": a, "text_pair": b}`."""
         cut = Truncation(truncate_prompt_tokens)
-        work = Classification(self._inputs(), _as_list(prompts), cut=cut)
+        work = Classification(self.inputs(), _as_list(prompts), cut=cut)
         self._run(work.states, use_tqdm)
         return [dict(zip(work.labels.names, scores, strict=True)) for scores in work.scores()]
 
@@ -193,13 +195,13 @@ class LLM:
     ) -> list[float]:
         """For each document, how well it answers the query. Higher is better."""
         cut = Truncation(truncate_prompt_tokens, max_tokens_per_doc)
-        work = Reranking(self._inputs(), query, documents, instruction, cut=cut)
+        work = Reranking(self.inputs(), query, documents, instruction, cut=cut)
         self._run(work.states, use_tqdm)
         return work.scores()
 
     def transcribe(self, audio: Audio | Sequence[Audio], **options: Any) -> list[Transcript]:
         """What is said in one recording or many. The options are those of `Transcription`."""
-        inputs = self._inputs()
+        inputs = self.inputs()
         recordings = list(audio) if isinstance(audio, list | tuple) else [audio]
         works = [Transcription(inputs, cast(Audio, each), **options) for each in recordings]
 
@@ -220,7 +222,7 @@ class LLM:
     def stream_transcription(self, audio: Audio, **options: Any) -> Generator[Segment, None, None]:
         """A recording's segments as they become final."""
         return self._stream_segments(
-            Transcription(self._inputs(), audio, starts_small=True, **options)
+            Transcription(self.inputs(), audio, starts_small=True, **options)
         )
 
     def stream(
@@ -232,7 +234,7 @@ class LLM:
     ) -> Generator[Delta, None, None]:
         """A completion as it is made. Closing the generator aborts it."""
         params = sampling_params or SamplingParams()
-        return self._stream(self._inputs(lora_request).completion(prompt, params))
+        return self._stream(self.inputs(lora_request).completion(prompt, params))
 
     def stream_chat(
         self,
@@ -245,15 +247,15 @@ class LLM:
         """A reply as it is made. Closing the generator aborts it."""
         params = sampling_params or SamplingParams()
         return self._stream(
-            self._inputs(lora_request).chat(messages, params, ChatOptions(**options))
+            self.inputs(lora_request).chat(messages, params, ChatOptions(**options))
         )
 
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Load an adapter, in the place of any with that name. Requests in flight keep theirs."""
-        self._inputs().adapters.load(name, os.fspath(path))
+        self.inputs().adapters.load(name, os.fspath(path))
 
     def unload_lora(self, name: str) -> None:
-        self._inputs().adapters.unload(name)
+        self.inputs().adapters.unload(name)
 
     def sleep(self, level: int = 1) -> None:
         """Wait for the requests in flight, then free the weights and KV cache, at any `level`."""
@@ -269,8 +271,9 @@ class LLM:
         It empties the prefix cache. If the checkpoint cannot be loaded, the old weights stay.
         """
         settings = self.settings
-        tokenizer = settings.tokenizer or settings.model
-        updated = evolve(settings, model=os.fspath(checkpoint_path), tokenizer=tokenizer)
+        path = os.fspath(checkpoint_path)
+        tokenizer = settings.tokenizer or str(self._first_folder)
+        updated = evolve(settings, model=path, revision=None, tokenizer=tokenizer)
         self._lifecycle.replace(settings, updated)
         self.settings = updated
 
@@ -306,18 +309,19 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _inputs(self, lora: Lora = None) -> InputProcessor:
+    def inputs(self, lora: Lora = None) -> InputProcessor:
+        """What makes requests for `batch`, with this adapter."""
         self.engine.check_running()
         processor = self.input_processor
         return processor.with_adapter(processor.adapters.resolve(lora)) if lora else processor
 
     def _inputs_for_each(self, loras: Lora | Sequence[Lora], count: int) -> list[InputProcessor]:
         if loras is None or isinstance(loras, LoRARequest | str):
-            return [self._inputs(loras)] * count
+            return [self.inputs(loras)] * count
         if len(loras) != count:
             problem = f"must be one adapter, or one for each of the {count} prompts"
             raise RequestError("lora_request", problem)
-        by_adapter = {lora: self._inputs(lora) for lora in dict.fromkeys(loras)}
+        by_adapter = {lora: self.inputs(lora) for lora in dict.fromkeys(loras)}
         return [by_adapter[lora] for lora in loras]
 
     def _stream(self, state: RequestState) -> Generator[Delta, None, None]:

@@ -15,6 +15,8 @@ MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
 MAX_LOGIT_BIASES = 65_536
 MAX_CHOICE_STRINGS = 100_000
 
@@ -65,6 +67,10 @@ def _is_stop_string(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= MAX_STOP_LENGTH
 
 
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and len(value) <= MAX_BAD_WORD_LENGTH
+
+
 def _is_logit_bias(value: object) -> bool:
     if not isinstance(value, dict) or len(value) > MAX_LOGIT_BIASES:
         return False
@@ -87,6 +93,10 @@ _STOP_TOKENS = Check(
     f"at most {MAX_STOP_TOKENS} token ids",
     lambda ids: len(ids) <= MAX_STOP_TOKENS and all(map(_TOKEN.accepts, ids)),
 )
+_BAD_WORDS = Check(
+    f"at most {MAX_BAD_WORDS} words of 1 to {MAX_BAD_WORD_LENGTH} characters",
+    lambda words: len(words) <= MAX_BAD_WORDS and all(map(_is_word, words)),
+)
 _LOGIT_BIAS = Check(
     f"a mapping from at most {MAX_LOGIT_BIASES} token ids to numbers from -100 to 100",
     _is_logit_bias,
@@ -95,6 +105,35 @@ _SCHEMA = Check(
     "a JSON schema, as a mapping or as text", lambda schema: isinstance(schema, Mapping | str)
 )
 _CHOICE = Check(f"a list of 1 to {MAX_CHOICE_STRINGS} strings", _is_choice)
+
+
+@frozen(kw_only=True)
+class StructuredOutputsParams:
+    """vLLM's form of the parameters that constrain the output."""
+
+    json: Mapping[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+
+    def as_parameters(self) -> dict[str, Any]:
+        """The one that is set, under its name in `SamplingParams`."""
+        options = [
+            ("json_schema", self.json),
+            ("json_schema", {"type": "object"} if self.json_object else None),
+            *((name, getattr(self, name)) for name in ("regex", "choice", "grammar")),
+        ]
+        given = [(name, value) for name, value in options if value is not None]
+        if len(given) != 1:
+            problem = "must have one of json, json_object, regex, choice and grammar"
+            raise RequestError("structured_outputs", problem)
+        return dict(given)
+
+
+_STRUCTURED = Check(
+    "a StructuredOutputsParams", lambda value: isinstance(value, StructuredOutputsParams)
+)
 
 
 @frozen(kw_only=True)
@@ -124,6 +163,8 @@ class SamplingParams:
     min_tokens: int = _parameter(0, integer(0))
     stop: Collection[str] = _parameter((), _STOP, converter=_as_tuple)
     stop_token_ids: Collection[int] = _parameter((), _STOP_TOKENS, converter=_as_tuple)
+    bad_words: Collection[str] = _parameter((), _BAD_WORDS, converter=_as_tuple)
+    """The last token of each is ruled out where it would complete the word."""
     ignore_eos: bool = _parameter(False, FLAG)
     logprobs: int | None = _parameter(None, integer(0, MAX_LOGPROBS))
     """Report each token's logprob, and this many of the likeliest tokens in its place."""
@@ -137,6 +178,8 @@ class SamplingParams:
     choice: Sequence[str] | None = _parameter(None, _CHOICE, converter=_copied_list)
     grammar: str | None = _parameter(None, TEXT)
     """In Lark or GBNF."""
+    structured_outputs: StructuredOutputsParams | None = _parameter(None, _STRUCTURED)
+    """Another way to give one of the four above. It moves there, and is then `None`."""
     priority: str = _parameter("DEFAULT", one_of(*PRIORITIES))
     offline: bool = _parameter(False, FLAG)
     """Use only what online requests leave over."""
@@ -147,8 +190,15 @@ class SamplingParams:
 
     def __attrs_post_init__(self) -> None:
         given = [name for name in GRAMMARS if getattr(self, name) is not None]
+        if self.structured_outputs:
+            given.append("structured_outputs")
         if len(given) > 1:
             raise RequestError(given[1], f"cannot be combined with {given[0]}")
+
+        if self.structured_outputs:
+            checked = SamplingParams(**self.structured_outputs.as_parameters())
+            for name in (*GRAMMARS, "structured_outputs"):
+                object.__setattr__(self, name, getattr(checked, name))
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         unset = [name for name in NEUTRAL if getattr(self, name) is None]

@@ -43,7 +43,7 @@ from xllm.errors import ConfigError
 from xllm.frontend.speech.prompts import check_audio_extra
 from xllm.frontend.text.reasoning import reasoning_format
 from xllm.frontend.text.tokenizer import Tokenizer
-from xllm.frontend.text.tokenizer_files import load_tokenizer
+from xllm.frontend.text.tokenizer_files import load_tokenizer, read_chat_template
 from xllm.frontend.text.tool_formats import tool_format
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.kv_cache import KVCache
@@ -75,7 +75,7 @@ def prepare(config: EngineConfig) -> Plan:
     """Choose the backend, and read the checkpoint's small files. No device is touched."""
     plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
     features = plugin.detection.capabilities.features
-    checkpoint = Checkpoint(config.model, config.backend, config.model_impl, features)
+    checkpoint = Checkpoint.of(config, features)
     if checkpoint.encoder:
         check_encoder_settings(config)
     if checkpoint.speech:
@@ -87,6 +87,7 @@ def prepare(config: EngineConfig) -> Plan:
         checkpoint.config,
         base=checkpoint.base.folder,
         optional=config.load_format == "dummy",
+        chat_template=read_chat_template(config.chat_template),
     )
 
     # An unknown parser is refused now, and not once the weights have loaded.
@@ -325,7 +326,10 @@ def _describe(plan: Plan, worker: Worker, scheduler: Scheduler) -> EngineInfo:
         context=cast(int, config.max_model_len),
         pool_tokens=scheduler.cache.longest_sequence(cast(int, config.max_model_len)),
         eos_tokens=frozenset(token for token in eos_tokens if 0 <= token < vocab_size),
-        sampling_defaults=dict(plan.checkpoint.sampling_defaults),
+        sampling_defaults={
+            **plan.checkpoint.sampling_defaults,
+            **config.override_generation_config,
+        },
         images=ImageMarkers(vision.placeholder, vision.image_token) if vision else None,
         audio_windows=windows_in_batch(_audio_slots(worker)),
     )

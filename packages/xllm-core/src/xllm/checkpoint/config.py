@@ -27,9 +27,9 @@ class CheckpointConfig:
     Making one fetches none of the model's weights, so what cannot run is refused before they load.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.location = Location(name)
+        self.location = Location(name, revision)
         self.folder = self.location.folder
         self.adapter = Adapter(self.location) if (self.folder / ADAPTER_CONFIG).exists() else None
         self.base = _base_of(self.adapter, self.location) if self.adapter else self.location

@@ -95,6 +95,8 @@ class Location:
             raise CheckpointError(
                 f"{model} is gated: accept its terms on the hub, then run `hf auth login`"
             ) from None
+        except errors.RevisionNotFoundError:
+            raise CheckpointError(f"{model} has no revision {revision}") from None
         except errors.RepositoryNotFoundError:
             raise CheckpointError(
                 f"{model} is not a folder, nor a model that the hub lets you see"

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     from xllm.server.batch.input_file import read_lines
     from xllm.server.batch.output_file import ModelIdentity, OutputFile
 
-    settings = engine_settings(arguments)
+    config = EngineConfig(**engine_settings(arguments))
     lines = read_lines(arguments.input)
     with OutputFile(arguments.output, arguments.input) as output:
         # Only now, so that a faulty file is refused without waiting for torch.
@@ -36,12 +36,17 @@ def run(arguments: argparse.Namespace) -> int:
             from xllm.checkpoint.adapter import Adapter
             from xllm.checkpoint.hub import Location
             from xllm.checkpoint.tensor_files import hash_of
+            from xllm.frontend.text.tokenizer_files import read_chat_template
             from xllm.models.checkpoint import Checkpoint
             from xllm.server.batch.runner import run_batch
 
-        checkpoint = Checkpoint(settings["model"], settings.get("backend"))
-        digest = checkpoint.digest(weights=settings.get("load_format") != "dummy")
-        if paths := EngineConfig(**settings).lora_paths:
+        checkpoint = Checkpoint.of(config)
+        digest = checkpoint.digest(weights=config.load_format != "dummy")
+        template = read_chat_template(config.chat_template)
+        overrides = [config.tokenizer, template, config.override_generation_config]
+        if any(overrides):
+            digest = hash_of(digest, overrides)
+        if paths := config.lora_paths:
             adapters = {name: Adapter(Location(paths[name])).digest() for name in sorted(paths)}
             digest = hash_of(digest, adapters)
         model = ModelIdentity(checkpoint.location.name, digest, tuple(paths))

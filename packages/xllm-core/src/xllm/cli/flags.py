@@ -1,16 +1,21 @@
 """Flags, made from the classes that hold the settings."""
 
 import argparse
+import json
 import os
 import re
 import typing
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import attrs
 
+from xllm import vllm_names
+from xllm.checks import parse_size
 from xllm.config import EngineConfig
 from xllm.distributed.placement import follows
 from xllm.errors import ConfigError
+from xllm.vllm_names import SHORT_FLAGS, Word, translate
 from xllm.worker.heap import loading
 
 if TYPE_CHECKING:
@@ -30,6 +35,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self.switches: set[str] = set()
+        self.vllm_words: tuple[Word, ...] = ()
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n")
@@ -37,14 +43,35 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         next_words = [*args[1:], ""]
         words = list(map(self._normalize, args, next_words))
-        return super().parse_known_args(words, namespace)
+        arguments, unknown = super().parse_known_args(words, namespace)
+
+        values = vars(arguments)
+        given = {name: value for name, value in values.items() if value is not None}
+        values.update(dict.fromkeys(word.name for word in self.vllm_words))
+        try:
+            values.update(translate(given, self.vllm_words))
+        except ConfigError as error:
+            self.error(str(error))
+        return arguments, unknown
+
+    def add_vllm_flags(self, words: tuple[Word, ...]) -> None:
+        """They are left out of the help, and translated as they are parsed."""
+        for word in words:
+            flag = f"--{word.name.replace('_', '-')}"
+            if flag not in self._option_string_actions:
+                self.add_argument(flag, help=argparse.SUPPRESS, **_VLLM_VALUES[word.takes])
+            elif word.name == "seed":  # of this command's requests
+                continue
+            if word.takes == "switch":
+                self.switches.add(flag)
+            self.vllm_words += (word,)
 
     def _normalize(self, word: str, next_word: str) -> str:
         """The word as argparse takes it: with dashes, and with a value for a bare switch."""
-        if not word.startswith("--"):
-            return word
         name, equals, value = word.partition("=")
-        name = name.replace("_", "-")
+        name = SHORT_FLAGS.get(name, name).replace("_", "-")
+        if not name.startswith("--"):
+            return word
         switch = re.sub("^--no-?", "--", name)
         if equals or switch not in self.switches:
             return name + equals + value
@@ -76,7 +103,7 @@ def add_settings(parser: Parser, settings: type, title: str) -> None:
             flag,
             action="extend" if takes_several else "append" if repeats else "store",
             nargs="+" if takes_several else None,
-            type=_boolean if kind is bool else kind,
+            type=_PARSERS.get(kind, kind),
             metavar=kind.__name__.upper(),
             help=doc,
         )
@@ -94,9 +121,6 @@ def add_model(parser: Parser) -> None:
         "model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
     )
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the model, as a flag")
-    parser.add_argument(
-        "--task", choices=["generate", "embed"], help="embed is the same as --backend embedding"
-    )
     parser.add_argument("--devices", dest="device", help=argparse.SUPPRESS)
     parser.add_argument(
         "--device-id",
@@ -106,6 +130,7 @@ def add_model(parser: Parser) -> None:
         help="device index, as in --device cuda:INDEX",
     )
     add_settings(parser, EngineConfig, "engine")
+    parser.add_vllm_flags(vllm_names.ENGINE)
 
 
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -114,8 +139,6 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     if len(names) != 1:
         raise ConfigError("name one model: a name on the Hugging Face hub, or a folder")
     settings = {"model": names.pop(), **given(arguments, EngineConfig)}
-    if arguments.task == "embed":
-        settings["backend"] = "embedding"
     if arguments.device_id >= 0:
         backend = (arguments.device or os.environ.get("XLLM_DEVICE") or "auto").partition(":")[0]
         settings["device"] = f"{backend}:{arguments.device_id}"
@@ -147,3 +170,26 @@ def _boolean(word: str) -> bool:
     if word.lower() not in _BOOLEANS:
         raise argparse.ArgumentTypeError(f"must be true or false, not {word!r}")
     return _BOOLEANS[word.lower()]
+
+
+def _integer(word: str) -> int:
+    size = -1 if word == "auto" else parse_size(word)
+    if not isinstance(size, int):
+        problem = f"must be an integer, or a size such as 4k or 2GiB, not {word!r}"
+        raise argparse.ArgumentTypeError(problem)
+    return size
+
+
+def _json_or_text(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except ValueError:
+        return word
+
+
+_PARSERS: dict[type, Callable[[str], Any]] = {bool: _boolean, int: _integer}
+_VLLM_VALUES: dict[str, dict[str, Any]] = {
+    "value": {"type": _json_or_text},
+    "several": {"action": "extend", "nargs": "+"},
+    "switch": {"type": _boolean},
+}

@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from xllm import vllm_names
 from xllm.cli.flags import Parser, add_model, add_settings, given, load_model
 from xllm.console import log
 from xllm.errors import ConfigError
@@ -23,6 +24,7 @@ _EXIT_SECONDS = 3
 def add_arguments(parser: Parser) -> None:
     add_settings(parser, ServerConfig, "server")
     add_model(parser)
+    parser.add_vllm_flags(vllm_names.SERVER)
     parser.add_argument("more_models", nargs="*", metavar="MODEL", help="further models")
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="YAML with flags, and with a list of models"
@@ -77,12 +79,7 @@ def _load_models(entries: list[Namespace], config: ServerConfig) -> "HostedModel
     with heap.loading():
         from xllm.server.hosting import HostedModel, HostedModels
 
-        hosted = [
-            HostedModel(
-                llm, entry.model_id or llm.name, bool(entry.model_id), bool(entry.lazy_load)
-            )
-            for llm, entry in zip(llms, entries, strict=True)
-        ]
+        hosted = list(map(HostedModel.of, llms, map(server_config, entries)))
         models = HostedModels(hosted, config.max_loaded_models)
         models.load_at_start()
     return models

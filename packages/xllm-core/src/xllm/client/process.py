@@ -227,4 +227,6 @@ def _for_engine(requests: list[Request]) -> list[Request]:
 
 def _reduced(params: SamplingParams) -> SamplingParams:
     unused: dict[str, Any] = dict.fromkeys([*GRAMMARS, "max_tokens", "thinking_token_budget"])
-    return evolve(params, stop=(), cache_salt=protocol.plain_salt(params.cache_salt), **unused)
+    return evolve(
+        params, stop=(), bad_words=(), cache_salt=protocol.plain_salt(params.cache_salt), **unused
+    )

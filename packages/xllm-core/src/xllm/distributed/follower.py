@@ -35,7 +35,7 @@ def follow(config: EngineConfig, placement: Placement) -> None:
                 discover(), config.device, config.extensions, config.plugin_options
             )
             features = plugin.detection.capabilities.features
-            checkpoint = Checkpoint(config.model, config.backend, config.model_impl, features)
+            checkpoint = Checkpoint.of(config, features)
             rank_group = RankGroup(config, plugin, index, placement)
             rank_group.rendezvous.heartbeat.on_failure = partial(_abandon, rank_group)
             worker = stack.enter_context(rank_group.loading(checkpoint))

@@ -84,6 +84,8 @@ class Request:
     seed: int
     max_tokens: int
     stop_tokens: frozenset[int]
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Those of `params`, as tokens."""
     adapter: LoadedAdapter | None = None
     constraint_handle: int | None = None
     image_slots: tuple[ImageSlot, ...] = ()

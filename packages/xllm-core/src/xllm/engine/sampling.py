@@ -12,6 +12,7 @@ import numpy as np
 from attrs import define, evolve, field
 
 from xllm.backend import SampleBatch
+from xllm.engine.bad_words import bad_words
 from xllm.engine.messages import Constraint, Request
 from xllm.errors import GenerationError
 
@@ -93,6 +94,10 @@ class SamplingState:
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         self._generated = 0
+        self._bad_words = bad_words(request.bad_words) if request.bad_words else None
+        self._recent: tuple[int, ...] = ()
+        """As many of the last tokens as a bad word can have."""
+        self._ruled_out: frozenset[int] = frozenset()
         self.mask_seconds = 0.0
         """What the grammar took for the latest token."""
 
@@ -117,6 +122,9 @@ class SamplingState:
         if self.has_penalties:
             self._counts[token] += 1
             self._update(token)
+        if self._bad_words:
+            self._recent = (*self._recent, token)[-self._bad_words.longest :]
+            self._rule_out(self._bad_words.ruled_out(self._recent))
         if self._generated == self._request.params.min_tokens:
             for stop in self._request.stop_tokens:
                 self._update(stop)
@@ -126,7 +134,8 @@ class SamplingState:
         if token in self._request.stop_tokens:
             return None
         other = copy.copy(self)
-        if self._edits and (self.has_penalties or self._request.params.min_tokens):
+        edits_change = self.has_penalties or self._bad_words or self._request.params.min_tokens
+        if self._edits and edits_change:
             other._edits = self._edits.copy()
             other._counts = self._counts.copy()
         if self._constraint:
@@ -150,7 +159,15 @@ class SamplingState:
         too_early = request.stop_tokens if params.min_tokens else ()
         for token in {*self._counts, *(params.logit_bias or ()), *too_early}:
             self._update(token)
+        if self._bad_words:
+            self._rule_out(self._bad_words.ruled_out(()))
         return self._edits
+
+    def _rule_out(self, tokens: frozenset[int]) -> None:
+        changed = self._ruled_out ^ tokens
+        self._ruled_out = tokens
+        for token in changed:
+            self._update(token)
 
     def _update(self, token: int) -> None:
         assert self._edits is not None
@@ -159,7 +176,8 @@ class SamplingState:
         scale = (params.repetition_penalty or 1.0) if token in self._counts else 1.0
         shift = (params.logit_bias or {}).get(token, 0.0)
         shift -= params.frequency_penalty * count + params.presence_penalty * (count > 0)
-        if self._generated < params.min_tokens and token in self._request.stop_tokens:
+        is_too_early = self._generated < params.min_tokens and token in self._request.stop_tokens
+        if is_too_early or token in self._ruled_out:
             shift = -math.inf
         self._edits.set(token, scale, shift)
 

@@ -5,6 +5,7 @@ import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from attrs import evolve
@@ -66,6 +67,7 @@ class InputProcessor:
         most = max(context, MAX_TOKENS)
         self._counting_limit = TokenLimit(most, f"the limit is {most}")
 
+        self._spell_bad_words = lru_cache(1)(partial(_spell_bad_words, tokenizer))  # for a list
         self._is_encoder = checkpoint.encoder is not None
         self.vectors: VectorInputs | None = None
         """For a model that embeds or classifies."""
@@ -87,7 +89,7 @@ class InputProcessor:
     ) -> RequestState:
         self._check_generates()
         text, tokens = self._read(prompt, add_special_tokens)
-        request = self.admission.admit(tokens, params)
+        request = self._admit(tokens, params, "prompt")
         constraint = self.replies.for_completion(params)
         return RequestState(request, self.tokenizer, text, Markup(), constraint)
 
@@ -108,7 +110,7 @@ class InputProcessor:
         else:
             prompt = rendered.escaped
             tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
-            request = self.admission.admit(tokens, params, "messages")
+            request = self._admit(tokens, params, "messages")
 
         markup, constraint = self.replies.for_chat(prompt, params, options, functions)
         return RequestState(request, self.tokenizer, unmark(prompt), markup, constraint, images)
@@ -142,6 +144,14 @@ class InputProcessor:
         special = add_special_tokens and bool(given)  # an empty prompt must stay empty
         return given, self.tokenizer.encode(given, "prompt", special, self.context_limit)
 
+    def _admit(self, tokens: list[int], params: SamplingParams, field: str) -> Request:
+        request = self.admission.admit(tokens, params, field)
+        if not params.bad_words:
+            return request
+        words = self._spell_bad_words(tuple(params.bad_words))
+        self.admission.check_tokens("bad_words", [word[-1] for word in words])
+        return evolve(request, bad_words=words)
+
     def check_takes_text(self) -> None:
         if self.speech:
             advice = "send audio to /v1/audio/transcriptions, or call transcribe"
@@ -166,7 +176,7 @@ class InputProcessor:
         images = [self._images.hold(file, params.cache_salt) for file in files]
         prompt = self._images.expand(rendered.escaped, [image.facts.text for image in images])
         tokens = self.encode_escaped(prompt, "messages", add_special_tokens)
-        request = self.admission.admit(tokens, params, "messages")
+        request = self._admit(tokens, params, "messages")
         return prompt, self._images.attach(request, images, token_counts), images
 
     def _check_room(self, prompt: str, token_counts: list[int]) -> None:
@@ -184,6 +194,13 @@ class InputProcessor:
     def _images(self) -> ImagePrompts:
         assert self._image_prompts, "the renderer refuses images for a model without vision"
         return self._image_prompts
+
+
+def _spell_bad_words(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+    """The tokens of each word, at the start of a text and after a space."""
+    texts = (space + word.lstrip() for word in words for space in ("", " "))
+    spellings = {tuple(tokenizer.encode(text, "bad_words", False)) for text in texts}
+    return tuple(sorted(filter(None, spellings)))
 
 
 def read_prompt(prompt: Prompt) -> str | list[int]:

@@ -9,6 +9,7 @@ from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.pooling import Pooling, declared_pooling
 from xllm.checkpoint.retrieval import Labels, TextSettings, declared_labels, text_settings
 from xllm.checkpoint.speech import SpeechTokens
+from xllm.config import EngineConfig
 from xllm.errors import CheckpointError
 from xllm.models import families
 from xllm.models.families.bert import TEXT_ENCODERS
@@ -29,9 +30,10 @@ class Checkpoint(CheckpointConfig):
         kind: str | None = None,
         model_impl: str = "auto",
         features: frozenset[str] | None = None,
+        revision: str | None = None,
     ) -> None:
         """`features` are the backend's, if it is known."""
-        super().__init__(name)
+        super().__init__(name, revision)
         model_type = str(self.settings.get("model_type"))
         if self.gguf and model_impl == "transformers":
             raise CheckpointError(
@@ -64,6 +66,11 @@ class Checkpoint(CheckpointConfig):
             self._open_speech(kind, model_impl)
         else:
             self._open_decoder(kind, features)
+
+    @classmethod
+    def of(cls, config: EngineConfig, features: frozenset[str] | None = None) -> "Checkpoint":
+        """The model that these settings name."""
+        return cls(config.model, config.backend, config.model_impl, features, config.revision)
 
     def _open_decoder(self, kind: str | None, features: frozenset[str] | None) -> None:
         pooling = declared_pooling(self.location) or declared_pooling(self.base)

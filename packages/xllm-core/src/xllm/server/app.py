@@ -10,6 +10,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -64,7 +65,16 @@ def create_app(service: Service) -> ASGIApp:
         routes.append(_post_route(path, partial(TokenizerHandler, service, kind, method=method)))
 
     app = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
-    return ApiKeyMiddleware(app, service.config, admin_paths=ACTIONS)
+    guarded = ApiKeyMiddleware(app, service.config, admin_paths=ACTIONS)
+    if not service.config.allowed_origins:
+        return guarded
+    return CORSMiddleware(  # outermost, since a browser's preflight request has no key
+        guarded,
+        allow_origins=service.config.allowed_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "request-id", "retry-after"],
+    )
 
 
 def _post_route(path: str, handler: Callable[[Request], Response]) -> Route:
@@ -111,7 +121,7 @@ def _get_routes(service: Service) -> list[Route]:
         with suppress(GenerationError):  # it is not loaded
             facts["max_model_len"] = model.llm.input_processor.admission.max_length
         return {
-            "id": name if is_adapter else model.name,
+            "id": name if name in model.names else model.name,
             "object": "model",
             "created": started,
             "owned_by": "xllm",

@@ -113,7 +113,7 @@ class RequestHandler(Response, ABC, Generic[Model]):
         await models.enter(model, self._interrupt)
         self._model = model
         try:
-            await self._answer(body, model.served(self._request.scope["tenant"]))
+            await self._answer(body, model.served(body.model, self._request.scope["tenant"]))
         finally:
             models.leave(model, self._interrupt)
 
@@ -359,7 +359,8 @@ def _estimate_values(reply: Reply) -> int:
         params = state.request.params
         usage = state.output.usage
         tokens = usage.num_prompt_tokens * params.n + usage.num_generated_tokens
-        values += _VALUES_PER_CHOICE * params.n + tokens * (1 + (params.logprobs or 0))
+        alternatives = max(params.logprobs or 0, params.prompt_logprobs or 0)
+        values += _VALUES_PER_CHOICE * params.n + tokens * (1 + alternatives)
         if state.pooled is not None:
             values += state.pooled.size
     return values

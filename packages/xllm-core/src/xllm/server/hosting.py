@@ -14,6 +14,7 @@ from xllm.errors import ConfigError, TooLittleMemoryError, XllmError, describe
 from xllm.llm import LLM
 from xllm.server.errors import ApiError
 from xllm.server.protocols.base import Served, unknown_model
+from xllm.server.settings import ServerConfig
 from xllm.worker import heap
 
 Interrupt = Callable[[ApiError], None]
@@ -29,6 +30,7 @@ class HostedModel:
     strict: bool = False
     """Whether a request for another name is refused, even if this is the only model."""
     lazy: bool = False
+    aliases: tuple[str, ...] = ()
 
     requests: set[Interrupt] = field(factory=set)
     """Those in flight."""
@@ -43,6 +45,11 @@ class HostedModel:
     """Whether the requests in flight are paused too."""
     stays_asleep: bool = False
     """Whether an admin has put it to sleep, so that no request wakes it."""
+
+    @classmethod
+    def of(cls, llm: LLM, config: ServerConfig) -> "HostedModel":
+        name = config.model_id
+        return cls(llm, name or llm.name, bool(name), config.lazy_load, config.model_alias)
 
     @property
     def generates(self) -> bool:
@@ -59,10 +66,11 @@ class HostedModel:
     @property
     def names(self) -> list[str]:
         """Its own, and then those of its adapters."""
-        return [self.name, *sorted(self.llm.lora_paths)]
+        return [self.name, *self.aliases, *sorted(self.llm.lora_paths)]
 
-    def served(self, tenant: str) -> Served:
-        return Served(self.llm.input_processor, self.name, self.strict, tenant)
+    def served(self, asked_for: str | None, tenant: str) -> Served:
+        name = asked_for if asked_for and asked_for in self.aliases else self.name
+        return Served(self.llm.input_processor, name, self.strict, tenant)
 
     def load(self, weights: str | None = None) -> None:
         """Slow. `weights` is a checkpoint to take the place of the present one."""

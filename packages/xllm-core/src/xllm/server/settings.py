@@ -1,5 +1,7 @@
 """The server's settings. The command line makes its flags from them."""
 
+import json
+import re
 from collections.abc import Iterable
 
 from attrs import field, frozen
@@ -8,12 +10,27 @@ from xllm.checks import FLAG, TEXT, Check, integer, number
 from xllm.config import setting
 from xllm.errors import ConfigError
 
-FOR_EACH_MODEL = {"model_id", "lazy_load"}
+FOR_EACH_MODEL = {"model_id", "model_alias", "lazy_load"}
 """The settings in which a server's models may differ."""
 
 _NOT_EMPTY = Check(
     "a string that is not empty", lambda value: isinstance(value, str) and bool(value.strip())
 )
+_NAMES = Check("names that are not empty", lambda names: all(map(_NOT_EMPTY.accepts, names)))
+_ORIGINS = Check(
+    "origins such as https://example.com, without a path, or *",
+    lambda origins: all(re.fullmatch(r"\*|[\w+.-]+://[^/*]+", each) for each in origins),
+)
+
+
+def _origins(given: Iterable[str]) -> tuple[str, ...]:
+    origins: list[str] = []
+    for word in given:
+        try:
+            origins += map(str, json.loads(word)) if word.startswith("[") else word.split(",")
+        except ValueError:
+            origins.append(word)
+    return tuple(origin.strip() for origin in origins)
 
 
 def _keys(name: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -31,6 +48,16 @@ class ServerConfig:
     port: int = setting(8000, integer(0, 65535), "port to listen on; 0 picks a free one")
     model_id: str | None = setting(
         None, TEXT, "name to serve the model under; requests for another name get status 404"
+    )
+    model_alias: tuple[str, ...] = setting(
+        (), _NAMES, "a further name of the model; repeat the flag for several", converter=tuple
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (),
+        _ORIGINS,
+        "origins whose web pages may call the server (CORS), with commas between them or as a "
+        "JSON list; * is any (default: none)",
+        converter=_origins,
     )
     api_key: tuple[str, ...] = field(
         default=(),

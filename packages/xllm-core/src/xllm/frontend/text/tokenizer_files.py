@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from attrs import evolve
 
 from xllm.checkpoint.hub import read_json
 from xllm.checkpoint.saved import derived
-from xllm.errors import CheckpointError, describe
+from xllm.errors import CheckpointError, ConfigError, describe
 from xllm.frontend.text.tiktoken_file import TIKTOKEN_FILE, convert_tiktoken_file
 from xllm.frontend.text.tokenizer import BYTE_ALPHABET, Pretrained, Tokenizer
 
@@ -24,27 +25,50 @@ _PROBE = "It's 1234567 steps (or so) to the café,\nisn't it? 你好 🙂"
 
 
 def load_tokenizer(
-    folder: Path, config: Any, *, base: Path | None = None, optional: bool = False
+    folder: Path,
+    config: Any,
+    *,
+    base: Path | None = None,
+    optional: bool = False,
+    chat_template: str | None = None,
 ) -> Tokenizer:
     """The tokenizer in `folder`. An adapter with no vocabulary takes what it lacks from its `base`.
 
     A GGUF file may stand for a folder. If it is optional and there is none, each byte is a token.
     """
     folders = [base, folder] if base and not _has_vocabulary(folder) else [folder]
-    if not any(map(_has_vocabulary, folders)):
-        if optional:
-            return _byte_tokenizer()
+    if any(map(_has_vocabulary, folders)):
+        pretrained = _read(folders, config)
+    elif optional:
+        pretrained = _byte_tokenizer()
+    else:
         raise CheckpointError(f"{folder} has no tokenizer.json")
+    return Tokenizer(evolve(pretrained, chat_template=chat_template or pretrained.chat_template))
 
+
+def read_chat_template(given: str | None) -> str | None:
+    """The source of a template that is given as itself or as a file."""
+    if not given or "{{" in given or "{%" in given:
+        return given
+    try:
+        source = Path(given).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read chat_template: {describe(error)}") from None
+    if not source.strip():
+        raise ConfigError(f"chat_template is an empty file: {given}")
+    return source
+
+
+def _read(folders: list[Path], config: Any) -> Pretrained:
     try:
         if folders[0].is_file():
             from xllm.frontend.text.gguf_tokenizer import gguf_tokenizer
 
-            return Tokenizer(gguf_tokenizer(folders[0]))
-        return Tokenizer(_pretrained(folders, config))
+            return gguf_tokenizer(folders[0])
+        return _pretrained(folders, config)
     except Exception as error:
         raise CheckpointError(
-            f"cannot load the tokenizer in {folder}: {describe(error)}"
+            f"cannot load the tokenizer in {folders[-1]}: {describe(error)}"
         ) from error
 
 
@@ -142,8 +166,8 @@ def _round_trip(codec: tokenizers.Tokenizer) -> tuple[list[int], str]:
     return tokens, codec.decode(tokens)
 
 
-def _byte_tokenizer() -> Tokenizer:
+def _byte_tokenizer() -> Pretrained:
     codec = tokenizers.Tokenizer(tokenizers.models.BPE(BYTE_ALPHABET, []))
     codec.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     codec.decoder = tokenizers.decoders.ByteLevel()
-    return Tokenizer(Pretrained(codec))
+    return Pretrained(codec)

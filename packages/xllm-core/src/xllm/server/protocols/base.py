@@ -12,7 +12,7 @@ from xllm.errors import GenerationError, RequestError, renaming_fields
 from xllm.frontend.input_processor import InputProcessor
 from xllm.frontend.output_processor import RequestState
 from xllm.outputs import Delta, Usage
-from xllm.params import MAX_STOP_TOKENS, SamplingParams
+from xllm.params import MAX_BAD_WORDS, MAX_STOP_TOKENS, SamplingParams
 from xllm.server.errors import ApiError, Json, to_json
 from xllm.server.protocols.fields import Fields, at_most
 from xllm.server.protocols.limits import MAX_SALT_LENGTH
@@ -132,11 +132,12 @@ class Body(ModelBody, ABC):
 
     @field_validator("priority", mode="before")
     @classmethod
-    def _zero_is_the_default(cls, priority: object) -> object:
-        """As on vLLM, whose routers add it."""
-        return "DEFAULT" if priority == 0 else priority
+    def _from_a_number(cls, priority: object) -> object:
+        """vLLM's priorities are integers, and lower ones come first."""
+        if type(priority) is not int:
+            return priority
+        return "HIGH" if priority < 0 else "LOW" if priority > 0 else "DEFAULT"
 
-    @property
     def starts_quickly(self) -> bool:
         """Whether `start` takes less time than handing it to a thread would."""
         return False
@@ -190,6 +191,7 @@ class SamplingBody(Body):
     min_tokens: int = 0
     ignore_eos: bool = False
     stop_token_ids: Annotated[list[int], at_most(MAX_STOP_TOKENS)] = []
+    bad_words: Annotated[list[str], at_most(MAX_BAD_WORDS)] = []
     skip_special_tokens: bool = True
     thinking_token_budget: int | None = None
 

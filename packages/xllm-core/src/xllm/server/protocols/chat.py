@@ -179,7 +179,7 @@ class ChatReply(ChoicesReply):
             yield {"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}
 
         message = self._message(delta)
-        if message or delta.finish_reason or self._body.logprobs:
+        if message or delta.finish_reason or self._body.logprobs or self._body.return_token_ids:
             yield self._choice(delta, delta=message)
 
     def whole_choice(self, prompt_index: int, output: CompletionOutput) -> Json:

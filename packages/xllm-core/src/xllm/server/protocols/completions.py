@@ -46,8 +46,7 @@ class CompletionBody(ChoicesBody):
         processor = served.input_processor
         prompts = listed(self.token_ids or self.prompt)
         max_tokens = DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
-        prompt_logprobs = self.logprobs if self.echo else None
-        params = self.choice_params(max_tokens, self.logprobs, prompt_logprobs=prompt_logprobs)
+        params = self.choice_params(max_tokens, self.logprobs, self.logprobs if self.echo else None)
         params = params.with_defaults(processor.admission.sampling_defaults)  # so all share them
 
         budget = RequestBudget(params, len(prompts))
@@ -92,6 +91,7 @@ class CompletionReply(ChoicesReply):
 
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    prompt_in_choices = True
 
     def __init__(
         self, reply_id: str, served: Served, states: list[RequestState], body: CompletionBody
@@ -110,7 +110,8 @@ class CompletionReply(ChoicesReply):
             self._echoed.add((prompt_index, delta.index))
             yield from self._streamed_echo(prompt_index, delta.index)
 
-        if delta.text or delta.finish_reason or self._body.logprobs is not None:
+        has_tokens = self._body.logprobs is not None or self._body.return_token_ids
+        if delta.text or delta.finish_reason or has_tokens:
             yield self._choice(prompt_index, delta, delta.text, self._rows(prompt_index, delta))
 
     def whole_choice(self, prompt_index: int, output: CompletionOutput) -> Json:

@@ -16,7 +16,7 @@ MAX_TOTAL_TOKENS = 8_000_000
 MAX_TOTAL_LOGPROBS = 1_000_000
 """A token counts once, and once more for each alternative to it."""
 MAX_TOTAL_BIASES = 250_000
-"""The entries of `logit_bias` times the choices."""
+"""The entries of `logit_bias` and `bad_words`, times the choices."""
 
 
 def check_total(field: str, what: str, count: int, limit: int) -> None:
@@ -29,7 +29,7 @@ class RequestBudget:
 
     def __init__(self, params: SamplingParams, num_prompts: int = 1) -> None:
         sequences = num_prompts * params.n
-        biases = sequences * len(params.logit_bias or ())
+        biases = sequences * (len(params.logit_bias or ()) + len(params.bad_words))
         check_total("prompt", "choices", sequences, MAX_SEQUENCES)
         check_total("logit_bias", "biases over its choices", biases, MAX_TOTAL_BIASES)
 

@@ -3,21 +3,32 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from attrs import Factory, define, evolve
+from attrs import Factory, asdict, define, evolve
 from pydantic import Field, field_validator
 
 from xllm.errors import RequestError
 from xllm.frontend.output_processor import RequestState
 from xllm.frontend.text.tokenizer import Tokenizer
 from xllm.outputs import CompletionOutput, Delta, Logprobs, Usage
-from xllm.params import MAX_CHOICE_STRINGS, MAX_LOGIT_BIASES, MAX_STOP_STRINGS, SamplingParams
+from xllm.params import (
+    GRAMMARS,
+    MAX_CHOICE_STRINGS,
+    MAX_LOGIT_BIASES,
+    MAX_STOP_STRINGS,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from xllm.server.errors import Json, to_json
 from xllm.server.protocols.base import Reply, SamplingBody
-from xllm.server.protocols.fields import Fields, at_most
+from xllm.server.protocols.fields import Fields, Unsupported, at_most
 
 _GAP = "\0"
+_GUIDED = ("json", "regex", "choice", "grammar")
+"""What follows `guided_` in vLLM's older fields."""
+
+Choices = Annotated[list[str], at_most(MAX_CHOICE_STRINGS)]
 
 
 class SchemaFormat(Fields):
@@ -47,6 +58,22 @@ class ResponseFormat(SchemaFormat):
         return schema
 
 
+class StructuredOutputs(Fields):
+    """vLLM's form of a constraint on the reply."""
+
+    unsupported = {"structural_tag": Unsupported(), "whitespace_pattern": Unsupported()}
+
+    json_: Json | str | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+
+    def to_params(self) -> StructuredOutputsParams:
+        own = self.model_dump(include=set(StructuredOutputs.model_fields), by_alias=True)
+        return StructuredOutputsParams(**own)
+
+
 class StreamOptions(Fields):
     """Which chunks of a stream report usage."""
 
@@ -68,8 +95,15 @@ class ChoicesBody(SamplingBody):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     regex: str | None = None
-    choice: Annotated[list[str], at_most(MAX_CHOICE_STRINGS)] | None = None
+    choice: Choices | None = None
     grammar: str | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -80,11 +114,22 @@ class ChoicesBody(SamplingBody):
         return bias
 
     def spelling(self, field: str) -> str:
+        if field in GRAMMARS and (given := self._vllm_constraints()):
+            return next(iter(given))
         return "best_of" if field == "n" and self.best_of else super().spelling(field)
 
     def choice_params(
-        self, max_tokens: int | None, logprobs: int | None, **others: Any
+        self, max_tokens: int | None, logprobs: int | None, echoed_logprobs: int | None = None
     ) -> SamplingParams:
+        if self.prompt_logprobs is not None and self.stream:
+            raise RequestError("prompt_logprobs", "cannot be streamed")
+        if None not in (self.prompt_logprobs, echoed_logprobs):
+            raise RequestError("prompt_logprobs", "cannot be combined with echo and logprobs")
+        constraints = self._vllm_constraints()
+        if len(constraints) > 1:
+            first, second, *_ = constraints
+            raise RequestError(second, f"cannot be combined with {first}")
+
         if self.best_of is not None and self.best_of != self.n:
             if not self.best_of > self.n > 0 or self.stream:
                 problem = "must be at least n, which must be positive, and equal it in a stream"
@@ -102,8 +147,19 @@ class ChoicesBody(SamplingBody):
             regex=self.regex,
             choice=self.choice,
             grammar=self.grammar,
-            **others,
+            structured_outputs=next(iter(constraints.values()), None),
+            prompt_logprobs=self.prompt_logprobs if echoed_logprobs is None else echoed_logprobs,
         )
+
+    def _vllm_constraints(self) -> dict[str, StructuredOutputsParams]:
+        """By the field that gives each."""
+        given = {}
+        if self.structured_outputs:
+            given["structured_outputs"] = self.structured_outputs.to_params()
+        for kind in _GUIDED:
+            if value := getattr(self, f"guided_{kind}"):
+                given[f"guided_{kind}"] = StructuredOutputsParams(**{kind: value})
+        return given
 
 
 @define
@@ -155,6 +211,8 @@ class ChoicesReply(Reply):
 
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    prompt_in_choices: ClassVar[bool] = False
+    """Whether each choice describes its prompt, rather than the reply its only one."""
 
     def __init__(
         self, reply_id: str, model: str, states: list[RequestState], body: ChoicesBody
@@ -162,6 +220,9 @@ class ChoicesReply(Reply):
         super().__init__(reply_id, model, states)
         self._n = body.n
         self._stream = body.stream
+        self._has_token_ids = body.return_token_ids
+        self._has_prompt_logprobs = body.prompt_logprobs is not None
+        self._prompts_sent: set[int] = set()
         self._include_usage = body.stream_options.include_usage
         continuous = self._include_usage and body.stream_options.continuous_usage_stats
         self._running_usage = _RunningUsage(states) if continuous else None
@@ -180,12 +241,16 @@ class ChoicesReply(Reply):
             return ()
         if self._running_usage:
             self._running_usage.update(prompt_index, delta.index)
-        return map(self._chunk, self.streamed_choices(prompt_index, delta))
+        choices = self.streamed_choices(prompt_index, delta)
+        if self._has_token_ids:
+            return self._with_token_ids(list(choices), prompt_index, delta)
+        return map(self._chunk, choices)
 
     def delta_frames(self, prompt_index: int, delta: Delta) -> str:
         """Most of a choice's chunks differ only in their text, so they are filled in, not built."""
         is_plain = not (delta.finish_reason or delta.tool_calls or self._running_usage)
-        if not is_plain or delta.logprobs is not None or bool(delta.text) == bool(delta.reasoning):
+        has_tokens = delta.logprobs is not None or self._has_token_ids
+        if not is_plain or has_tokens or bool(delta.text) == bool(delta.reasoning):
             return super().delta_frames(prompt_index, delta)
 
         key = (prompt_index, delta.index, not delta.text)
@@ -209,11 +274,40 @@ class ChoicesReply(Reply):
         return super().last_frames() + "data: [DONE]\n\n"
 
     def whole(self) -> Json:
-        choices: list[Json] = []
+        reply = self._envelope(self.whole_object, [])
+        choices = reply["choices"]
         for prompt_index, state in enumerate(self.states):
+            about_prompt = self._describe_prompt(prompt_index)
             for output in self._best(state.output.outputs):
-                choices.append({**self.whole_choice(prompt_index, output), "index": len(choices)})
-        return {**self._envelope(self.whole_object, choices), "usage": self._final_usage()}
+                choice = {**self.whole_choice(prompt_index, output), "index": len(choices)}
+                if self._has_token_ids:
+                    choice["token_ids"] = output.token_ids
+                (choice if self.prompt_in_choices else reply).update(about_prompt)
+                choices.append(choice)
+        return {**reply, "usage": self._final_usage()}
+
+    def _describe_prompt(self, prompt_index: int) -> Json:
+        """vLLM's fields about a prompt, as far as they are asked for."""
+        output = self.states[prompt_index].output
+        fields: Json = {}
+        if self._has_token_ids:
+            fields["prompt_token_ids"] = output.prompt_token_ids
+        if self._has_prompt_logprobs:
+            fields["prompt_logprobs"] = [
+                entry and {str(token): asdict(entry[token]) for token in entry}
+                for entry in output.prompt_logprobs or ()
+            ]
+        return fields
+
+    def _with_token_ids(self, choices: list[Json], prompt_index: int, delta: Delta) -> list[Json]:
+        """The last chunk of a delta has its tokens, and the first of a prompt has the prompt's."""
+        choices[-1]["token_ids"] = delta.token_ids
+        chunks = list(map(self._chunk, choices))
+        if prompt_index not in self._prompts_sent:
+            self._prompts_sent.add(prompt_index)
+            holder = choices[0] if self.prompt_in_choices else chunks[0]
+            holder.update(self._describe_prompt(prompt_index))
+        return chunks
 
     def _best(self, outputs: list[CompletionOutput]) -> list[CompletionOutput]:
         """With `best_of`, the `n` choices with the highest logprob per token."""

@@ -65,7 +65,8 @@ GENERATION = {
     **_refused("include_stop_str_in_output", "stop_regex", "repetition_detection"),
     # Sampling
     **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p", "tfs_z"), _only(1)),
-    **_refused("logit_bias", "allowed_token_ids", "bad_words", "use_beam_search"),
+    **_refused("logit_bias", "use_beam_search"),
+    **_refused("allowed_token_ids", instead=("choice", "logit_bias")),
     **_refused("logits_processors", "custom_logit_processor", "custom_params", "vllm_xargs"),
     **_refused("top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"),
     **_refused("watermark", "watermarking"),
