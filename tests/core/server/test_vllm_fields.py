@@ -84,8 +84,8 @@ def test_prompt_logprobs_and_token_ids(client, llm, path):
 )
 def test_a_bad_word_is_never_completed(tiny, settings):
     with LLM(tiny, device="reference", max_cache_size=2**22, **settings) as llm:
-        q, z, j = (llm.tokenizer.encode(letter, "", False)[0] for letter in "QZJ")
-        wanted = {"logit_bias": {q: 50, z: 50, j: 50}, "temperature": 10, "top_k": 3, "seed": 0}
+        q, z, j, k = (llm.tokenizer.encode(letter, "", False)[0] for letter in "QZJK")
+        wanted = {"logit_bias": dict.fromkeys([q, z, j, k], 100), "temperature": 9, "seed": 0}
         both = [
             SamplingParams(max_tokens=60, bad_words=words, **wanted) for words in ([], ["QZ", "J"])
         ]

@@ -178,7 +178,7 @@ class SamplingParams:
     choice: Sequence[str] | None = _parameter(None, _CHOICE, converter=_copied_list)
     grammar: str | None = _parameter(None, TEXT)
     """In Lark or GBNF."""
-    structured_outputs: StructuredOutputsParams | None = _parameter(None, _STRUCTURED)
+    structured_outputs: StructuredOutputsParams | None = _parameter(None, _STRUCTURED)  # noqa: RUF009
     """Another way to give one of the four above. It moves there, and is then `None`."""
     priority: str = _parameter("DEFAULT", one_of(*PRIORITIES))
     offline: bool = _parameter(False, FLAG)
