@@ -163,7 +163,7 @@ class PagedSparseAttention:
         chosen = q.new_zeros(len(q), self.top_k, dtype=torch.int32)
         for span in plan.spans:
             keys = self.indexer.read(index_keys, span).flatten(1)
-            queries = q[span.rows].float().unflatten(1, (-1, keys.shape[1]))
+            queries = q[span.rows].float().reshape(len(span.positions), -1, keys.shape[1])
             scores = ((queries @ keys.T).relu() * weights[span.rows, :, None]).sum(1)
             scores = scores.masked_fill(span.key_positions() > span.positions[:, None], -torch.inf)
 

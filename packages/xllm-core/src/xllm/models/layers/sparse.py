@@ -48,7 +48,8 @@ class Indexer(nn.Module):
         k_rope, k_nope = k.split_with_sizes(self.k_sizes, dim=-1)
         q_rope, k_rope = context.rotate(q_rope, k_rope)
 
-        q = torch.cat([part.unflatten(1, (self.heads, -1)) for part in (q_rope, q_nope)], dim=-1)
+        by_head = (len(x), self.heads, -1)
+        q = torch.cat([q_rope.reshape(by_head), q_nope.reshape(by_head)], dim=-1)
         k = torch.cat([k_rope, k_nope], dim=-1)
         context.choose(q.flatten(1), k, self.head_weights(x))
 

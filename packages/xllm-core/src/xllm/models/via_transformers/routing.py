@@ -68,7 +68,7 @@ class RouteWatcher(TorchFunctionMode):
         hooks.enter_context(module.register_forward_hook(self._leave))
 
     def _enter(self, experts: nn.Module, args: Any, kwargs: Any) -> None:
-        _, *routes = *args, *kwargs.values()
+        routes = [*args, *kwargs.values()][1:]
         self._sources.setdefault(experts, set()).update(map(self._maker_of, routes))
         self._is_in_experts = True
 
