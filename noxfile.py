@@ -32,9 +32,10 @@ SIDE_BY_SIDE = (
     () if "XLLM_ONE_OF_SEVERAL" in os.environ else ("--numprocesses=2", "--dist=worksteal")
 )
 LONGEST_FIRST = (
-    *("tests", "clients", "cuda", "cpu", "tpu", "models", "wheels"),
+    *("tests", "families", "clients", "cuda", "cpu", "tpu", "models", "wheels"),
     *("hostile", "types", "npu", "mlu", "lint"),
 )
+FAMILY_TESTS = "tests/core/models"
 QUICK_TESTS = ("engine", "frontend", "server")
 SLOW_FILES = ("server/test_fuzz.py", "server/test_operations.py")
 ARM_TESTS = (
@@ -115,8 +116,14 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The core."""
-    pytest(session, "tests/core", *SIDE_BY_SIDE)
+    """The core, but for its model families."""
+    pytest(session, "tests/core", f"--ignore={FAMILY_TESTS}", *SIDE_BY_SIDE)
+
+
+@nox.session
+def families(session: nox.Session) -> None:
+    """The core's model families, checkpoint formats and adapters, against Transformers."""
+    pytest(session, FAMILY_TESTS, *SIDE_BY_SIDE)
 
 
 @nox.session

@@ -40,6 +40,14 @@ def _keys(name: str, given: str | Iterable[str] | None) -> tuple[str, ...]:
     return keys
 
 
+def _api_keys(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    return _keys("api_key", given)
+
+
+def _admin_keys(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    return _keys("admin_key", given)
+
+
 @frozen(kw_only=True)
 class ServerConfig:
     """The settings of `xllm serve` that are not the engine's."""
@@ -61,7 +69,7 @@ class ServerConfig:
     )
     api_key: tuple[str, ...] = field(
         default=(),
-        converter=lambda given: _keys("api_key", given),
+        converter=_api_keys,
         repr=False,
         metadata={
             "help": "API key that every route but /health requires; repeat the flag for several "
@@ -71,7 +79,7 @@ class ServerConfig:
     )
     admin_key: tuple[str, ...] = field(
         default=(),
-        converter=lambda given: _keys("admin_key", given),
+        converter=_admin_keys,
         repr=False,
         metadata={
             "help": "key for the routes that pause, sleep and load weights or adapters, which are "

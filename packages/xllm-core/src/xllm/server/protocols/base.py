@@ -138,6 +138,7 @@ class Body(ModelBody, ABC):
             return priority
         return "HIGH" if priority < 0 else "LOW" if priority > 0 else "DEFAULT"
 
+    @property
     def starts_quickly(self) -> bool:
         """Whether `start` takes less time than handing it to a thread would."""
         return False
