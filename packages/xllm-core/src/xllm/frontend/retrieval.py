@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Embedding:
         self._dimensions = dimensions or inputs.settings.dimensions
         self._normalize = inputs.pooling.normalize
 
-        params = SamplingParams(max_tokens=0, **request_params)
+        params = _reading_params(**request_params)
         named_prompt = inputs.named_prompt(prompt_name)
 
         def embed(prompt: Prompt) -> RequestState:
@@ -101,7 +101,7 @@ class Classification:
         if inputs is None or inputs.labels is None:
             raise RequestError("model", "is not a text encoder with a head that classifies")
         self.labels = inputs.labels
-        params = SamplingParams(max_tokens=0, **request_params)
+        params = _reading_params(**request_params)
 
         def classify(prompt: Prompt) -> RequestState:
             if not isinstance(prompt, Mapping) or prompt.keys() != {"text", "text_pair"}:
@@ -180,7 +180,7 @@ class Reranking:
         if instruction:
             raise RequestError("instruction", "is not taken by a cross-encoder")
 
-        params = SamplingParams(max_tokens=0, **self._request_params)
+        params = _reading_params(**self._request_params)
         with list_item("prompt", "query"):
             asked = inputs.pair_tokens(inputs.named_prompt(None) + query, self._cut)
             inputs.pair(
@@ -196,7 +196,7 @@ class Reranking:
         self, inputs: VectorInputs, query: str, documents: Sequence[str], instruction: str | None
     ) -> list[RequestState]:
         """A request for the query, then one for each document."""
-        params = SamplingParams(max_tokens=0, **self._request_params)
+        params = _reading_params(**self._request_params)
         prompt = f"Instruct: {instruction}\nQuery:" if instruction else inputs.named_prompt("query")
         with list_item("prompt", "query"):
             asked = inputs.single(
@@ -275,6 +275,12 @@ class Reranking:
         if query_characters * count > limit:
             problem = f"is repeated for {count} documents, past the limit of {limit} characters"
             raise RequestError("query", problem)
+
+
+@lru_cache(maxsize=64)
+def _reading_params(**request_params: Any) -> SamplingParams:
+    """Those of a request that generates nothing. Checking them anew would slow a short query."""
+    return SamplingParams(max_tokens=0, **request_params).with_defaults({})
 
 
 def _label_scores(labels: Labels, state: RequestState) -> list[float]:

@@ -1,13 +1,13 @@
 """A text encoder on a device: its forward pass, the pooling and the head."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, count
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from attrs import define, field
-from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import Bucket, Graphs, Linear, StepFunction, StepInputs, power_above
@@ -28,7 +28,7 @@ class _Buffer(NamedTuple):
 
     values: Tensor
     inputs: StepInputs
-    """Views of it."""
+    """Views of it, with all rows live."""
 
 
 class _Graph(NamedTuple):
@@ -79,8 +79,7 @@ class TextEncoderRunner:
             buffer, forward = graph
 
         inputs = self._fill(buffer, requests, starts)
-        hidden = forward(inputs).hidden
-        return hidden if self.static_shapes else hidden[:live], inputs
+        return forward(inputs).hidden, inputs
 
     def _graph_for(self, requests: list[Request], starts: list[int]) -> _Graph | str:
         """The graph, or the reason to run eagerly."""
@@ -119,20 +118,21 @@ class TextEncoderRunner:
 
     def _fill(self, buffer: _Buffer, requests: list[Request], starts: list[int]) -> StepInputs:
         """The sequences that the buffer has to spare are empty."""
-        live = starts[-1]
-        rows = len(buffer.inputs.tokens)
-        values = np.zeros(len(buffer.values), np.int32)
-        tokens, positions, token_types = values[: 3 * rows].reshape(3, rows)[:, :live]
+        tokens: list[int] = []
+        positions: list[int] = []
+        token_types: list[int] = []
+        for request in requests:
+            length = len(request.prompt)
+            of_first_type = (self.model.token_types > 1 and request.second_text) or length
+            tokens += request.prompt
+            positions += _positions(request.prompt, self.model.padding_token)
+            token_types += [0] * of_first_type + [1] * (length - of_first_type)
 
-        tokens[:] = list(chain.from_iterable(request.prompt for request in requests))
-        for request, start, end in zip(requests, starts, starts[1:], strict=False):
-            positions[start:end] = _positions(tokens[start:end], self.model.padding_token)
-            if request.second_text and self.model.token_types > 1:
-                token_types[start + request.second_text : end] = 1
-        values[3 * rows :] = live
-        values[3 * rows :][: len(starts)] = starts
-
-        self.stream.upload(buffer.values, torch.from_numpy(values))
+        live = len(tokens)
+        padding = [0] * (buffer.inputs.live - live)
+        values = tokens + padding + positions + padding + token_types + padding + starts
+        values += [live] * (buffer.values.numel() - len(values))
+        self.stream.upload(buffer.values, torch.frombuffer(array("i", values), dtype=torch.int32))
         return buffer.inputs._replace(live=live)
 
     def _first_rows(
@@ -140,7 +140,9 @@ class TextEncoderRunner:
     ) -> Tensor:
         pairs = zip(requests, starts, strict=False)
         rows = torch.tensor([start + request.pooled_from for request, start in pairs])
-        return self.model.finish(hidden, inputs, self.stream.to_device(rows, self.device))
+        return self.model.finish(
+            hidden[: inputs.live], inputs, self.stream.to_device(rows, self.device)
+        )
 
     def _pool(self, hidden: Rows, requests: list[Request], starts: list[int]) -> Rows:
         texts = zip(requests, starts, starts[1:], strict=False)
@@ -162,13 +164,13 @@ class TextEncoderRunner:
         [fetched] = self.stream.fetch(values)
         return fetched.float().numpy()
 
-    def _padded(self, count: int) -> int:
-        return power_above(count, least=LEAST_BUCKET) if self.static_shapes else count
+    def _padded(self, size: int) -> int:
+        return power_above(size, least=LEAST_BUCKET) if self.static_shapes else size
 
 
-def _positions(tokens: NDArray[np.int32], padding_token: int | None) -> NDArray[np.int32]:
+def _positions(tokens: list[int], padding_token: int | None) -> Iterable[int]:
+    """As `EncoderDesign.padding_token` says."""
     if padding_token is None:
-        return np.arange(len(tokens), dtype=np.int32)
-    counts = tokens != padding_token
-    positions: NDArray[np.int32] = np.cumsum(counts, dtype=np.int32) * counts + padding_token
-    return positions
+        return range(len(tokens))
+    following = count(padding_token + 1)
+    return [token if token == padding_token else next(following) for token in tokens]
