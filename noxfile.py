@@ -49,6 +49,8 @@ CLIENT_MODELS = (
     "HuggingFaceTB/SmolVLM-256M-Instruct",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "openai/whisper-tiny",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
 )
 MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", "*.txt")
 LOOPBACK_ONLY = (
@@ -184,6 +186,7 @@ def clients(session: nox.Session) -> None:
 
     for model in CLIENT_MODELS:
         snapshot_download(model, allow_patterns=MODEL_FILES, ignore_patterns="*/*")
+        snapshot_download(model, allow_patterns="*Pooling/config.json")
 
     frameworks = ROOT / ".nox" / "frameworks"
     python(session, "-m", "venv", frameworks)

@@ -6,23 +6,9 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.real
+from support.clients import NO_TELEMETRY
 
-NO_TELEMETRY = {
-    "DO_NOT_TRACK": "1",
-    "OTEL_SDK_DISABLED": "true",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "PYDANTIC_AI_NO_BANNER": "1",
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    "LITELLM_MODE": "PRODUCTION",  # reads no .env file
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "LITELLM_LOCAL_AUTOROUTER_PRESETS": "True",
-    "LITELLM_LOCAL_BLOG_POSTS": "True",
-    "LITELLM_LOCAL_POLICY_TEMPLATES": "True",
-}
+pytestmark = pytest.mark.real
 
 
 def test_frameworks_at_their_defaults(tool_caller_url, tmp_path):

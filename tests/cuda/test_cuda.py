@@ -2,6 +2,7 @@ import pytest
 
 from support.accelerators import (
     TOLERANCE,
+    assert_classifies,
     assert_conforms,
     assert_matches_transformers,
     assert_real_greedy_text,
@@ -48,6 +49,10 @@ CASES = [(check, dtype) for check in conformance.CHECKS for dtype in dtypes_for(
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype, served=SERVED)
+
+
+def test_a_text_encoder(device, tmp_path):
+    assert_classifies(device, tmp_path, enable_self_check=False, enable_warm_up=False)
 
 
 def test_speculation(device, tmp_path):

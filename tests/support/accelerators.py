@@ -5,6 +5,7 @@ import torch
 
 from support import plugins
 from support.checkpoints import PROSE, REAL, chosen, logprob_errors, write_checkpoint
+from support.encoders import judged, write_encoder
 from support.families import FAMILIES
 from xllm import LLM, SamplingParams, conformance
 from xllm.backend.discovery import discover
@@ -74,6 +75,17 @@ def assert_matches_transformers(device, folder, family, dtype, **settings):
         assert max(logprob_errors(llm, model, PROSE[:100], new_tokens=6)) < TOLERANCE[dtype]
         assert llm.stats().device.graph_replays >= 5
         assert not llm.backend.failed_checks
+
+
+def assert_classifies(device, folder, **settings):
+    """Returns the device's counters."""
+    model = write_encoder(folder, "modernbert", labels=2, hidden_size=64, num_attention_heads=2)
+    texts = [PROSE[:30], "a", PROSE[40:60]]
+    with LLM(folder, device=device, dtype="float32", max_tokens_per_batch=32, **settings) as llm:
+        for text, scores in zip(texts, llm.classify(texts), strict=True):
+            expected = judged(model, text).softmax(0).tolist()
+            assert list(scores.values()) == pytest.approx(expected, abs=TOLERANCE["float32"])
+        return llm.stats().device
 
 
 def assert_speculates(device, folder, dtype, **settings):

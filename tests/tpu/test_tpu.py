@@ -13,6 +13,7 @@ from jax.experimental.pallas.ops.tpu import flash_attention, megablox, ragged_pa
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from support.accelerators import (
+    assert_classifies,
     assert_conforms,
     assert_matches_transformers,
     assert_real_greedy_text,
@@ -83,6 +84,12 @@ def traced_steps(monkeypatch):
 )
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype, fallen_back=["router"], served=["packed_attention"])
+
+
+def test_a_text_encoder_is_compiled(device, tmp_path):
+    stats = assert_classifies(device, tmp_path, **UNCHECKED)
+    assert stats.graph_replays
+    assert not stats.eager_steps.total()
 
 
 def test_speculation(device, tmp_path):

@@ -167,6 +167,30 @@ def test_an_error_names_the_text_that_has_it(either):
         either.rerank(TOO_LONG, ["a", "b"])
 
 
+def test_a_document_is_cut_on_request(either):
+    start = "object is the"
+    tokens = len(
+        either.tokenizer.encode(start if either.kind == "embedding" else f" {start}", "", False)
+    )
+    cut = either.rerank("q", [f"{start} {TOO_LONG}"], max_tokens_per_doc=tokens)
+    assert cut == pytest.approx(either.rerank("q", [start]), abs=1e-5)
+    assert len(either.rerank("q", [TOO_LONG], truncate_prompt_tokens=-1)) == 1
+
+
+def test_a_decoder_can_leave_its_prompt_out_of_the_mean(tmp_path):
+    write_embedder(tmp_path, "mean_tokens", ("Transformer", "Pooling"))
+    pooling = {"pooling_mode": "mean", "include_prompt": False}
+    (tmp_path / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    prompts = {"prompts": {"query": PROSE[:90]}, "default_prompt_name": "query"}
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+
+    first = len(make_tokenizer().encode(PROSE[:90]))
+    ids = torch.tensor([make_tokenizer().encode(PROSE[:200])])
+    expected = AutoModel.from_pretrained(tmp_path)(ids).last_hidden_state[0, first:].mean(0)
+    [vector] = LLM(tmp_path, device="reference", max_tokens_per_batch=16).embed(PROSE[90:200])
+    np.testing.assert_allclose(vector, expected.detach(), atol=1e-5)
+
+
 def test_every_request_gets_the_cache_salt(either):
     work = Reranking(either.input_processor, "q", ["a"], None, cache_salt="salt")
     assert {state.request.params.cache_salt for state in work.states} == {"salt"}

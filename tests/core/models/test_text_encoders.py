@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -244,6 +245,15 @@ def test_what_would_be_run_wrongly_is_refused(tmp_path):
     write_modules(tmp_path, SpladePooling={})
     with pytest.raises(CheckpointError, match="SpladePooling"):
         LLM(tmp_path, **EXACT)
+
+
+def test_an_adapter_is_merged(tmp_path):
+    write_encoder(tmp_path / "base")
+    lora = LoraConfig(target_modules=["query", "value"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModel.from_pretrained(tmp_path / "base"), lora).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    [vector] = LLM(tmp_path / "adapter", **EXACT).embed(TEXTS[0])
+    close(vector, judged(adapted, TEXTS[0]).mean(0))
 
 
 def test_an_overflow_is_an_error(tmp_path):

@@ -25,12 +25,13 @@ class Truncation:
     truncate_prompt_tokens: int | None = None
     """The most tokens of an input, with the special tokens."""
     max_tokens_per_doc: int | None = None
+    """0 asks for nothing, as on vLLM."""
 
     def __attrs_post_init__(self) -> None:
         total = self.truncate_prompt_tokens
         if total != TO_THE_CONTEXT and (problem := integer(1).or_none().problem(total)):
             raise RequestError("truncate_prompt_tokens", f"unless it is -1, it {problem}")
-        if problem := integer(1).or_none().problem(self.max_tokens_per_doc):
+        if problem := integer(0).or_none().problem(self.max_tokens_per_doc):
             raise RequestError("max_tokens_per_doc", problem)
 
     @property
@@ -112,7 +113,7 @@ class VectorInputs:
         self, first: list[int], second: list[int], params: SamplingParams, cut: Truncation
     ) -> RequestState:
         frame = self._tokenizer.pair_frame
-        second = second[: cut.max_tokens_per_doc]
+        second = second[: cut.max_tokens_per_doc or None]
         room = self._room(cut, fixed=len(frame.before + frame.between + frame.after))
         if room is not None:
             first, second = _cut_longest_first(first, second, room)
