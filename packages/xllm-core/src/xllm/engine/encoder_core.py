@@ -33,12 +33,11 @@ class EncoderEngine:
         if not requests:
             return []
         vectors = self._encode(requests).astype(np.float64)
-        are_finite = np.isfinite(vectors).all(axis=1)
 
         events = []
-        for request, vector, is_finite in zip(requests, vectors, are_finite, strict=True):
+        for request, vector in zip(requests, vectors, strict=True):
             self.scheduler.finish(request.id)
-            if is_finite:
+            if np.isfinite(vector).all():
                 events.append(TokenEvent(request.id, 0, finish_reason="stop", pooled=vector))
             else:
                 events.append(TokenEvent(request.id, 0, error=_NOT_FINITE))
