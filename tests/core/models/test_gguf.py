@@ -36,6 +36,7 @@ VARIANTS = {
     "gemma2": FAMILIES["gemma2"] | {"query_pre_attn_scalar": 20},
     "gemma3_text": FAMILIES["gemma3_text"]
     | {"query_pre_attn_scalar": 20, "num_hidden_layers": 6, "layer_types": None},
+    **{name: FAMILIES[name] for name in FAMILIES if name.startswith(("qwen3_5", "gemma4"))},
     "phi3": FAMILIES["phi3"] | WINDOW,
     "phi3 with LongRoPE": FAMILIES["phi3 with LongRoPE"],
 }

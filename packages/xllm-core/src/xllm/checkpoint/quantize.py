@@ -64,15 +64,39 @@ def columns(matrix: Quantized, kept: slice) -> Matrix:
         return matrix.widened()[..., kept]
 
     group = stop - start if matrix.group >= inputs else math.gcd(matrix.group, start)
-    source_groups = torch.arange(start, stop, group) // matrix.group
+    return _taken(
+        matrix,
+        torch.arange(start, stop, group),
+        group,
+        lambda rows, span: rows[..., start // span : stop // span],
+    )
 
-    def cut(name: str, rows: Tensor) -> Tensor:
-        if name in ("scales", "zeros", "minimums"):
-            return rows[..., source_groups]
-        span = inputs // rows.shape[-1]  # of a code, or of a sub-block
-        return rows[..., start // span : stop // span]
 
-    fields = {name: cut(name, rows) for name, rows in matrix.by_output.items()}
+def column_runs(matrix: Matrix, order: Tensor) -> Matrix:
+    """With its columns cut into equal runs, and those in this order."""
+    run = matrix.shape[-1] // len(order)
+
+    def reordered(rows: Tensor, span: int = 1) -> Tensor:
+        return rows.unflatten(-1, (len(order), -1))[..., order, :].flatten(-2)
+
+    if order.equal(torch.arange(len(order))):
+        return matrix
+    if isinstance(matrix, Tensor) or run % BLOCK:
+        return reordered(widened(matrix))
+    group = math.gcd(matrix.group, run)
+    return _taken(matrix, reordered(torch.arange(0, matrix.shape[-1], group)), group, reordered)
+
+
+def _taken(
+    matrix: Quantized, starts: Tensor, group: int, take: Callable[[Tensor, int], Tensor]
+) -> Quantized:
+    """The columns in groups from these starts. `take` gets them from entries that span so many."""
+    fields = {
+        name: rows[..., starts // matrix.group]
+        if name in ("scales", "zeros", "minimums")
+        else take(rows, matrix.shape[-1] // rows.shape[-1])
+        for name, rows in matrix.by_output.items()
+    }
     return evolve(matrix.with_fields(fields), group=group)
 
 

@@ -74,6 +74,8 @@ class Checkpoint(CheckpointConfig):
 
     def _open_decoder(self, kind: str | None, features: frozenset[str] | None) -> None:
         pooling = declared_pooling(self.location) or declared_pooling(self.base)
+        if self.gguf:
+            pooling = pooling or self.gguf.pooling
         vision = self.vision
         has_vision = vision is not None and vision.runs(self.settings)
         needed = vision.features(self.settings) if vision else frozenset()

@@ -14,6 +14,7 @@ from torch import Tensor
 from xllm.backend import Quantized, ceil_div
 from xllm.backend.quantized import BlockCode, Code
 from xllm.checkpoint.quantize import Matrix, joined
+from xllm.checkpoint.tensor_files import Entry
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -23,6 +24,10 @@ _WEIGHTS_AT_ONCE = 1 << 20  # so that the passes stay in the cache
 def is_kept(kind: str) -> bool:
     """Whether a matrix of this type is read without widening."""
     return kind in FLOAT_TYPES or kind in _READERS
+
+
+def read_entry(entry: Entry) -> Matrix:
+    return decode(entry.content(), entry.dtype, entry.shape)
 
 
 def decode(content: Tensor, kind: str, shape: tuple[int, ...]) -> Matrix:

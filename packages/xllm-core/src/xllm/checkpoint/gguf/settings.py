@@ -1,18 +1,16 @@
-"""The config.json and generation_config.json that a GGUF file's metadata stands for."""
+"""What GGUF metadata says in every family, in the words of config.json and its like."""
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import gguf
 
-from xllm.checkpoint.gguf.blocks import FLOAT_TYPES
+from xllm.checkpoint.gguf.blocks import FLOAT_TYPES, read_entry
 from xllm.checkpoint.gguf.file import GgufFile
-from xllm.checkpoint.gguf.tensors import read_entry
 from xllm.checkpoint.quantize import widened
 from xllm.config import dtype_name
-from xllm.errors import CheckpointError, describe
+from xllm.errors import CheckpointError
 
 Settings = dict[str, Any]
 
@@ -32,27 +30,9 @@ _YARN = {
 _ENDS_OF_REPLIES = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     *("<|im_end|>", "<|endoftext|>", "<|end|>", "</s>"),
-    *("<end_of_turn>", "<eos>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
 }
 _FLOAT32_DIGITS = 7
-
-
-def model_settings(file: GgufFile) -> Settings:
-    kind = file.get("general.type", "model")
-    if kind != "model":
-        raise CheckpointError(f"{file.name} is a GGUF file of the type {kind!r}, and not a model")
-    if file.architecture not in _FAMILIES:
-        raise CheckpointError(
-            f"{file.name} has the architecture {file.architecture!r}; "
-            f"from GGUF files xllm reads these: {', '.join(_FAMILIES)}"
-        )
-
-    try:
-        return _FAMILIES[file.architecture](file)
-    except (TypeError, ValueError, ArithmeticError) as error:
-        raise CheckpointError(
-            f"the metadata of {file.name} is invalid: {describe(error)}"
-        ) from error
 
 
 def generation_settings(file: GgufFile) -> Settings:
@@ -82,7 +62,7 @@ def _as_written(value: Any) -> Any:
     return float(f"{value:.{_FLOAT32_DIGITS}g}") if isinstance(value, float) else value
 
 
-def _decoder(file: GgufFile, model_type: str) -> Settings:
+def decoder_settings(file: GgufFile, model_type: str) -> Settings:
     """What all families have."""
     table = file.entries.get("token_embd.weight")
     if table is None:
@@ -97,8 +77,8 @@ def _decoder(file: GgufFile, model_type: str) -> Settings:
         "dtype": dtype_name(dtype),
         "vocab_size": table.shape[0],
         "hidden_size": width,
-        "intermediate_size": file.setting("feed_forward_length"),
-        "num_hidden_layers": file.setting("block_count"),
+        "intermediate_size": file.setting("feed_forward_length", 0),  # of which experts have none
+        "num_hidden_layers": file.setting("block_count") - file.setting("nextn_predict_layers", 0),
         "num_attention_heads": heads,
         "num_key_value_heads": file.setting("attention.head_count_kv", heads),
         "head_dim": head_size,
@@ -133,16 +113,18 @@ def _rope(file: GgufFile, head_size: int) -> Settings:
     return rope | _yarn(file, original) if scheme == "yarn" else rope
 
 
-def _divided(file: GgufFile, short: str, long: str, original: int, context: int) -> Settings:
-    def divisors(name: str) -> list[float]:
-        if f"{name}.weight" not in file.entries:
-            raise CheckpointError(f"{file.name} lacks the tensor {name}.weight")
-        return widened(read_entry(file.entries[f"{name}.weight"])).tolist()
+def divisors(file: GgufFile, name: str) -> list[float]:
+    """Those of RoPE's frequencies, which are kept as a tensor."""
+    if f"{name}.weight" not in file.entries:
+        raise CheckpointError(f"{file.name} lacks the tensor {name}.weight")
+    return widened(read_entry(file.entries[f"{name}.weight"])).tolist()
 
+
+def _divided(file: GgufFile, short: str, long: str, original: int, context: int) -> Settings:
     return {
         "rope_type": "longrope",
-        "short_factor": divisors(short),
-        "long_factor": divisors(long),
+        "short_factor": divisors(file, short),
+        "long_factor": divisors(file, long),
         "original_max_position_embeddings": original,
         "factor": context / original,
         "attention_factor": file.setting("rope.scaling.attn_factor", 1.0),
@@ -158,86 +140,5 @@ def _yarn(file: GgufFile, original: int) -> Settings:
     return {**yarn, "truncate": truncate, "original_max_position_embeddings": original}
 
 
-def _window(file: GgufFile) -> int | None:
+def window(file: GgufFile) -> int | None:
     return file.setting("attention.sliding_window", 0) or None
-
-
-def _llama(file: GgufFile) -> Settings:
-    """Mistral and Mixtral go by this name too."""
-    if file.setting("expert_count", 0):
-        return _decoder(file, "mixtral") | {
-            "num_local_experts": file.setting("expert_count"),
-            "num_experts_per_tok": file.setting("expert_used_count"),
-        }
-    return _decoder(file, "llama") | {"mlp_bias": "blk.0.ffn_up.bias" in file.entries}
-
-
-def _mistral3(file: GgufFile) -> Settings:
-    gain = file.setting("attention.temperature_scale", 0)
-    settings = _decoder(file, "ministral3" if gain else "mistral")
-    if gain:
-        settings["rope_parameters"] |= {
-            "llama_4_scaling_beta": gain,
-            "original_max_position_embeddings": file.setting(
-                "rope.scaling.original_context_length"
-            ),
-        }
-    return settings | {"sliding_window": None}
-
-
-def _qwen3_moe(file: GgufFile) -> Settings:
-    return _decoder(file, "qwen3_moe") | {
-        "num_experts": file.setting("expert_count"),
-        "num_experts_per_tok": file.setting("expert_used_count"),
-        "moe_intermediate_size": file.setting("expert_feed_forward_length"),
-        "norm_topk_prob": True,
-    }
-
-
-def _gemma(file: GgufFile, model_type: str, period: int, layers_of_27b: int) -> Settings:
-    """The last layer of each period has no window.
-
-    No file has the attention's scale, which differs in the largest model.
-    """
-    settings = _decoder(file, model_type)
-    if settings["dtype"] == "float16":  # which its activations overflow
-        settings["dtype"] = "bfloat16"
-    layers = settings["num_hidden_layers"]
-    narrow_head = settings["hidden_size"] // settings["num_attention_heads"]
-
-    pattern = file.setting("attention.sliding_window_pattern", period if _window(file) else 1)
-    if isinstance(pattern, int):
-        pattern = [(layer + 1) % pattern != 0 for layer in range(layers)]
-    return settings | {
-        "query_pre_attn_scalar": narrow_head if layers == layers_of_27b else settings["head_dim"],
-        "sliding_window": _window(file),
-        "layer_types": ["sliding_attention" if slides else "full_attention" for slides in pattern],
-        "attn_logit_softcapping": file.setting("attn_logit_softcapping", None),
-        "final_logit_softcapping": file.setting("final_logit_softcapping", None),
-    }
-
-
-def _gemma3(file: GgufFile) -> Settings:
-    settings = _gemma(file, "gemma3_text", period=6, layers_of_27b=62)
-    local = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base_swa", 10_000.0)}
-    ropes = {"full_attention": settings["rope_parameters"], "sliding_attention": local}
-    return settings | {"rope_parameters": ropes}
-
-
-def _phi3(file: GgufFile) -> Settings:
-    return _decoder(file, "phi3") | {
-        "sliding_window": _window(file),
-        "original_max_position_embeddings": file.setting("rope.scaling.original_context_length"),
-    }
-
-
-_FAMILIES: dict[str, Callable[[GgufFile], Settings]] = {
-    "llama": _llama,
-    "mistral3": _mistral3,
-    "qwen2": lambda file: _decoder(file, "qwen2"),
-    "qwen3": lambda file: _decoder(file, "qwen3"),
-    "qwen3moe": _qwen3_moe,
-    "gemma2": lambda file: _gemma(file, "gemma2", period=2, layers_of_27b=46),
-    "gemma3": _gemma3,
-    "phi3": _phi3,
-}

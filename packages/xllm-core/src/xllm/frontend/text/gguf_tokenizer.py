@@ -100,8 +100,10 @@ def _codec(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]
     if model == "llama":
         merges = _merges_by_score(vocabulary, file.get("tokenizer.ggml.scores"))
         return _sentencepiece(file, vocabulary, merges), True
+    if model == "gemma4":
+        return _sentencepiece(file, vocabulary, _listed_merges(file)), True
     if model != "gpt2":
-        raise CheckpointError(f"it is of the kind {model!r}; xllm reads llama and gpt2")
+        raise CheckpointError(f"it is of the kind {model!r}; xllm reads llama, gemma4 and gpt2")
 
     name = file.get("tokenizer.ggml.pre")
     if name not in _RULES:
