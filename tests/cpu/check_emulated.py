@@ -15,6 +15,9 @@ for kind in ("bfloat16", "int8", "mxfp4"):
         check_product(backend, kind, inputs)
         assert AMX.products > 0
 
+for kind in ("q4_k", "q6_k"):  # which have no AMX tile
+    check_product(backend, kind, 288)
+
 AMX.is_broken = True
 with pytest.warns(UserWarning, match="AMX gave a wrong product"):
     check_product(backend, "bfloat16", 96)

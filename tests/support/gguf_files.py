@@ -24,6 +24,8 @@ _ARCHITECTURES = {
     "gemma2": gguf.MODEL_ARCH.GEMMA2,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
     "phi3": gguf.MODEL_ARCH.PHI3,
+    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
 }
 _SETTINGS = {
     "block_count": "num_hidden_layers",
@@ -41,6 +43,12 @@ _SETTINGS = {
     "expert_feed_forward_length": "moe_intermediate_size",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
+    "shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "ssm_conv_kernel": "linear_conv_kernel_dim",
+    "ssm_state_size": "linear_key_head_dim",
+    "ssm_group_count": "linear_num_key_heads",
+    "ssm_time_step_rank": "linear_num_value_heads",
 }
 _SCALES_IN_A_BLOCK = {
     Type.Q2_K: slice(-4, None),
@@ -74,6 +82,7 @@ def write_gguf(folder, path, type_of=lambda name: Type.F32, edit=None, **options
     `edit` gets the writer before it writes.
     """
     config = AutoConfig.from_pretrained(folder)
+    config.allow_global_per_layer_attribute_access = True
     architecture = _ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], **options)
     for key, name in _SETTINGS.items():
@@ -81,6 +90,10 @@ def write_gguf(folder, path, type_of=lambda name: Type.F32, edit=None, **options
             getattr(writer, f"add_{key}")(getattr(config, name))
     _add_rope(writer, config)
     _add_tokenizer(writer, folder)
+    if config.model_type == "gemma4_text":
+        _add_gemma4_layers(writer, config)
+    if config.model_type == "qwen3_5_text":
+        writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
 
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     stacks = {}
@@ -92,6 +105,7 @@ def write_gguf(folder, path, type_of=lambda name: Type.F32, edit=None, **options
             tensors[name] = torch.from_numpy(gguf.dequantize(stored, kind).copy())
 
             stack = re.sub(r"experts\.\d+", "experts", name)
+            stack = stack.replace("dt_bias", "dt_proj.bias").replace("_scalar", "_scalar.weight")
             stack = stack.replace("block_sparse_moe.experts", "feed_forward.experts")
             stack = stack.removeprefix("model.") if "feed_forward" in stack else stack
             target = names.get_name(stack, try_suffixes=(".weight", ".bias"))
@@ -121,12 +135,42 @@ def like_q4_k_m(name):
 
 
 def _as_in_llama_cpp(config, name, rows):
-    if config.model_type.startswith("gemma") and "norm" in name:
+    if "linear_attn" in name:
+        return _as_in_delta_net(config, name, rows)
+    if config.model_type in ("gemma2", "gemma3_text", "qwen3_5_text") and "norm" in name:
         return rows + 1
     if config.model_type in ("llama", "mixtral", "ministral3") and re.search("[qk]_proj", name):
         halves = rows.reshape(-1, 2, config.head_dim // 2, *rows.shape[1:])
         return halves.swapaxes(1, 2).reshape(rows.shape)
     return rows
+
+
+def _as_in_delta_net(config, name, rows):
+    """The key heads take turns among the value heads."""
+    if "norm" in name:
+        return rows
+    size = config.linear_value_head_dim if re.search("qkv|_z|conv|out", name) else 1
+    rows = rows.T if "out_proj" in name else rows.squeeze()
+    others, values = np.split(rows, [-config.linear_num_value_heads * size])
+    values = values.reshape(config.linear_num_key_heads, -1, size, *rows.shape[1:]).swapaxes(0, 1)
+    rows = np.concatenate([others, values.reshape(-1, *rows.shape[1:])])
+    if "A_log" in name:
+        return -np.exp(rows)
+    return rows.T.copy() if "out_proj" in name else rows
+
+
+def _add_gemma4_layers(writer, config):
+    full_head = config.per_layer_config[config.num_hidden_layers - 1].head_dim
+    shared = config.num_kv_shared_layers
+    inner = config.intermediate_size
+    writer.add_feed_forward_length(
+        [inner] * (config.num_hidden_layers - shared) + [2 * inner] * shared
+    )
+    writer.add_sliding_window_pattern([each == "sliding_attention" for each in config.layer_types])
+    writer.add_key_length(full_head)
+    writer.add_key_length_swa(config.head_dim)
+    rotates = np.arange(full_head // 2) < full_head // 8
+    writer.add_tensor("rope_freqs.weight", np.where(rotates, 1, 1e30).astype(np.float32))
 
 
 def _add_rope(writer, config):

@@ -17,7 +17,7 @@ from xllm import LLM, SamplingParams
 from xllm.backend.active import Backend
 from xllm.backend.discovery import discover, select
 from xllm.checkpoint.gguf.blocks import decode
-from xllm.checkpoint.quantize import columns, warn_of_widening, widened
+from xllm.checkpoint.quantize import column_runs, columns, warn_of_widening, widened
 from xllm.models.checkpoint import Checkpoint
 
 PROMPT = PROSE[:150]
@@ -36,7 +36,8 @@ VARIANTS = {
     "gemma2": FAMILIES["gemma2"] | {"query_pre_attn_scalar": 20},
     "gemma3_text": FAMILIES["gemma3_text"]
     | {"query_pre_attn_scalar": 20, "num_hidden_layers": 6, "layer_types": None},
-    **{name: FAMILIES[name] for name in FAMILIES if name.startswith(("qwen3_5", "gemma4"))},
+    "gemma4_text": FAMILIES["gemma4_text"],
+    "qwen3_5_text": FAMILIES["qwen3_5_text"],
     "phi3": FAMILIES["phi3"] | WINDOW,
     "phi3 with LongRoPE": FAMILIES["phi3 with LongRoPE"],
 }
@@ -83,6 +84,38 @@ def test_a_ranks_columns_stay_quantized(name, kept):
     matrix, values, _ = stored(name, 3, 768)
 
     assert columns(matrix, kept).widened().equal(values[:, kept])
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K", "Q6_K"])
+def test_heads_are_reordered_among_quantized_columns(name):
+    matrix, values, _ = stored(name, 3, 512)
+    order = torch.tensor([0, 2, 1, 3])
+
+    assert column_runs(matrix, order).widened().equal(values.view(3, 4, 128)[:, order].flatten(1))
+
+
+def test_fused_experts_are_read_apart(tmp_path):
+    def fuse(writer):
+        tensors = writer.tensors[0]
+        halves = [tensors.pop(f"blk.0.ffn_{name}_exps.weight").tensor for name in ("gate", "up")]
+        writer.add_tensor("blk.0.ffn_gate_up_exps.weight", np.concatenate(halves, 1))
+
+    source = write_checkpoint(tmp_path / "source", "mixtral", **VARIANTS["mixtral"])
+    apart = Checkpoint(str(write_gguf(source, tmp_path / "apart.gguf")))
+    fused = Checkpoint(str(write_gguf(source, tmp_path / "fused.gguf", edit=fuse)))
+
+    assert fused.tensor_files.digest() == apart.tensor_files.digest()
+
+
+def test_a_file_with_a_pooling_type_embeds(tmp_path):
+    def pool(writer):
+        writer.add_pooling_type(gguf.PoolingType.LAST)
+
+    source = write_checkpoint(tmp_path / "source")
+    checkpoint = Checkpoint(str(write_gguf(source, tmp_path / "model.gguf", edit=pool)))
+
+    assert checkpoint.kind == "embedding"
+    assert checkpoint.pooling.modes == ("lasttoken",)
 
 
 def test_columns_that_cut_a_block_are_widened(warnings):
