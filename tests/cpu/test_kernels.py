@@ -35,6 +35,7 @@ def test_conformance(name, dtype):
 def test_other_processors_tiles_conform(tiles, checks, kind):
     """LLVM splits their vectors to fit whatever this CPU has."""
     program = f"""
+from support.products import check_product
 from xllm.backend import LinearSpec
 from xllm.backend.discovery import discover, select
 from xllm.conformance import check
@@ -47,8 +48,9 @@ weight = context.data.quantized("{kind}", 32, 41, 75)
 op, judge = context.make("{kind}", LinearSpec(inputs=75, outputs=41), weight=weight, bias=None)
 x = context.data.rows_for(weight, 9)
 context.compare(context.run(op, x)[0], judge(x), tolerance=2e-3)
+check_product(context.backend, "q6_k", 288)
 """
-    environment = {**os.environ, "XLLM_CPU_TILES": tiles}
+    environment = {**os.environ, "XLLM_CPU_TILES": tiles, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 

@@ -67,6 +67,7 @@ def real(tmp_path_factory):
     return original, path
 
 
+@pytest.mark.real
 def test_ids_are_those_of_the_original(real):
     original, path = real
     tokenizer = load_tokenizer(path, None)
@@ -76,6 +77,7 @@ def test_ids_are_those_of_the_original(real):
         assert tokenizer.decode(original.encode(text).ids) == text
 
 
+@pytest.mark.real
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not on the PATH")
 def test_ids_are_those_of_llama_cpp(real):
     _, path = real
@@ -126,7 +128,7 @@ def test_named_templates_are_read(tmp_path):
     ("fields", "problem"),
     [
         ({"tokenizer_model": "t5"}, "of the kind 't5'"),
-        ({"tokenizer_model": "gpt2"}, "lacks tokenizer.ggml.pre"),
+        ({"tokenizer_model": "gpt2"}, "pre-tokenizer is None.*set tokenizer"),
         ({"tokenizer_model": "gpt2", "tokenizer_pre": "new"}, "pre-tokenizer is 'new'"),
     ],
 )

@@ -109,7 +109,7 @@ class EngineConfig:
     """Everything that can be set about an engine. `None` leaves it to the model or the backend."""
 
     model: str
-    """A name on the Hugging Face hub, or a folder."""
+    """A name on the Hugging Face hub, a folder, a GGUF file, or `REPO:TAG` for one on the hub."""
     revision: str | None = setting(
         None, TEXT, "a branch, tag or commit of the model on the hub (default: main)"
     )

@@ -118,7 +118,10 @@ def given(arguments: argparse.Namespace, settings: type) -> dict[str, Any]:
 
 def add_model(parser: Parser) -> None:
     parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a name on the Hugging Face hub, or a folder"
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a name on the Hugging Face hub, a folder, or a GGUF file",
     )
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the model, as a flag")
     parser.add_argument("--devices", dest="device", help=argparse.SUPPRESS)
@@ -137,7 +140,9 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM`, checked as far as is possible without loading anything."""
     names = {arguments.model, arguments.model_flag} - {None}
     if len(names) != 1:
-        raise ConfigError("name one model: a name on the Hugging Face hub, or a folder")
+        raise ConfigError(
+            "name one model: a name on the Hugging Face hub, a folder, or a GGUF file"
+        )
     settings = {"model": names.pop(), **given(arguments, EngineConfig)}
     if arguments.device_id >= 0:
         backend = (arguments.device or os.environ.get("XLLM_DEVICE") or "auto").partition(":")[0]

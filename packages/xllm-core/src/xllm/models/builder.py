@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from typing import TypeVar, cast
 
 import numpy as np
@@ -136,7 +136,7 @@ class Builder:
             self._projection(inputs, run, adds_bias, own_order)
             for run, own_order in zip(runs, _own_orders(order, runs), strict=True)
         ]
-        op = self._adapted(ops[0] if len(ops) == 1 else SideBySide(ops), inputs, outputs, order)
+        op = self._adapted(reduce(SideBySide, ops), inputs, outputs, order)
         return RowParallel(op, collectives) if collectives else op
 
     def experts(
@@ -292,16 +292,15 @@ class Builder:
 
 
 class SideBySide(nn.Module):
-    """Projections of one input whose weights are quantized differently, and so stay apart."""
+    """Two projections of one input, whose weights are quantized differently and so stay apart."""
 
-    def __init__(self, ops: list[Linear]) -> None:
+    def __init__(self, left: Linear, right: Linear) -> None:
         super().__init__()
-        self.count = len(ops)
-        for index, op in enumerate(ops):
-            setattr(self, f"op{index}", op)  # which registers those that are modules
+        self.left = left
+        self.right = right
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([getattr(self, f"op{index}")(x) for index in range(self.count)], dim=-1)
+        return torch.cat([self.left(x), self.right(x)], dim=-1)
 
 
 def _own_orders(order: Tensor | None, runs: list[dict[str, Size]]) -> list[Tensor | None]:

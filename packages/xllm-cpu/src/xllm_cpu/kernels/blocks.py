@@ -73,7 +73,9 @@ def _project(
 ) -> None:
     """Without experts a task has some rows. With them it has all those of one that is busy."""
     busy_experts_before, index = divmod(task.column, weights.slices)
-    matrix, first, rows = 0, task.start, 0 if experts else task.stop - task.start
+    matrix = 0
+    first = task.start
+    rows = 0 if experts else task.stop - task.start
     for expert in range(experts):
         if counts[expert] and busy_experts_before == 0:
             matrix, rows = expert, counts[expert]

@@ -14,7 +14,7 @@ from xllm.backend.cases import ROW_COUNTS, Call, Case, CaseData
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
 from xllm.backend.ops.matrix import Codes, keep_matrix, keep_tensor, some_outputs, widened_part
-from xllm.backend.quantized import Code, Quantized
+from xllm.backend.quantized import BlockCode, Code, Quantized
 
 
 class Linear(Protocol):
@@ -91,6 +91,10 @@ class LinearSpec(OpSpec[Linear]):
                 codes = data.quantized(kind, group, 41, inputs, shuffled=shuffled)
                 name = f"{kind} in groups of {group}"
                 yield _linear_case(name, data, codes, data.weight(41), (1, 3, 22))
+        for form in get_args(BlockCode):
+            yield _linear_case(
+                form, data, data.blocks(form, 256, 41, 352), data.weight(41), (1, 22)
+            )
 
     @classmethod
     def benchmark(cls, data: CaseData) -> Case:
@@ -135,6 +139,7 @@ class EmbeddingSpec(LinearSpec):
         }
         for kind in get_args(Code):
             tables[f"a table in {kind}"] = data.quantized(kind, 32, 41, 75)
+        tables["a table in q6_k"] = data.blocks("q6_k", 256, 41, 352)
 
         for name, table in tables.items():
             vocab_size, width = table.shape

@@ -105,9 +105,12 @@ def _codec(file: GgufFile, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]
     if model != "gpt2":
         raise CheckpointError(f"it is of the kind {model!r}; xllm reads llama, gemma4 and gpt2")
 
-    name = file.get("tokenizer.ggml.pre")
+    name = file.get("tokenizer.ggml.pre", None)
     if name not in _RULES:
-        raise CheckpointError(f"its pre-tokenizer is {name!r}; xllm has these: {', '.join(_RULES)}")
+        raise CheckpointError(
+            f"its pre-tokenizer is {name!r}, and xllm has these: {', '.join(_RULES)}; "
+            "set tokenizer to the model's original repository"
+        )
     return _byte_level(vocabulary, _listed_merges(file), _RULES[name]), _RULES[name].adds_bos
 
 
