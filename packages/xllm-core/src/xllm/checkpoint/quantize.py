@@ -77,7 +77,7 @@ def column_runs(matrix: Matrix, order: Tensor) -> Matrix:
     run = matrix.shape[-1] // len(order)
 
     def reordered(rows: Tensor, span: int = 1) -> Tensor:
-        return rows.unflatten(-1, (len(order), -1))[..., order, :].flatten(-2)
+        return torch.unflatten(rows, -1, (len(order), -1))[..., order, :].flatten(-2)
 
     if order.equal(torch.arange(len(order))):
         return matrix

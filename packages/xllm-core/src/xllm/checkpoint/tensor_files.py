@@ -161,7 +161,7 @@ def hash_tensor(name: str, tensor: Tensor, sampled: bool) -> str:
     pieces = [content[:_SAMPLED_BYTES], content[-_SAMPLED_BYTES:]] if sampled else [content]
     hasher = hashlib.sha256(name.encode())
     for piece in pieces:
-        hasher.update(piece)
+        hasher.update(piece.data)
     return hasher.hexdigest()
 
 

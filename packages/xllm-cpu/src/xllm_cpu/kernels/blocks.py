@@ -192,7 +192,7 @@ def _panels_of(weight: Quantized, rows: slice) -> Tensor:
     for index, field in enumerate(torch.cat(subs, 2).unbind(2)):
         halves |= (field & (2**form.sub_scale_bits - 1)) << (index * form.sub_scale_bits)
 
-    groups = torch.cat([halves, words], -1).unflatten(1, (-1, weight.group // BLOCK)).flatten(2)
+    groups = torch.cat([halves, words], -1).view(len(words), depth // weight.group, -1)
     return torch.cat([*(header.flatten(2) for header in headers), groups], -1).flatten(1)
 
 

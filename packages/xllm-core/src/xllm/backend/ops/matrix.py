@@ -86,8 +86,9 @@ class Codes(nn.Module):
             return planes
         inputs = self.shape[-1]
         sizes = [ceil_div(inputs * width, 8) for _, width in self._pieces()]
-        terms = []
-        for plane, (shift, width) in zip(planes.split(sizes, -1), self._pieces(), strict=True):
+        each_plane = planes.split_with_sizes(sizes, -1)
+        terms: list[Tensor] = []
+        for plane, (shift, width) in zip(each_plane, self._pieces(), strict=True):
             pieces = [plane // 2**first % 2**width for first in range(0, 8, width)]
             terms.append(torch.stack(pieces, dim=-1).flatten(-2)[..., :inputs] * 2**shift)
         return reduce(torch.add, terms)

@@ -41,7 +41,7 @@ def decode(content: Tensor, kind: str, shape: tuple[int, ...]) -> Matrix:
         return torch.from_numpy(gguf.dequantize(rows.numpy(), ggml_type))
 
     _, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
-    parts = rows.view(len(rows), -1, block_bytes).split(ceil_div(_WEIGHTS_AT_ONCE, shape[1]))
+    parts = torch.split(rows.view(len(rows), -1, block_bytes), ceil_div(_WEIGHTS_AT_ONCE, shape[1]))
     matrix = joined([_READERS[kind](part) for part in parts])
     assert matrix is not None
     return matrix
@@ -49,7 +49,7 @@ def decode(content: Tensor, kind: str, shape: tuple[int, ...]) -> Matrix:
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """Unpacked fields. Each `run` of bytes gives its lowest fields first, and then the next."""
-    runs = packed.contiguous().unflatten(-1, (-1, run))
+    runs = torch.unflatten(packed.contiguous(), -1, (-1, run))
     mask = (1 << bits) - 1
     return torch.stack([(runs >> shift) & mask for shift in range(0, 8, bits)], -2).flatten(2)
 

@@ -23,7 +23,7 @@ def restore_llama(settings: Settings, key: str, matrix: Matrix) -> Matrix:
     """There RoPE pairs neighbouring channels, and in Transformers the halves of a head."""
 
     def in_halves(rows: Tensor) -> Tensor:
-        pairs = rows.unflatten(0, (-1, settings["head_dim"] // 2, 2))
+        pairs = torch.unflatten(rows, 0, (-1, settings["head_dim"] // 2, 2))
         return pairs.transpose(1, 2).flatten(0, 2)
 
     return arranged(matrix, in_halves) if re.search(r"\.[qk]_proj\.", key) else matrix
