@@ -30,6 +30,14 @@ def reserve(size: int, huge_pages: bool = True) -> Tensor:
     return torch.frombuffer(_map(size, huge_pages), dtype=torch.uint8)
 
 
+def map_for_reading(reserved: Tensor) -> None:
+    """Have the system map its page of zeros wherever nothing is written. That takes no memory.
+
+    A prefetch from a page that is not mapped walks the page tables anew each time.
+    """
+    reserved.view(torch.uint8)[:: mmap.PAGESIZE].sum()
+
+
 def per_thread(threads: int, count: int, dtype: torch.dtype) -> Tensor:
     """Scratch memory with a row for each thread.
 

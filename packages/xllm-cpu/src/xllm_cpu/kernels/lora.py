@@ -22,7 +22,7 @@ from xllm_cpu.jit.vectors import load, store
 from xllm_cpu.kernels.elementwise import scale_add
 from xllm_cpu.launcher import Launcher, Task
 from xllm_cpu.machine import CONVERTS_FLOAT16, TILE_ROWS, WIDTH
-from xllm_cpu.memory import reserve
+from xllm_cpu.memory import map_for_reading, reserve
 
 _SHRINK_ROWS = TILE_ROWS
 _EXPAND_ROWS = 4 * TILE_ROWS
@@ -113,10 +113,12 @@ class PackedLora:
         self._dtype = dtype if CONVERTS_FLOAT16 or dtype != torch.float16 else torch.float32
         self._padded_rank = ceil_div(spec.rank, WIDTH) * WIDTH
         self._panels = ceil_div(spec.outputs, WIDTH)
+        a_size = self._padded_rank * spec.inputs
+        b_size = spec.rank * (self._panels + _EXPAND_PANELS) * WIDTH  # prefetches run on past it
         self._updates = _Updates(
-            a=self._slot_memory(self._padded_rank * spec.inputs),
+            a=self._slot_memory(a_size),
             a_panels=torch.zeros(spec.slots + 1, dtype=torch.int32),
-            b=self._slot_memory(spec.rank * self._panels * WIDTH),
+            b=self._slot_memory(max(b_size, a_size)),
             b_layout=torch.zeros(spec.slots + 1, self._panels * _FIELD_COUNT, dtype=torch.int32),
         )
 
@@ -125,9 +127,8 @@ class PackedLora:
         updates.a_panels[slot] = ceil_div(len(a), WIDTH)
         if not len(a):
             return
-        updates.a[slot, : ceil_div(len(a), WIDTH) * WIDTH * a.shape[1]] = self._packed(
-            a.T
-        ).flatten()
+        packed = self._packed(a.T).flatten()
+        updates.a[slot, : len(packed)] = packed
 
         packed = self._packed(b)
         layout: list[int] = []
@@ -139,6 +140,7 @@ class PackedLora:
                 layout += offset, components.start, len(components), panels.stop
                 offset += len(components) * WIDTH
         updates.b_layout[slot] = torch.tensor(layout)
+        map_for_reading(updates.b[slot])
 
     def __call__(self, base: Tensor, x: Tensor, slots: Tensor) -> Tensor:
         spec = self._spec
