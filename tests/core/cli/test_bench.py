@@ -1,6 +1,9 @@
 import json
 
+import pytest
+
 from support.servers import in_thread
+from xllm.bench import report
 
 SMALL = ["--prompt-words=5", "--output-tokens=6", "--clients=1,3"]
 
@@ -30,6 +33,13 @@ def test_against_a_url(xllm, llm):
         assert run["peak_device_memory_bytes"] > 1
         assert run["first_token_ms"]["p50"] <= run["request_ms"]["p50"]
         assert run["request_ms"]["p50"] <= run["request_ms"]["p99"]
+
+
+@pytest.mark.parametrize(("share", "explained"), [(1.3, True), (0.9, False), (None, False)])
+def test_a_share_above_the_limit_is_explained(capsys, share, explained):
+    run = dict.fromkeys(report._ROWS) | {"clients": 1, "share_of_hardware_limit": share}
+    report.print_table({"model": "m", "hardware_limit": None, "runs": [run]})
+    assert ("Speculation" in capsys.readouterr().out) == explained
 
 
 def test_memory_may_be_unknown(xllm, install, tiny):

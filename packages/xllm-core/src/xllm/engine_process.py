@@ -18,6 +18,7 @@ from xllm.client import link
 from xllm.console import log
 from xllm.engine.protocol import Question
 from xllm.errors import XllmError
+from xllm.waits import current_waits, waiting_for
 from xllm.worker import heap
 
 if TYPE_CHECKING:
@@ -104,7 +105,8 @@ class _Process:
         while True:
             time.sleep(link.HEARTBEAT_SECONDS)
             service = self._service
-            self._send(link.Heartbeat(service.loop.step_seconds if service else 0.0))
+            step_seconds = service.loop.step_seconds if service else 0.0
+            self._send(link.Heartbeat(step_seconds, current_waits()))
 
     def _forward_logs(self) -> None:
         def forward(logger: object, level: str, fields: Mapping[str, Any]) -> NoReturn:
@@ -128,9 +130,10 @@ class _ToStructlog(logging.Handler):
 def _start(start: link.Start) -> "EngineService":
     with heap.loading():
         # These are slow to import, and the frontend may go meanwhile.
-        import torch
+        with waiting_for("Importing torch in the engine's process"):
+            import torch
 
-        from xllm import startup
+            from xllm import startup
 
         torch.set_num_threads(start.threads)
         return startup.start(startup.prepare(start.config))

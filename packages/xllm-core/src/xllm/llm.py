@@ -17,7 +17,7 @@ from xllm.backend.active import Backend
 from xllm.client.service import EngineService
 from xllm.client.thread import ThreadClient
 from xllm.config import EngineConfig
-from xllm.console import progress_bar
+from xllm.console import progress_bar, showing_waits
 from xllm.distributed.follower import follow
 from xllm.distributed.placement import follows, placement_of
 from xllm.engine.client import FORKED, EngineClient, forks
@@ -63,6 +63,10 @@ class LLM:
             follow(config, placement_of(config))
             raise SystemExit(0)
 
+        with showing_waits(f"Starting {config.model}"):
+            self._start(config, asleep=asleep)
+
+    def _start(self, config: EngineConfig, *, asleep: bool) -> None:
         plan = startup.prepare(config)
         self.name = plan.checkpoint.location.name
         self.kind = plan.checkpoint.kind

@@ -48,6 +48,7 @@ from xllm.frontend.text.tool_formats import tool_format
 from xllm.models.checkpoint import Checkpoint
 from xllm.models.kv_cache import KVCache
 from xllm.params import SamplingParams
+from xllm.waits import waiting_for
 from xllm.worker.late_weights import LateWeights
 from xllm.worker.memory import host_growth
 from xllm.worker.proposers import choose_proposers
@@ -71,6 +72,7 @@ class Plan(NamedTuple):
     device_index: int
 
 
+@waiting_for("Reading the config and the tokenizer")
 def prepare(config: EngineConfig) -> Plan:
     """Choose the backend, and read the checkpoint's small files. No device is touched."""
     plugin, index = select(discover(), config.device, config.extensions, config.plugin_options)
@@ -335,6 +337,7 @@ def _describe(plan: Plan, worker: Worker, scheduler: Scheduler) -> EngineInfo:
     )
 
 
+@waiting_for("Running a first step")
 def _warm_up(engine: Engine, info: EngineInfo, checkpoint: Checkpoint) -> None:
     """Run one step, which compiles the kernels, so that a backend which cannot run fails here."""
     request = info.admission().admit([0], SamplingParams(max_tokens=0, seed=0))

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import platformdirs
 
+from xllm.waits import waiting_for
+
 _log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -51,11 +53,13 @@ class DiskCache:
         """Tell other processes that this one is making the entry, so that they need not.
 
         It waits up to `patience` seconds for another's claim, which also ends with that process.
-        The block runs in any case, and is told whether it has the claim.
+        The block runs in any case, and is told whether it has the claim. A start's display says
+        meanwhile that kernels are being compiled.
         """
         from filelock import FileLock  # slow to import, and a warm start does not need it
 
         with contextlib.ExitStack() as held:
+            held.enter_context(waiting_for(f"Compiling {self._name} kernels, for later starts too"))
             try:
                 path = self._path(key).with_suffix(".lock")
                 held.enter_context(FileLock(path, timeout=patience))

@@ -28,6 +28,11 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "peak_device_memory_bytes": ("peak device memory", size),
 }
 """For each figure of a run, its label and how it is written."""
+_ABOVE_THE_LIMIT = (
+    "A share can pass 100%: the limit assumes one read of the weights for each token of a reply, "
+    "at the rates that torch reached here. Speculation gets several tokens from one read, and the "
+    "backend's kernels can be faster than torch's."
+)
 
 
 def print_table(results: dict[str, Any]) -> None:
@@ -42,6 +47,8 @@ def print_table(results: dict[str, Any]) -> None:
         gigabytes = limit["bytes_per_second"] / 1e9
         gigaflops = limit["flops"] / 1e9
         console.print(f"The limit is {gigabytes:.0f} GB/s and {gigaflops:.0f} GFLOP/s.")
+    if any(round(run["share_of_hardware_limit"] or 0, 2) > 1 for run in runs):
+        console.print(_ABOVE_THE_LIMIT)
 
 
 def draw(results: dict[str, Any], path: Path) -> None:

@@ -1,29 +1,26 @@
 """What can be measured: a model in this process, or a server."""
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from xllm.bench.workload import Prompt
 from xllm.config import dtype_name
 from xllm.engine.stats import ModelSize
-from xllm.errors import BackendError, XllmError, describe
+from xllm.errors import BackendError, XllmError
 from xllm.frontend.text.conversation import ChatOptions
 from xllm.params import SamplingParams
+from xllm.remote import RemoteModel, ServerError
 
 if TYPE_CHECKING:
     from xllm.llm import LLM
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _SAMPLING: dict[str, Any] = {"temperature": 1, "ignore_eos": True}
-_REQUEST_TIMEOUT_SECONDS = 3600
-_QUERY_TIMEOUT_SECONDS = 30
 
 
 class Timing(NamedTuple):
@@ -110,16 +107,8 @@ class Remote:
     """An OpenAI-compatible server. Only xllm's metrics tell its memory and its model's size."""
 
     def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
-        try:
-            self._client = httpx.Client(
-                base_url=url.rstrip("/").removesuffix("/v1"),
-                headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-                timeout=_REQUEST_TIMEOUT_SECONDS,
-                limits=httpx.Limits(max_connections=None),
-            )
-            self.name = model or self._get("/v1/models").json()["data"][0]["id"]
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
-            raise XllmError(f"cannot list the models at {url}: {describe(error)}") from error
+        self._model = RemoteModel(url, model, api_key)
+        self.name = self._model.name
         self._is_xllm = "xllm_model_body_parameters" in self._metrics()
 
     def complete(self, prompt: Prompt, tokens: int) -> Timing:
@@ -154,7 +143,7 @@ class Remote:
 
     def hardware(self) -> Hardware | None:
         """Known if the server is xllm on this machine's CPU."""
-        if not self._is_xllm or self._client.base_url.host not in _LOOPBACK:
+        if not self._is_xllm or self._model.host not in _LOOPBACK:
             return None
         metrics = self._metrics()
         labels = metrics["xllm_device_info"].labels
@@ -172,33 +161,13 @@ class Remote:
         """The server-sent events of one request."""
         is_chat = not isinstance(prompt, str)
         path = "/v1/chat/completions" if is_chat else "/v1/completions"
-        body = {
-            "model": self.name,
-            "messages" if is_chat else "prompt": prompt,
-            "max_tokens": tokens,
-            **_SAMPLING,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        try:
-            with self._client.stream("POST", path, json=body) as response:
-                if response.is_error:
-                    excerpt = response.read()[:300]
-                    raise XllmError(f"the server answered {response.status_code}: {excerpt!r}")
-                for line in response.iter_lines():
-                    field, _, data = line.partition(":")
-                    if field == "data" and data.strip() != "[DONE]":
-                        yield json.loads(data)
-        except (httpx.HTTPError, ValueError) as error:
-            raise XllmError(f"a request failed: {describe(error)}") from error
-
-    def _get(self, path: str) -> httpx.Response:
-        return self._client.get(path, timeout=_QUERY_TIMEOUT_SECONDS).raise_for_status()
+        fields = {"messages" if is_chat else "prompt": prompt, "max_tokens": tokens, **_SAMPLING}
+        return self._model.stream(path, fields)
 
     def _metrics(self) -> dict[str, Sample]:
         """The server's Prometheus samples by name, if it has any."""
         try:
-            families = text_string_to_metric_families(self._get("/metrics").text)
+            families = text_string_to_metric_families(self._model.get("/metrics").text)
             return {sample.name: sample for family in families for sample in family.samples}
-        except (httpx.HTTPError, ValueError):
+        except (ServerError, ValueError):
             return {}

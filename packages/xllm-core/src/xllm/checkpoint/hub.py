@@ -2,12 +2,12 @@
 
 import glob
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 from xllm.checkpoint.gguf.naming import tagged_files
 from xllm.errors import CheckpointError, describe
+from xllm.waits import Wait, waiting_for
 
 _METADATA = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 
@@ -47,7 +47,8 @@ class Location:
         elif model.endswith(".gguf") and not tag:
             raise CheckpointError(f"there is no file {model}; for one on the hub, give REPO:TAG")
         else:
-            self.folder = self._download(_METADATA, revision, progress=False)
+            with waiting_for("Asking the hub for the model's files") as wait:
+                self.folder = self._download(_METADATA, revision, wait)
             if tag:
                 files = tagged_files(self._repository, tag, self._listing())
                 self.fetch(files)
@@ -57,7 +58,8 @@ class Location:
         """Download those of these files that are not in the folder yet, from the same commit."""
         missing = [glob.escape(name) for name in names if not (self.folder / name).exists()]
         if missing and not self.local:
-            self._download(missing, self.folder.name, progress=sys.stderr.isatty())
+            with waiting_for("Downloading") as wait:
+                self._download(missing, self.folder.name, wait)
 
     def _listing(self) -> list[str]:
         """The names of the repository's files or, if the hub does not answer, of those cached."""
@@ -72,7 +74,7 @@ class Location:
                 f"cannot list the files of {self._repository}: {describe(error)}"
             ) from error
 
-    def _download(self, files: list[str], revision: str | None, *, progress: bool) -> Path:
+    def _download(self, files: list[str], revision: str | None, wait: Wait) -> Path:
         # These are slow to import, and a folder does not need them.
         from huggingface_hub import errors, snapshot_download
 
@@ -85,7 +87,7 @@ class Location:
                 revision=revision,
                 allow_patterns=files,
                 ignore_patterns=nested,
-                tqdm_class=None if progress else _no_bar(),
+                tqdm_class=_bar_that_feeds(wait),
             )
         except errors.HFValidationError:
             raise CheckpointError(
@@ -108,13 +110,26 @@ class Location:
         return Path(folder)
 
 
-def _no_bar() -> Any:
-    """The class of a progress bar that shows nothing."""
+def _bar_that_feeds(wait: Wait) -> Any:
+    """The class of a progress bar that draws nothing, and tells `wait` of the bytes.
+
+    The hub counts files, bytes received and bytes written. Either count of bytes may lag.
+    """
     from huggingface_hub.utils.tqdm import tqdm
 
-    class NoBar(tqdm):
+    byte_bars: list[Any] = []
+
+    class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options["disable"] = True
             super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+            if options.get("unit") == "B":
+                byte_bars.append(self)
 
-    return NoBar
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            wait.in_bytes = True
+            wait.done = int(max((bar.n for bar in byte_bars), default=0))
+            wait.total = int(min((bar.total or 0 for bar in byte_bars), default=0))
+
+    return Bar

@@ -3,25 +3,17 @@
 import argparse
 import importlib.util
 import json
-import os
 from pathlib import Path
 
 from xllm.bench.workload import Workload
-from xllm.cli.flags import Parser, add_model, add_settings, given, load_model
+from xllm.cli.flags import Parser, add_model, add_settings, add_url, given, load_model
 from xllm.errors import ConfigError
 
 _MAX_CLIENTS = 4096
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument(
-        "--url", help="a server to measure in place of a local model, such as http://127.0.0.1:8000"
-    )
-    parser.add_argument(
-        "--api-key",
-        default=os.environ.get("XLLM_API_KEY"),
-        help="API key of the server at --url (default: XLLM_API_KEY)",
-    )
+    add_url(parser)
     parser.add_argument(
         "--clients",
         type=_client_counts,

@@ -13,9 +13,11 @@ import attrs
 from xllm import vllm_names
 from xllm.checks import parse_size
 from xllm.config import EngineConfig
+from xllm.console import showing_waits
 from xllm.distributed.placement import follows
 from xllm.errors import ConfigError
 from xllm.vllm_names import SHORT_FLAGS, Word, translate
+from xllm.waits import waiting_for
 from xllm.worker.heap import loading
 
 if TYPE_CHECKING:
@@ -136,6 +138,17 @@ def add_model(parser: Parser) -> None:
     parser.add_vllm_flags(vllm_names.ENGINE)
 
 
+def add_url(parser: Parser) -> None:
+    parser.add_argument(
+        "--url", help="a server to use in place of a local model, such as http://127.0.0.1:8000"
+    )
+    parser.add_argument(
+        "--api-key",
+        default=os.environ.get("XLLM_API_KEY"),
+        help="API key of the server at --url (default: XLLM_API_KEY)",
+    )
+
+
 def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM`, checked as far as is possible without loading anything."""
     names = {arguments.model, arguments.model_flag} - {None}
@@ -153,11 +166,13 @@ def engine_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def load_model(arguments: argparse.Namespace, *, asleep: bool = False) -> "LLM":
     settings = engine_settings(arguments)
-    with loading():
-        import torch
+    is_first_rank = not follows(EngineConfig(**settings))
+    with showing_waits(f"Starting {settings['model']}", show=is_first_rank), loading():
+        with waiting_for("Importing torch"):
+            import torch
 
-        from xllm.backend import host_threads
-        from xllm.llm import LLM
+            from xllm.backend import host_threads
+            from xllm.llm import LLM
 
         # torch's default ignores a container's CPU quota.
         torch.set_num_threads(min(torch.get_num_threads(), host_threads()))

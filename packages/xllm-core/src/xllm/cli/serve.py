@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from xllm import vllm_names
 from xllm.cli.flags import Parser, add_model, add_settings, given, load_model
-from xllm.console import log
+from xllm.console import log, showing_waits
 from xllm.errors import ConfigError
 from xllm.server.settings import ServerConfig
 from xllm.worker import heap
@@ -76,7 +76,7 @@ def _load_models(entries: list[Namespace], config: ServerConfig) -> "HostedModel
     loads_now = len(entries) == 1 and not entries[0].lazy_load
     llms = [load_model(entry, asleep=not loads_now) for entry in entries]
 
-    with heap.loading():
+    with showing_waits("Starting the server"), heap.loading():
         from xllm.server.hosting import HostedModel, HostedModels
 
         hosted = list(map(HostedModel.of, llms, map(server_config, entries)))

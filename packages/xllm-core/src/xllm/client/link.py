@@ -11,6 +11,7 @@ from xllm.codec import Codec
 from xllm.config import EngineConfig
 from xllm.engine import protocol
 from xllm.engine.stats import EngineStats
+from xllm.waits import Wait
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -28,9 +29,10 @@ class Close(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """Shows that the engine's process is alive."""
+    """Shows that the engine's process is alive, and what it waits for."""
 
     step_seconds: float
+    waits: list[Wait]
 
 
 class LogLine(NamedTuple):

@@ -25,6 +25,7 @@ from xllm.engine.stats import EngineStats
 from xllm.errors import ConfigError, DeviceError, GenerationError, describe
 from xllm.params import GRAMMARS, SamplingParams
 from xllm.processes import start_module
+from xllm.waits import Wait, waiting_for_all
 
 _STATS_SECONDS = 2.0
 """An engine that takes longer to report its stats is shown with its previous ones."""
@@ -54,6 +55,7 @@ class ProcessClient(EngineClient):
         self._stats: EngineStats | None = None
         self._step_seconds = 0.0
         self._silent_seconds = 0.0
+        self._waits: list[Wait] = []
 
         handle = self._new_handle()
         try:
@@ -65,7 +67,8 @@ class ProcessClient(EngineClient):
         self._launch()
         self._outbox.put(start)
         try:
-            self.info = _result(started)
+            with waiting_for_all(self._waits):
+                self.info = _result(started)
             self._stats = self.ask(protocol.GetStats())
         except GenerationError as error:
             self.close()
@@ -194,6 +197,7 @@ class ProcessClient(EngineClient):
             self._answer(number, message)
         elif isinstance(message, link.Heartbeat):
             self._step_seconds = message.step_seconds
+            self._waits[:] = message.waits
         elif isinstance(message, link.LogLine):
             getattr(log, message.level)(**json.loads(message.fields))
         elif isinstance(message, EngineStats):

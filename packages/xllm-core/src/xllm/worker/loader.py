@@ -13,7 +13,7 @@ from xllm.backend.active import Backend
 from xllm.checkpoint.config import CheckpointConfig
 from xllm.checkpoint.weights import DummyWeights, StoredWeights, Weights
 from xllm.config import EngineConfig
-from xllm.console import log, progress_bar
+from xllm.console import log
 from xllm.engine.stats import ModelSize
 from xllm.errors import CheckpointError, ConfigError, describe
 from xllm.models import whisper
@@ -31,6 +31,7 @@ from xllm.models.model import Model
 from xllm.models.sharding import Shard
 from xllm.models.spec import LayerCacheSpec
 from xllm.models.vision import Vision
+from xllm.waits import waiting_for
 from xllm.worker.adapters import AdapterLoader, room_for_adapters
 from xllm.worker.cache_budget import CacheBudget, least_sizes, log_rows
 from xllm.worker.calibration import calibrate
@@ -272,12 +273,10 @@ class Loader:
         weights = source.weights
         own_head = _has_own_head(source)
         build = self._builder(source, quantization)
-        with progress_bar(show=self._shard.rank == 0) as bar:
-            expected = weights.stored // self.config.tp_size
-            task = bar.add_task("Loading weights", total=expected or None)
-            with weights.counting(lambda loaded: bar.update(task, completed=loaded)):
-                model = _decoder(source, build)
-                self._calibrate(model, build)
+        expected = weights.stored // self.config.tp_size
+        with waiting_for("Loading weights", expected) as wait, weights.counting(wait.reach):
+            model = _decoder(source, build)
+            self._calibrate(model, build)
 
         if source.original:
             from xllm.worker.transformers_check import check_on_device

@@ -10,11 +10,11 @@ from PIL import Image
 from xllm.backend import StepLimits, StepShape
 from xllm.backend.cases import CaseData
 from xllm.backend.graphs import TARGET_STATES
-from xllm.console import progress_bar
 from xllm.engine.commands import NO_ROWS, Executor, Forward, Sample, Sampling
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.step import LOGIT_ROWS
 from xllm.models.vision import Vision
+from xllm.waits import waiting_for
 from xllm.worker.dummy_steps import scratch_step
 from xllm.worker.encoder_runner import run_pieces
 from xllm.worker.graph_runner import GraphRunner
@@ -37,7 +37,8 @@ def run_largest_step(runner: ModelRunner, tokens: int, kinds: list[SampleRow]) -
     _sample(runner, kinds, min(tokens, LOGIT_ROWS))
 
 
-def warm_up(runner: ModelRunner, kinds: list[SampleRow], *, show_progress: bool) -> None:
+@waiting_for("Warming up")
+def warm_up(runner: ModelRunner, kinds: list[SampleRow]) -> None:
     """Run the steps that the backend lists, each set of named inputs, and the sampler."""
     forward = runner.model
     limits = forward.limits
@@ -45,8 +46,9 @@ def warm_up(runner: ModelRunner, kinds: list[SampleRow], *, show_progress: bool)
     _forward(runner, StepShape(0, (limits.page_size,)))
 
     list_shapes = getattr(forward.graphs, "warm_up_shapes", _some_sizes)
-    with progress_bar(show=show_progress) as bar:
-        _run_shapes(runner, bar.track(list(list_shapes(limits)), description="Warming up"))
+    shapes = list(list_shapes(limits))
+    with waiting_for("Compiling and capturing steps", len(shapes)) as wait:
+        _run_shapes(runner, wait.track(shapes))
     _run_named_inputs(runner)
 
     most_rows = min(limits.tokens, LOGIT_ROWS)

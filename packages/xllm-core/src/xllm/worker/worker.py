@@ -126,9 +126,8 @@ def load_worker(
     _add_head_graphs(worker)
 
     if warms_up(config, backend):
-        is_first_rank = ranks is None or ranks.shard.rank == 0
         for runner in worker.runners:
-            warm_up(runner, _sampling_kinds(backend, checkpoint), show_progress=is_first_rank)
+            warm_up(runner, _sampling_kinds(backend, checkpoint))
         if vision := models.main.vision:
             warm_up_tower(vision, worker.runners[0].stream)
     worker.stats.forget_steps()

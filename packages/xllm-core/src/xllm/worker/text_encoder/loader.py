@@ -18,6 +18,7 @@ from xllm.models.checkpoint import Checkpoint
 from xllm.models.deferred import DeferringBuilder
 from xllm.models.text_encoder import TextEncoder, classifier_head, dense_head
 from xllm.params import SamplingParams
+from xllm.waits import waiting_for
 from xllm.worker.calibration import calibration_tokens
 from xllm.worker.memory import has_room
 from xllm.worker.selfcheck.run import SelfCheck
@@ -111,6 +112,7 @@ def _weights(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> 
     return weights
 
 
+@waiting_for("Loading weights")
 def _build(
     config: EngineConfig, checkpoint: Checkpoint, backend: Backend, weights: Weights
 ) -> TextEncoderRunner:
@@ -147,6 +149,7 @@ def _head(checkpoint: Checkpoint, build: Builder) -> list[Linear]:
     return dense_head(checkpoint.pooling.dense, build, pooled_width)
 
 
+@waiting_for("Warming up")
 def _warm_up(runner: TextEncoderRunner, vocab_size: int, *, all_buckets: bool) -> None:
     """At least one step, which compiles the kernels, so that a backend which cannot run fails."""
     most_rows = cast(int, runner.config.max_tokens_per_batch) if all_buckets else 0
