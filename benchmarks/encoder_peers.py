@@ -2,12 +2,15 @@
 
 `encoders.py` runs this file with a Python that has them:
 
-    pip install sentence-transformers openvino && pip uninstall -y openvino-telemetry
+    pip install sentence-transformers openvino faster-whisper "av<17"
+    pip uninstall -y openvino-telemetry
 """
 
 import io
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -73,11 +76,29 @@ def _image_peers(model: str) -> Peers:
     yield "Transformers", run
 
 
+def _speech_peers(model: str) -> Peers:
+    from ctranslate2.converters import TransformersConverter
+    from faster_whisper import BatchedInferencePipeline, WhisperModel
+
+    def transcribe(pipeline: Any, wav: bytes) -> list[Any]:
+        segments, _ = pipeline.transcribe(io.BytesIO(wav), "en", beam_size=1, temperature=0)
+        return list(segments)
+
+    threads = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as folder:
+        files = ["tokenizer.json", "preprocessor_config.json"]
+        TransformersConverter(model, copy_files=files).convert(folder, force=True)
+        for kind in ("float32", "int8"):
+            whisper = WhisperModel(folder, "cpu", compute_type=kind, cpu_threads=threads)
+            yield f"faster-whisper {kind}", partial(transcribe, BatchedInferencePipeline(whisper))
+
+
 PEERS: dict[str, Callable[[str], Peers]] = {
     "passages": partial(_text_peers, reranks=False),
     "queries": partial(_text_peers, reranks=False),
     "rerank": partial(_text_peers, reranks=True),
     "image": _image_peers,
+    "speech": _speech_peers,
 }
 
 

@@ -2,6 +2,8 @@
 
 import io
 import random
+import subprocess
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_QUESTION = "Describe this picture."
 IMAGE_REPLY_TOKENS = 24
+WHISPER = "openai/whisper-base"
 
 
 class Workload(NamedTuple):
@@ -41,6 +44,14 @@ def picture(rng: random.Random) -> bytes:
     return file.getvalue()
 
 
+def recording(rng: random.Random) -> bytes:
+    """A WAV file with about two minutes of speech. It needs espeak-ng and sox."""
+    spoken = subprocess.check_output(["espeak-ng", "--stdout", prose(rng, 330)])
+    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+        subprocess.run(["sox", "-R", "-V1", "-", "-r16000", file.name], input=spoken, check=True)
+        return file.read()
+
+
 WORKLOADS = {
     "passages": Workload(EMBEDDER, 4, lambda rng: [passages(rng) for _ in range(24)]),
     "queries": Workload(EMBEDDER, 1, _queries),
@@ -48,6 +59,7 @@ WORKLOADS = {
         RERANKER, 4, lambda rng: [(prose(rng, 8), passages(rng)) for _ in range(16)]
     ),
     "image": Workload(VISION_MODEL, 1, lambda rng: [picture(rng)]),
+    "speech": Workload(WHISPER, 1, lambda rng: [recording(rng)]),
 }
 
 

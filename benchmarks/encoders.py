@@ -58,11 +58,17 @@ def _describe(client: httpx.Client, png: bytes) -> httpx.Response:
     return client.post("/v1/chat/completions", json=body)
 
 
+def _transcribe(client: httpx.Client, wav: bytes) -> httpx.Response:
+    files = {"file": ("speech.wav", wav)}
+    return client.post("/v1/audio/transcriptions", files=files, data={"language": "en"})
+
+
 SENDERS: dict[str, Callable[[httpx.Client, Any], httpx.Response]] = {
     "passages": _embed,
     "queries": _embed,
     "rerank": _rerank,
     "image": _describe,
+    "speech": _transcribe,
 }
 
 
