@@ -8,7 +8,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev &
 RUN pip install --no-cache-dir torch==2.11.0
 COPY packages/xllm-core /src/xllm-core
 COPY packages/xllm-cuda /src/xllm-cuda
-RUN pip install --no-cache-dir /src/xllm-core /src/xllm-cuda
+RUN pip install --no-cache-dir "/src/xllm-core[audio]" /src/xllm-cuda
 
 RUN useradd --create-home xllm && install -d -o xllm /home/xllm/.cache
 USER xllm

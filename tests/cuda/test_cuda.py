@@ -12,6 +12,7 @@ from support.accelerators import (
 )
 from support.checkpoints import PROSE, logprob_errors
 from support.families import write_family
+from support.speech import assert_hears_as_transformers
 from xllm import LLM, conformance
 
 HARDWARE = on_hardware("cuda")
@@ -53,6 +54,12 @@ def test_conformance(device, name, dtype):
 
 def test_a_text_encoder(device, tmp_path):
     assert_classifies(device, tmp_path, enable_self_check=False, enable_warm_up=False)
+
+
+def test_speech(device, tmp_path):
+    assert_hears_as_transformers(
+        device, tmp_path, "float32", 1e-3, enable_self_check=False, enable_warm_up=False
+    )
 
 
 def test_speculation(device, tmp_path):

@@ -13,6 +13,7 @@ from support.accelerators import (
     on_hardware,
 )
 from support.servers import as_process, metrics
+from support.speech import assert_hears_as_transformers
 from xllm import LLM, SamplingParams, conformance
 from xllm.errors import BackendError
 
@@ -21,6 +22,10 @@ from xllm.errors import BackendError
 @pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype, fallen_back=["quantized"] * (dtype == "float32"))
+
+
+def test_speech(device, tmp_path):
+    assert_hears_as_transformers(device, tmp_path, "float32", 1e-3)
 
 
 def test_speculation(device, tmp_path):

@@ -23,6 +23,7 @@ from support.accelerators import (
 )
 from support.checkpoints import PROSE, logprob_errors, write_checkpoint
 from support.families import write_family
+from support.speech import assert_hears_as_transformers
 from xllm import LLM, SamplingParams, conformance
 from xllm.engine.cache.tables import batch_layout
 
@@ -31,6 +32,10 @@ from xllm.engine.cache.tables import batch_layout
 @pytest.mark.parametrize("name", conformance.CHECKS)
 def test_conformance(device, name, dtype):
     assert_conforms(device, name, dtype)
+
+
+def test_speech(device, tmp_path):
+    assert_hears_as_transformers(device, tmp_path, "float16", 0.05)
 
 
 def test_speculation(device, tmp_path):

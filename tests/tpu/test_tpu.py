@@ -23,6 +23,7 @@ from support.accelerators import (
 )
 from support.checkpoints import chosen, write_checkpoint
 from support.families import write_family
+from support.speech import assert_hears_as_transformers
 from support.vision import VISION_FAMILIES, ask, features, judged, picture, write_vision_checkpoint
 from xllm import LLM, SamplingParams, cli, conformance
 from xllm.backend import AttentionSpec, BackendError, Bucket, MemoryInfo, StepLimits, ceil_div
@@ -90,6 +91,10 @@ def test_a_text_encoder_is_compiled(device, tmp_path):
     stats = assert_classifies(device, tmp_path, **UNCHECKED)
     assert stats.graph_replays
     assert not stats.eager_steps.total()
+
+
+def test_speech(device, tmp_path):
+    assert_hears_as_transformers(device, tmp_path, "float32", 1e-3, **UNCHECKED)
 
 
 def test_speculation(device, tmp_path):

@@ -119,6 +119,7 @@ def test_an_engine_in_its_own_process(whisper, whisper_folder):
     [
         {"tp_size": 2},
         {"draft_model": "other"},
+        {"enable_lora": True},
         {"speculative_algorithm": "quantized"},
         {"backend": "llm"},
         {"model_impl": "transformers"},

@@ -98,7 +98,7 @@ class Checkpoint(CheckpointConfig):
     def _open_speech(self, kind: str | None, model_impl: str) -> None:
         if kind or model_impl == "transformers":
             raise CheckpointError(
-                f"{self.name} is a speech model; leave backend and model_impl unset"
+                f"{self.name} is a speech model, whisper; leave backend and model_impl unset"
             )
         self.kind = "speech"
         self.pooling = None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from xllm.backend import Linear, StepInputs, StepOutputs
+from xllm.backend.ops.matrix import keep_tensor
 from xllm.models.builder import Builder
 from xllm.models.encoder import (
     EncoderLayer,
@@ -63,7 +64,8 @@ def _layer_spec(config: Any, heads: int, inner_size: int) -> EncoderSpec:
 def _position_table(build: Builder, rows: int, width: int) -> Tensor:
     target = build.backend.target
     table = build.read({"embed_positions.weight": rows}, width, dtype=target.activation_dtype)
-    return nn.Buffer(table.to(target.device))
+    with build.backend.stream.scope():
+        return keep_tensor(table, target)
 
 
 class Convolution(nn.Module):
@@ -103,7 +105,9 @@ class WhisperEncoder(nn.Module):
             for index in range(config.encoder_layers)
         )
         self.norm = encoder_norm(spec, own, "layer_norm")
-        self.starts = torch.tensor([0, self.rows], dtype=torch.int32).to(self.positions.device)
+        with build.backend.stream.scope():
+            starts = torch.tensor([0, self.rows], dtype=torch.int32)
+            self.batch = PackedBatch(starts.to(build.backend.target.device), self.rows)
 
         self.keys_and_values: list[Linear] = []
         """For each layer of the decoder, the projection of this encoder's output."""
@@ -120,8 +124,7 @@ class WhisperEncoder(nn.Module):
         x = functional.pad(x, (0, 0, 0, self.cut.rows - self.rows))
         blocks = [Block(x[rows]) for rows in self.cut.blocks]
         for layer in self.layers:
-            batch = PackedBatch(self.starts, self.rows)
-            yield from through_layer(cast(EncoderLayer, layer), blocks, batch)
+            yield from through_layer(cast(EncoderLayer, layer), blocks, self.batch)
         normed = [self.norm(block.x, block.residual)[0] for block in blocks]
         return torch.cat(normed)[: self.rows]
 

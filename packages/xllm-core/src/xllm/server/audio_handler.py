@@ -21,6 +21,7 @@ class TranscriptionHandler(GenerationHandler):
         reply = cast(TranscriptReply, reply)
         while reply.states:
             await super()._generate(reply)
+            self._last_token_times.clear()  # the next round's requests get the same indices
             await self._run_in(self._service.threads, reply.next_round)
             if self._writer.streaming:
                 await self._writer.send_events(reply.frames(reply.new_text()))

@@ -20,12 +20,12 @@ from xllm.worker.stream import CheckedStream
 
 
 def check_speech_settings(config: EngineConfig) -> None:
+    algorithm = config.speculative_algorithm
     asked = {
         "tp_size": config.tp_size > 1,
         "draft_model": config.draft_model,
         "enable_lora": config.enable_lora,
-        "speculative_algorithm quantized": config.speculative_algorithm == "quantized",
-        "speculative_algorithm mtp": config.speculative_algorithm == "mtp",
+        f"speculative_algorithm {algorithm}": algorithm not in ("auto", "lookup"),
     }
     for setting, is_asked in asked.items():
         if is_asked:

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from xllm.checkpoint.speech import SAMPLE_RATE, SAMPLES_PER_ROW
 from xllm.checks import FLAG, TEXT, one_of
@@ -44,7 +44,7 @@ class Transcription:
     """Yields rounds of requests, each of which must have run before the next is asked for.
 
     A round has the next windows of the recording, and those that the last round left unfinished.
-    Asking for one may be slow. `request_params` are fields of `SamplingParams`.
+    Asking for one may be slow.
     """
 
     def __init__(
@@ -57,8 +57,10 @@ class Transcription:
         prompt: str | None = None,
         timestamps: bool = False,
         temperature: float = 0.0,
+        seed: int | None = None,
+        priority: str = "DEFAULT",
+        offline: bool = False,
         starts_small: bool = False,
-        **request_params: Any,
     ) -> None:
         """With `starts_small` the first round has one window, so that text comes sooner."""
         prompts = input_processor.speech
@@ -71,7 +73,9 @@ class Transcription:
         self._prompts = prompts
         self._task = task
         self._timestamps = timestamps
-        self._params = SamplingParams(temperature=temperature, logprobs=0, **request_params)
+        self._params = SamplingParams(
+            temperature=temperature, seed=seed, priority=priority, offline=offline, logprobs=0
+        )
         self._opening = prompts.opening(_previous_text(input_processor, prompt))
         self._language = prompts.language_code(language) if language else None
         if not prompts.tokens.is_multilingual:
