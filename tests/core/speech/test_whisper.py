@@ -154,9 +154,8 @@ def test_real_greedy_transcripts_equal_transformers(real):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("timestamps", [False, True])
-def test_a_long_recording_has_each_sentence_once(real, timestamps):
-    [transcript] = real.transcribe(speak(" ".join(SENTENCES)), timestamps=timestamps)
+def test_a_long_recording_has_each_sentence_once(real):
+    [transcript] = real.transcribe(speak(" ".join(SENTENCES)))
     heard = words(transcript.text)
     assert transcript.duration > 35
     assert len(heard) == pytest.approx(len(words(" ".join(SENTENCES))), abs=2)

@@ -151,7 +151,7 @@ class Transcription:
         no_speech_prob = math.exp(running.no_speech.output.outputs[0].cumulative_logprob or 0)
         avg_logprob = (output.cumulative_logprob or 0) / len(output.token_ids)
         is_cut_off = output.finish_reason == "length"
-        is_doubtful = avg_logprob < _UNSURE_BELOW or is_cut_off or window.is_steady
+        is_doubtful = avg_logprob < _UNSURE_BELOW or is_cut_off
         if no_speech_prob > _NO_SPEECH_ABOVE and is_doubtful:
             return []
         is_long = len(window.samples) > _LEAST_HALVED_SHARE * self._prompts.window_samples

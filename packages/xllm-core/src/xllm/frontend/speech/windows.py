@@ -15,7 +15,6 @@ _PAUSE_ROWS = 15  # 0.3 s: longer than the silence inside a word, before a plosi
 _NEARLY_AS_QUIET = 2.0
 _SILENT_POWER = 1e-7  # 70 dB below full scale
 _SYLLABLE_ROWS = 5
-_STEADY_RANGE = 2.0
 
 
 class Window(NamedTuple):
@@ -32,12 +31,6 @@ class Window(NamedTuple):
     @property
     def is_silent(self) -> bool:
         return bool(_power(self.samples, _SYLLABLE_ROWS).max(initial=0) < _SILENT_POWER)
-
-    @property
-    def is_steady(self) -> bool:
-        """Whether it is about equally loud throughout, as a hiss or a hum is and speech is not."""
-        power = _power(self.samples, _SYLLABLE_ROWS)
-        return bool(power.max() < _STEADY_RANGE * np.median(power))
 
     def split(self, count: int) -> tuple["Window", "Window"]:
         """The first so many samples, and the rest."""
