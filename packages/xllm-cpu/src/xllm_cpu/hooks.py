@@ -96,9 +96,7 @@ class CpuHooks:
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
         self._store = WeightStore()
-        self._block_product = partial(
-            BlockProduct, launch, self._store, unpacking_rooms(launch.threads)
-        )
+        self._unpacking_rooms = cache(partial(unpacking_rooms, launch.threads))
         self._scan_scratch = cache(partial(ScanScratch, launch.threads))
         self._packed_scratch = cache(partial(make_scratch, launch.threads))
 
@@ -221,6 +219,9 @@ class CpuHooks:
             case ClampSpec():
                 return partial(clamp, self._launch, spec)
         return None
+
+    def _block_product(self, weight: Quantized, **options: Any) -> BlockProduct:
+        return BlockProduct(self._launch, self._store, self._unpacking_rooms(), weight, **options)
 
     def _family_op(self, spec: OpSpec[Any], weights: dict[str, Any]) -> Any:
         """The ops that only a family or two of models need."""
