@@ -35,7 +35,7 @@ class NullDevice:
         pass
 
     def sample(self, samplings: Any, pooled_rows: Any) -> None:
-        self._rows = sum(len(rows) for rows, _ in samplings)
+        self._rows = sum(len(each.rows) for each in samplings)
 
     def collect(self) -> Results:
         return Results([7] * self._rows, [None] * self._rows)

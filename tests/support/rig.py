@@ -119,7 +119,7 @@ class StandIn:
     def sample(self, samplings, pooled_rows):
         self.calls.append("sample")
         self.sampled = []
-        for rows, batch in samplings:
+        for rows, batch, _ in samplings:
             for row, forced in zip(rows, batch.forced.tolist(), strict=True):
                 sampled = successor(self.contexts[row])
                 token = sampled if forced < 0 else forced

@@ -142,7 +142,7 @@ def test_a_near_miss_is_refused_with_a_suggestion(client, path, extra, field, me
         (CHAT, "json_schema", {"type": "object"}, "; use response_format"),
         (CHAT, "system", "Be brief.", ""),
         (COMPLETE, "suffix", "end", ""),
-        (COMPLETE, "beam_width", 4, ""),
+        (RESPOND, "beam_width", 4, ""),
         (COMPLETE, "max_completion_tokens", 4, "; use max_tokens"),
         (COMPLETE, "truncate_prompt_tokens", 10, ""),
         (RESPOND, "max_tokens", 4, "; use max_output_tokens"),

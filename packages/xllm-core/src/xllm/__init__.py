@@ -25,7 +25,7 @@ from xllm.outputs import (
     Transcript,
     Usage,
 )
-from xllm.params import LoRARequest, SamplingParams, StructuredOutputsParams
+from xllm.params import BeamSearchParams, LoRARequest, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from xllm.async_llm import AsyncLLM
@@ -35,6 +35,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "BackendError",
+    "BeamSearchParams",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",

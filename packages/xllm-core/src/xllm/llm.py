@@ -33,7 +33,7 @@ from xllm.frontend.text.tokenizer import Message
 from xllm.frontend.vector_inputs import Truncation
 from xllm.lifecycle import Lifecycle
 from xllm.outputs import Delta, RequestOutput, Segment, Transcript
-from xllm.params import LoRARequest, SamplingParams
+from xllm.params import BeamSearchParams, LoRARequest, SamplingParams
 from xllm.vllm_names import translate
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -131,6 +131,18 @@ class LLM:
         items = list(zip(self._inputs_for_each(lora_request, len(pairs)), pairs, strict=True))
         states = process_list("prompt", items, lambda item: item[0].completion(*item[1]))
         return self._run(states, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams | Sequence[BeamSearchParams] | None = None,
+        *,
+        use_tqdm: bool = False,
+        lora_request: Lora | Sequence[Lora] = None,
+    ) -> list[RequestOutput]:
+        """The likeliest continuations of each prompt, the best first. `chat` takes these too."""
+        params = params or BeamSearchParams()
+        return self.generate(prompts, params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def chat(
         self,

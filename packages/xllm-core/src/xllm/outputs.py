@@ -151,6 +151,11 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
     @property
+    def sequences(self) -> list[CompletionOutput]:
+        """`outputs`, as other engines call those of a beam search."""
+        return self.outputs
+
+    @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
 

@@ -11,6 +11,7 @@ from xllm.checks import FLAG, TEXT, Check, integer, number, one_of
 from xllm.errors import RequestError
 
 MAX_CHOICES = 128
+MAX_BEAMS = MAX_CHOICES
 MAX_LOGPROBS = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -155,6 +156,10 @@ class SamplingParams:
     frequency_penalty: float = _parameter(0.0, number(-2, 2))
     logit_bias: Mapping[int, float] | None = _parameter(None, _LOGIT_BIAS, converter=_copied)
     seed: int | None = _parameter(None, integer(-(2**63), 2**64 - 1))
+    beam_width: int | None = _parameter(None, integer(1, MAX_BEAMS))
+    """Search with so many beams instead of sampling. The choices are the best `n` of them."""
+    length_penalty: float = _parameter(1.0, number(-10, 10))
+    """Beams are ranked by their logprob over their length to this power."""
     n: int = _parameter(1, integer(1, MAX_CHOICES))
     max_tokens: int | None = _parameter(None, integer(0))
     """`None` goes on to the end of the context. 0 only scores the prompt."""
@@ -199,12 +204,46 @@ class SamplingParams:
             checked = SamplingParams(**self.structured_outputs.as_parameters())
             for name in (*GRAMMARS, "structured_outputs"):
                 object.__setattr__(self, name, getattr(checked, name))
+        self._check_beams()
+
+    def _check_beams(self) -> None:
+        if self.beam_width is None:
+            if self.length_penalty != 1:
+                raise RequestError("length_penalty", "is only for beam search")
+        elif self.n > self.beam_width:
+            raise RequestError("n", f"is {self.n}, but there are only {self.beam_width} beams")
+        elif self.stop:
+            raise RequestError("stop", "cannot be combined with beam search; use stop_token_ids")
+        elif self.max_tokens == 0:
+            raise RequestError("max_tokens", "must be at least 1 in a beam search")
+
+    @property
+    def num_sequences(self) -> int:
+        """The most that the request runs at one time."""
+        return self.beam_width or self.n
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
         unset = [name for name in NEUTRAL if getattr(self, name) is None]
         if not unset:
             return self
         return evolve(self, **{name: defaults.get(name, NEUTRAL[name]) for name in unset})
+
+
+@frozen(init=False)
+class BeamSearchParams(SamplingParams):
+    """`SamplingParams` for a beam search that returns every beam, with its logprobs."""
+
+    def __init__(
+        self,
+        beam_width: int = 1,
+        max_tokens: int | None = 16,
+        *,
+        num_return_sequences: int | None = None,
+        **others: Any,
+    ) -> None:
+        n = beam_width if num_return_sequences is None else num_return_sequences
+        defaults: dict[str, Any] = {"n": n, "logprobs": 0}
+        super().__init__(beam_width=beam_width, max_tokens=max_tokens, **defaults | others)
 
 
 class LoRARequest(NamedTuple):

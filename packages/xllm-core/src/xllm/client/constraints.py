@@ -18,8 +18,10 @@ class ConstraintBuilder:
         self._by_format: dict[ReasoningFormat, ThinkingTokens] = {}
 
     def build(self, wanted: HoldConstraint) -> tuple[Constraint | None, ConstraintFacts]:
-        answer = None
-        if wanted.lark is not None:
+        answer: Constraint | None = None
+        if wanted.catalogue:
+            answer = self.grammars.catalogue(wanted.catalogue)
+        elif wanted.lark is not None:
             answer = self.grammars.compile(Grammar(wanted.field, wanted.lark, wanted.may_be_gbnf))
 
         rule = wanted.reasoning

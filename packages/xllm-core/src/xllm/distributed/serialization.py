@@ -41,9 +41,12 @@ def decode(data: bytes) -> Message | None:
         case Forward(step):
             _check_step(step)
         case Sample(samplings):
-            for rows, batch in samplings:
+            for rows, batch, beams in samplings:
                 _check_shape("rows", rows, None)
                 _check_batch(batch, len(rows))
+                for indices, of_beams in beams:
+                    _check_shape("the rows of beams", indices, None)
+                    _check_batch(of_beams, len(indices))
         case Draft():
             _check_draft(command)
     return Message(data[0], command)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xllm.backend import BatchLayout, SampleBatch
 from xllm.backend.state_plan import STATE_PLAN
 from xllm.engine.cache.tables import PageTables, StateTables
-from xllm.engine.messages import Score
+from xllm.engine.messages import Candidate, Score
 from xllm.engine.speculation.confidence import EarlyStop
 
 
@@ -51,12 +51,21 @@ class Step:
         return evolve(self, named=self.named | {STATE_PLAN: NamedRows(rows[:0], plan[:0])})
 
 
+class BeamRows(NamedTuple):
+    """Rows of a `Sampling` that are also asked for their likeliest tokens that are allowed."""
+
+    indices: NDArray[np.int32]
+    batch: SampleBatch
+    """For these rows alone. Its `logprobs` are how many tokens each wants."""
+
+
 class Sampling(NamedTuple):
     """Rows of a step whose logits are computed and sampled together."""
 
     rows: NDArray[np.int32]
     """In rising order."""
     batch: SampleBatch
+    beams: tuple[BeamRows, ...] = ()
 
 
 class Forward(NamedTuple):
@@ -137,6 +146,8 @@ class Results:
     tokens: list[int] = Factory(list)
     """For each sampled row. -1 where the logits have no finite maximum."""
     scores: list[Score | None] = Factory(list)
+    candidates: dict[int, list[Candidate]] = Factory(dict)
+    """For the rows of beams, by their index in `tokens`. The best come first."""
     margins: list[float] = Factory(list)
     """As in `Sampled`. Empty if the sampler gives none."""
     hidden: NDArray[np.float32] | None = None

@@ -1,5 +1,6 @@
 """The engine's step: schedule, execute, and turn the results into events."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xllm.engine.commands import Executor, Forward, InstallAdapter
-from xllm.engine.messages import Request, Score, TokenEvent
+from xllm.engine.messages import Candidate, Request, Score, TokenEvent
 from xllm.engine.scheduler import Scheduler
 from xllm.engine.sequence import DraftToken, Sequence
 from xllm.engine.speculation.head import HeadProposer
@@ -99,7 +100,9 @@ class Engine:
             if not is_next_token and sequence.prompt_scores is None:
                 continue  # it follows a draft token that was rejected
 
-            if token < 0:
+            if is_next_token and sequence.is_beam:
+                events += self._report_beam(sequence, score, results.candidates[index])
+            elif token < 0:
                 events.append(self._fail(sequence, _NOT_FINITE))
             elif is_next_token:
                 events.append(self._commit(sequence, token, score, plan.drafts.get(index)))
@@ -141,6 +144,36 @@ class Engine:
         if request.constraint:
             sequence.job.mask_seconds = sequence.sampling.mask_seconds
         return event
+
+    def _report_beam(
+        self, sequence: Sequence, score: Score | None, candidates: list[Candidate]
+    ) -> list[TokenEvent]:
+        """Let a beam rest. The last of its round starts the next round, or ends the search."""
+        choices = self.requests.get(sequence.request.id)
+        if choices is None or choices.search is None:  # it gave way, and then the request ended
+            return []
+        if any(math.isnan(candidate.edited) for candidate in candidates):
+            return [self._fail(sequence, _NOT_FINITE)]
+
+        search = choices.search
+        sequence.tokens.pop()
+        sequence.in_flight = None
+        if sequence.request.constraint:
+            sequence.job.mask_seconds = sequence.sampling.mask_seconds
+        if not search.report(sequence, score, candidates):
+            return []
+
+        try:
+            branches = search.end_round()
+        except GenerationError as error:
+            return [self._fail(sequence, str(error), error.field)]
+        if not branches:
+            self.scheduler.finish(sequence.request.id)
+            return search.events() or [self._fail(sequence, _NOT_FINITE)]
+
+        sequences = self.scheduler.branch(choices, branches)
+        search.beams = dict(zip(sequences, (each.beam for each in branches), strict=True))
+        return []
 
     def _pool(
         self, sequences: list[tuple[Sequence, int]], hidden: NDArray[np.float32]

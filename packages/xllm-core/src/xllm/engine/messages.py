@@ -113,6 +113,15 @@ class Score(NamedTuple):
     top: list[tuple[int, float]]
 
 
+class Candidate(NamedTuple):
+    """A token that a beam may go on with."""
+
+    token: int
+    logprob: float
+    edited: float
+    """The logprob after penalties and biases. Minus infinity if the token is ruled out."""
+
+
 @define
 class TokenEvent:
     """What one step has produced for one choice."""
@@ -131,3 +140,5 @@ class TokenEvent:
     """Ends the whole request."""
     error_field: str | None = None
     """The request's own field that is at fault, if one is."""
+    choices: int | None = None
+    """On the first event of a beam search: how many it has found, which may be fewer than `n`."""

@@ -165,6 +165,8 @@ class HoldConstraint(Question[ConstraintFacts]):
     """Which part of the request to blame for the grammar."""
     lark: str | None = None
     may_be_gbnf: bool = False
+    catalogue: tuple[str, ...] = ()
+    """In place of a grammar: the items that a beam search chooses from."""
     reasoning: ReasoningRule | None = None
 
 

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from operator import attrgetter, itemgetter
 
+from xllm.engine.beams import BeamSearch
 from xllm.engine.messages import Request
 from xllm.engine.sequence import Sequence
 
@@ -21,12 +22,17 @@ class Choices:
     def __init__(self, request: Request, job: "Job") -> None:
         self.request = request
         self.job = job
-        self.unstarted = request.params.n
+        self.search = BeamSearch(request) if request.params.beam_width else None
+        self.unstarted = 1 if self.search else request.params.n
+        self._numbers = itertools.count()
         self.sequences: dict[int, Sequence] = {}
 
     def start_next(self) -> Sequence:
-        choice = self.request.params.n - self.unstarted
         self.unstarted -= 1
+        return self.new_sequence()
+
+    def new_sequence(self) -> Sequence:
+        choice = next(self._numbers)
         self.sequences[choice] = Sequence(self.request, choice, self.job)
         return self.sequences[choice]
 
@@ -36,8 +42,7 @@ class Job:
 
     def __init__(self, requests: list[Request], queue: "Queue") -> None:
         self.queue = queue
-        self.unfinished = sum(request.params.n for request in requests)
-        self.is_bulk = self.unfinished > BULK_ABOVE
+        self.is_bulk = sum(request.params.num_sequences for request in requests) > BULK_ABOVE
         self.admissions = 0
         self.mask_seconds: float | None = None
         """What the latest grammar mask of any of its sequences took."""
@@ -45,6 +50,7 @@ class Job:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         """Its preempted sequences, and then the next new one. The first of them is in the line."""
         self.unstarted = OrderedDict((request.id, Choices(request, self)) for request in requests)
+        self.unfinished = sum(choices.unstarted for choices in self.unstarted.values())
 
 
 class Queue:
@@ -86,15 +92,18 @@ class Queue:
         return self._line_up(job, ticket=None if job.is_bulk else sequence.ticket)
 
     def requeue(self, sequence: Sequence) -> None:
-        """Make a running sequence its job's next. It keeps its turn, unless the job gives way."""
-        job = sequence.job
+        """Make a running sequence its job's next."""
         del self.running[sequence]
-        del job.running[sequence]
-        if job.waiting:
-            self._leave_line(next(iter(job.waiting)))
-        job.waiting[sequence] = None
-        job.waiting.move_to_end(sequence, last=False)
-        self._line_up(job, ticket=None if self._gives_way(job) else sequence.ticket)
+        del sequence.job.running[sequence]
+        self._put_first(sequence)
+
+    def add_beam(self, sequence: Sequence) -> None:
+        """Make a new sequence its job's next, so that searches under way go before new ones."""
+        job = sequence.job
+        self.jobs += not job.unfinished
+        job.unfinished += 1
+        self._wide_jobs.add(job)
+        self._put_first(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         job = sequence.job
@@ -170,6 +179,15 @@ class Queue:
     def _gives_way(self, job: Job) -> bool:
         """Whether a job is being served, and is bulk or has the engine to itself."""
         return bool(job.running) and (job.is_bulk or len(job.running) == len(self.running))
+
+    def _put_first(self, sequence: Sequence) -> None:
+        """It keeps its turn, unless the job gives way."""
+        job = sequence.job
+        if job.waiting:
+            self._leave_line(next(iter(job.waiting)))
+        job.waiting[sequence] = None
+        job.waiting.move_to_end(sequence, last=False)
+        self._line_up(job, ticket=None if self._gives_way(job) else sequence.ticket)
 
     def _line_up(self, job: Job, ticket: int | None = None) -> Sequence | None:
         """Put a job's next sequence at the end of the line, or with an old ticket at its head."""

@@ -133,19 +133,23 @@ class SamplingState:
         """What this state would become, or `None` if the token is ruled out or ends the choice."""
         if token in self._request.stop_tokens:
             return None
+        if self._constraint and not _allows(self._constraint.mask, token):
+            return None
+        other = self.fork()
+        try:
+            other.accept(token)
+        except GenerationError:
+            return None
+        return other
+
+    def fork(self) -> "SamplingState":
         other = copy.copy(self)
         edits_change = self.has_penalties or self._bad_words or self._request.params.min_tokens
         if self._edits and edits_change:
             other._edits = self._edits.copy()
             other._counts = self._counts.copy()
         if self._constraint:
-            if not _allows(self._constraint.mask, token):
-                return None
             other._constraint = self._constraint.fork()
-        try:
-            other.accept(token)
-        except GenerationError:
-            return None
         return other
 
     def _start(self) -> Edits:

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
+from xllm.engine.beams import Branch
+from xllm.engine.branching import heirs
 from xllm.engine.cache.layout import CacheLayout
 from xllm.engine.cache.manager import CacheManager, PageCounts
 from xllm.engine.mask_budget import MaskBudget
@@ -98,6 +100,9 @@ class Scheduler:
         """Queue the requests of one call, which get one share of the engine between them."""
         by_queue = defaultdict(list)
         for request in requests:
+            if request.params.beam_width and not self.policy.prefix_cache:
+                # Its beams share pages all the same, but with no other request.
+                request = evolve(request, params=evolve(request.params, cache_salt=request.id))
             priority = request.params.offline, PRIORITIES[request.params.priority]
             by_queue[self.queues[priority]].append(request)
 
@@ -118,14 +123,33 @@ class Scheduler:
             queue.remove_unstarted(choices)
 
         for index in list(choices.sequences) if choice is None else [choice]:
-            if sequence := choices.sequences.pop(index, None):
+            if sequence := choices.sequences.get(index):
                 sequence.finished = True
-                queue.remove(sequence)
-                self.preempted.discard(sequence)
-                self.cache.free(sequence)
-                self._unfinished -= 1
+                self._remove(sequence)
         if not choices.sequences and not choices.unstarted:
             del self.requests[request_id]
+
+    def branch(self, choices: Choices, branches: list[Branch]) -> list[Sequence]:
+        """Start the next round of a beam search. Returns the sequence of each branch."""
+        resting = list(choices.sequences.values())
+        taken = heirs(branches, resting, self.policy.page_size)
+        sequences: dict[Sequence, None] = {}
+
+        # The worst first, since a parent must stay as it is until its best branch takes it over.
+        for index, (parent, token, sampling, _) in reversed(list(enumerate(branches))):
+            sequence, kept = taken.get(index) or (choices.new_sequence(), 0)
+            sequence.branch_from(parent, token, sampling)
+            sequence.computed = kept
+            sequences[sequence] = None
+            if not kept:
+                sequence.ticket = parent.ticket
+                choices.job.queue.add_beam(sequence)
+                self._unfinished += 1
+
+        for sequence in resting:
+            if sequence not in sequences:
+                self._remove(sequence)
+        return list(reversed(sequences))
 
     def schedule(self) -> list[Chunk]:
         """The next step. It must be run, since the prefix cache has its pages from now on."""
@@ -326,9 +350,12 @@ class Scheduler:
         victims = self._choose_victims(sequence, self.cache.shortage(sequence, watermark))
         if victims is None:
             self.cache.free(sequence)
-            sequence.job.queue.found_no_room(sequence)
+            queue = sequence.job.queue
+            queue.found_no_room(sequence)
             if not self.running:
                 self.out_of_memory.append(sequence)
+            for beam in [each for each in queue.running if self._is_resting(each)]:
+                self._remove(beam)  # its round may be waiting for this very sequence
             return False
 
         for victim in victims:
@@ -356,8 +383,24 @@ class Scheduler:
 
     def _preempt(self, victim: Sequence) -> None:
         """Free a running sequence's pages. It recomputes what the prefix cache has lost by then."""
+        self.preemptions += 1
+        if victim.is_beam and not victim.pending:  # it has done its part in this round
+            self._remove(victim)
+            return
         victim.was_preempted = True
         self.cache.free(victim)
         victim.job.queue.requeue(victim)
         self.preempted.add(victim)
-        self.preemptions += 1
+
+    def _is_resting(self, sequence: Sequence) -> bool:
+        """Whether it is a beam that has reported, and waits for the others of its round."""
+        if not sequence.is_beam or sequence.pending:
+            return False
+        return sequence.in_flight is None and sequence.last_step != self._step.number
+
+    def _remove(self, sequence: Sequence) -> None:
+        del self.requests[sequence.request.id].sequences[sequence.choice]
+        sequence.job.queue.remove(sequence)
+        self.preempted.discard(sequence)
+        self.cache.free(sequence)
+        self._unfinished -= 1

@@ -34,7 +34,9 @@ class Sequence:
         self.adapter_slot = request.adapter.slot if request.adapter else 0
 
         self.tokens = array("i", request.prompt)
-        self.max_length = len(request.prompt) + request.max_tokens
+        self.is_beam = request.params.beam_width is not None
+        self.max_length = len(request.prompt) + (1 if self.is_beam else request.max_tokens)
+        """A beam gets one token at a time, so that nothing is computed ahead of its round."""
         self.in_flight: int | None = None
         """Set while the last token is a placeholder: its index among those being sampled."""
         self.sampling = SamplingState(request, choice)
@@ -136,6 +138,14 @@ class Sequence:
         self.computed += 1
         self.tokens.append(0)
         self.in_flight = next_sample
+
+    def branch_from(self, parent: "Sequence", token: int, sampling: SamplingState) -> None:
+        """Become the beam that has the tokens of `parent`, which may be itself, and one more."""
+        self.tokens = parent.tokens + array("i", [token])
+        self._hashes = parent._hashes[:]
+        self.max_length = len(self.tokens) + 1
+        self.sampling = sampling
+        self.prompt_scores = None
 
     def page_hashes(self, pages: int, page_size: int) -> list[bytes]:
         """Digests of salt, adapter, tokens and images up to the end of each of so many pages."""

@@ -1,6 +1,7 @@
 """From the scheduler's chunks to a step, and to the plan of what is sampled from it."""
 
 from array import array
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -12,8 +13,8 @@ from xllm.backend.ops.lora import ADAPTER_SLOTS
 from xllm.backend.state_plan import STATE_PLAN
 from xllm.engine.cache.cross import reading_layout
 from xllm.engine.cache.tables import StateTables, page_tables, state_tables
-from xllm.engine.commands import NamedRows, Sample, Sampling, Step
-from xllm.engine.messages import CrossPages
+from xllm.engine.commands import BeamRows, NamedRows, Sample, Sampling, Step
+from xllm.engine.messages import CrossPages, Request
 from xllm.engine.sampling import SampleRow, sample_batch
 from xllm.engine.scheduler import Chunk
 from xllm.engine.sequence import DraftToken, Sequence
@@ -21,6 +22,7 @@ from xllm.engine.sequence import DraftToken, Sequence
 LOGIT_ROWS = 256
 """The most rows of logits that exist at one time."""
 
+_BEAM_ROWS = 32  # that are ranked at one time, which takes several copies of their logits
 _MROPE_AXES = 3
 _LEAST_UNREAD_ROWS = 32  # that are worth a separate pass over the last layer
 
@@ -170,6 +172,8 @@ class SamplePlan:
     sampled_for: list[Sequence] = Factory(list)
     drafts: dict[int, DraftToken] = Factory(dict)
     """By the index of the sample that verifies it. The next sample counts if it is accepted."""
+    beams: dict[int, int] = Factory(dict)
+    """By the index of a beam's sample: how many candidates it wants."""
     pooled_rows: list[int] = Factory(list)
     pooled_for: list[tuple[Sequence, int]] = Factory(list)
     """With how many of the pooled rows are each one's."""
@@ -179,8 +183,17 @@ class SamplePlan:
         for first in range(0, len(self.rows), LOGIT_ROWS):
             part = slice(first, first + LOGIT_ROWS)
             rows = np.array(self.rows[part], np.int32)
-            samplings.append(Sampling(rows, sample_batch(self.samples[part])))
+            beams = tuple(self._beam_rows(first)) if self.beams else ()
+            samplings.append(Sampling(rows, sample_batch(self.samples[part]), beams))
         return Sample(samplings, self.pooled_rows)
+
+    def _beam_rows(self, first: int) -> Iterator[BeamRows]:
+        """Those of the `Sampling` that starts with this sample."""
+        indices = [index for index in self.beams if first <= index < first + LOGIT_ROWS]
+        for start in range(0, len(indices), _BEAM_ROWS):
+            group = indices[start : start + _BEAM_ROWS]
+            samples = [evolve(self.samples[index], logprobs=self.beams[index]) for index in group]
+            yield BeamRows(np.array(group, np.int32) - first, sample_batch(samples))
 
     def add(self, sequence: Sequence, row: int, sample: SampleRow) -> None:
         self.rows.append(row)
@@ -208,6 +221,8 @@ def build_sample_plan(chunks: list[Chunk]) -> SamplePlan:
         plan.add(sequence, rows - 1 - len(sequence.drafts), sequence.sampling.row())
         if sequence.drafts:
             _plan_verification(plan, sequence)
+        elif sequence.is_beam:
+            _plan_beam(plan, sequence.request)
         sequence.tokens.append(0)
     return plan
 
@@ -217,6 +232,12 @@ def _plan_verification(plan: SamplePlan, sequence: Sequence) -> None:
     for draft in sequence.take_drafts():
         plan.drafts[len(plan.rows) - 1] = draft
         plan.add(sequence, plan.rows[-1] + 1, draft.state_after.row())
+
+
+def _plan_beam(plan: SamplePlan, request: Request) -> None:
+    """Of so many candidates, enough are no stop tokens to fill the next round."""
+    plan.beams[len(plan.rows) - 1] = request.params.num_sequences + len(request.stop_tokens)
+    plan.samples[-1].temperature = 0  # nobody reads the token, and this is the cheapest
 
 
 def _plan_pooling(plan: SamplePlan, sequence: Sequence, end: int, end_row: int) -> None:

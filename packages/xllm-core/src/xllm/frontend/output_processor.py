@@ -66,6 +66,8 @@ class RequestState:
         """
         if event.error:
             raise GenerationError(event.error, event.error_field)
+        if event.choices:
+            del self.output.outputs[event.choices :]
         if event.choice == 0:
             self.output.num_cached_tokens = event.cached_tokens
             self.pooled = event.pooled

@@ -115,6 +115,9 @@ class ReplyPlanner:
         if grammar:
             _check_ending(grammar, params)
             question = evolve(question, **grammar._asdict())
+        if params.beam_width and params.choice:
+            check_unicode("".join(params.choice), "choice")
+            question = evolve(question, lark=None, catalogue=tuple(params.choice))
 
         key = (id(params), question)  # the prompts of one call send their grammar once
         constraint = self._unsubmitted.get(key)

@@ -12,8 +12,9 @@ from torch import Tensor
 from xllm.backend import Linear, SampleBatch, Sampled, Sampler, power_above
 from xllm.backend.graphs import DRAFT_STATES, TARGET_STATES
 from xllm.backend.ops.lora import ADAPTER_SLOTS
-from xllm.engine.commands import NamedRows, Results, Sampling, Step
-from xllm.engine.messages import Score
+from xllm.backend.reference.sampler import likeliest_allowed
+from xllm.engine.commands import BeamRows, NamedRows, Results, Sampling, Step
+from xllm.engine.messages import Candidate, Score
 from xllm.engine.sampling import padded
 from xllm.models.lora import Adapters, applying
 from xllm.worker.graph_runner import GraphRunner
@@ -69,7 +70,12 @@ class ModelRunner:
             self._sampled_tokens = []
             margins = None
             for sampling in samplings:
-                tokens, *scores, margins = self._draw(sampling)
+                logits = self._logits(sampling.rows)
+                for beams in sampling.beams:
+                    indices = self.stream.to_device(torch.from_numpy(beams.indices), logits.device)
+                    wanted += likeliest_allowed(logits.index_select(0, indices), beams.batch)
+
+                tokens, *scores, margins = self._draw(logits, sampling)
                 self._sampled_tokens.append(tokens)
                 wanted += [tokens] if margins is None else [tokens, margins]
                 if sampling.batch.most_logprobs >= 0:
@@ -88,7 +94,9 @@ class ModelRunner:
         for samplings, pooled_rows, has_margins, _ in uncollected:
             if pooled_rows:
                 results.hidden = next(fetched)[:pooled_rows].float().numpy()
-            for rows, batch in samplings:
+            for rows, batch, beams in samplings:
+                for each in beams:
+                    results.candidates |= _read_candidates(each, len(results.tokens), fetched)
                 tokens = next(fetched).tolist()[: len(rows)]
                 results.tokens += tokens
                 if has_margins:
@@ -104,8 +112,7 @@ class ModelRunner:
         self.model.on_device[name] = source._copied_rows(rows)  # a capture may overwrite them
         return source
 
-    def _draw(self, sampling: Sampling) -> Sampled:
-        logits = self._logits(sampling.rows)
+    def _draw(self, logits: Tensor, sampling: Sampling) -> Sampled:
         batch = sampling.batch
         if self.static_shapes and len(logits) > len(sampling.rows):
             batch = padded(batch, len(logits))
@@ -140,6 +147,15 @@ class ModelRunner:
             rows = np.resize(rows, power_above(len(rows), least=_LEAST_STATIC_ROWS))
         indices = self.stream.to_device(torch.from_numpy(rows), self.model.device)
         return self._hidden.index_select(0, indices)
+
+
+def _read_candidates(
+    beams: BeamRows, first: int, fetched: Iterator[Tensor]
+) -> dict[int, list[Candidate]]:
+    """The results of `likeliest_allowed` are next in `fetched`. `first` is added to the indices."""
+    columns = [next(fetched).tolist() for _ in Candidate._fields]
+    rows = zip(beams.indices.tolist(), beams.batch.logprobs.tolist(), *columns, strict=True)
+    return {first + index: list(map(Candidate, *row))[:count] for index, count, *row in rows}
 
 
 def _read_scores(

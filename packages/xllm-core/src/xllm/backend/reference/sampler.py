@@ -70,6 +70,18 @@ def sample(
     return Sampled(torch.where(best.isfinite(), tokens, -1), chosen, top.indices, top.values)
 
 
+def likeliest_allowed(logits: Tensor, batch: SampleBatch) -> list[Tensor]:
+    """For beam search: each row's best tokens, their logprobs, and those after edits and masks.
+
+    As in Transformers, the edits are made to the logprobs, which are not normalized again.
+    """
+    arrays = _Arrays(*(torch.tensor(array).to(logits.device) for array in _host_arrays(batch)))
+    logprobs = logits.float().log_softmax(-1)
+    edited = _mask(_edit(logprobs, arrays), arrays)
+    top = edited.topk(min(batch.most_logprobs, logits.shape[1]))
+    return [top.indices, logprobs.gather(1, top.indices), top.values]
+
+
 def _host_arrays(batch: SampleBatch) -> list[NDArray[Any]]:
     rows = np.arange(len(batch.forced), dtype=np.int32)
     edit_rows = np.repeat(rows, np.diff(batch.edit_starts))

@@ -60,7 +60,7 @@ class CacheManager:
         size = self._page_size
         start = sequence.computed // size
         limit = sequence.first_needed // size
-        if not self._prefix_cache or limit <= start:
+        if not (self._prefix_cache or sequence.is_beam) or limit <= start:
             return
 
         hashes = sequence.page_hashes(limit, size)
@@ -137,7 +137,7 @@ class CacheManager:
     def commit(self, sequence: Sequence) -> None:
         """Offer the prefix cache the pages that the steps scheduled so far fill."""
         filled = min(sequence.computed, sequence.committed) // self._page_size
-        if self._prefix_cache and filled > sequence.published:
+        if filled > sequence.published and (self._prefix_cache or sequence.is_beam):
             hashes = sequence.page_hashes(filled, self._page_size)
             for group, table in zip(self.groups, sequence.tables, strict=True):
                 group.publish(table, hashes, sequence.published, filled)

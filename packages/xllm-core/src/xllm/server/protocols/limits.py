@@ -10,7 +10,7 @@ MAX_MESSAGES = 10_000
 """Also the parts of one message."""
 MAX_SALT_LENGTH = 1024
 MAX_SEQUENCES = 4096
-"""Prompts times choices."""
+"""Prompts times choices, or times beams."""
 MAX_TOTAL_TOKENS = 8_000_000
 """Of prompt and output, summed over the choices."""
 MAX_TOTAL_LOGPROBS = 1_000_000
@@ -28,7 +28,7 @@ class RequestBudget:
     """Adds up what the prompts of one request may come to, and refuses too much."""
 
     def __init__(self, params: SamplingParams, num_prompts: int = 1) -> None:
-        sequences = num_prompts * params.n
+        sequences = num_prompts * params.num_sequences
         biases = sequences * (len(params.logit_bias or ()) + len(params.bad_words))
         check_total("prompt", "choices", sequences, MAX_SEQUENCES)
         check_total("logit_bias", "biases over its choices", biases, MAX_TOTAL_BIASES)
@@ -48,7 +48,7 @@ class RequestBudget:
         output_length = state.request.max_tokens
         prompt_logprobs = prompt_length * _entries(params.prompt_logprobs)
         output_logprobs = output_length * _entries(params.logprobs)
-        self._tokens += params.n * (prompt_length + output_length)
+        self._tokens += params.num_sequences * (prompt_length + output_length)
         self._logprobs += params.n * (prompt_logprobs + output_logprobs)
 
         field = "n" if params.n > 1 else "max_tokens"
@@ -57,7 +57,7 @@ class RequestBudget:
 
     def _longest_output(self, prompt_length: int) -> int:
         params = self._params
-        longest = MAX_TOTAL_TOKENS // params.n - prompt_length
+        longest = MAX_TOTAL_TOKENS // params.num_sequences - prompt_length
         if params.logprobs is None:
             return longest
         return min(longest, MAX_TOTAL_LOGPROBS // (params.n * _entries(params.logprobs)))

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Annotated, ClassVar, Literal
 
 from attrs import Factory, asdict, define, evolve
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from xllm.errors import RequestError
 from xllm.frontend.output_processor import RequestState
@@ -89,6 +89,13 @@ class ChoicesBody(SamplingBody):
     max_tokens: int | None = None
     n: int = 1
     best_of: int | None = None
+    beam_width: int = 0
+    """0 and 1 ask for no search."""
+    num_return_sequences: int | None = None
+    """Another name for `n`."""
+    use_beam_search: bool = False
+    """vLLM's form: as many beams as `best_of`, or else as `n`."""
+    length_penalty: float = 1
     stop: str | Annotated[list[str], at_most(MAX_STOP_STRINGS)] = []
     include_stop_str_in_output: bool = False
     logit_bias: dict[int, float] = {}
@@ -113,9 +120,19 @@ class ChoicesBody(SamplingBody):
             raise ValueError(f"has {len(bias)} entries; the limit is {MAX_LOGIT_BIASES}")
         return bias
 
+    @model_validator(mode="after")
+    def _take_other_name_of_n(self) -> "ChoicesBody":
+        if "n" not in self.model_fields_set and self.num_return_sequences:
+            self.n = self.num_return_sequences
+        return self
+
     def spelling(self, field: str) -> str:
         if field in GRAMMARS and (given := self._vllm_constraints()):
             return next(iter(given))
+        if field == "n" and self.num_return_sequences:
+            return "num_return_sequences"
+        if field == "beam_width" and not self.beam_width:
+            field = "n"
         return "best_of" if field == "n" and self.best_of else super().spelling(field)
 
     def choice_params(
@@ -130,14 +147,19 @@ class ChoicesBody(SamplingBody):
             first, second, *_ = constraints
             raise RequestError(second, f"cannot be combined with {first}")
 
-        if self.best_of is not None and self.best_of != self.n:
-            if not self.best_of > self.n > 0 or self.stream:
+        if self.num_return_sequences not in (None, 0, self.n):
+            raise RequestError("num_return_sequences", "must equal n, if both are given")
+        beam_width = self._beam_width()
+        if beam_width is None and self.best_of not in (None, self.n):
+            if not (self.best_of or 0) > self.n > 0 or self.stream:
                 problem = "must be at least n, which must be positive, and equal it in a stream"
                 raise RequestError("best_of", problem)
             logprobs = logprobs or 0  # to rank the choices by
 
         return self.params(
-            n=self.best_of or self.n,
+            n=self.n if beam_width else self.best_of or self.n,
+            beam_width=beam_width,
+            length_penalty=self.length_penalty,
             max_tokens=max_tokens,
             logprobs=logprobs,
             stop=self.stop or (),
@@ -150,6 +172,13 @@ class ChoicesBody(SamplingBody):
             structured_outputs=next(iter(constraints.values()), None),
             prompt_logprobs=self.prompt_logprobs if echoed_logprobs is None else echoed_logprobs,
         )
+
+    def _beam_width(self) -> int | None:
+        if self.beam_width in (0, 1):
+            return (self.best_of or self.n) if self.use_beam_search else None
+        if self.best_of not in (None, self.n, self.beam_width):
+            raise RequestError("best_of", "cannot be combined with beam_width")
+        return self.beam_width
 
     def _vllm_constraints(self) -> dict[str, StructuredOutputsParams]:
         """By the field that gives each."""
@@ -311,7 +340,7 @@ class ChoicesReply(Reply):
 
     def _best(self, outputs: list[CompletionOutput]) -> list[CompletionOutput]:
         """With `best_of`, the `n` choices with the highest logprob per token."""
-        if len(outputs) == self._n:
+        if len(outputs) <= self._n:
             return outputs
         return sorted(outputs, key=_mean_logprob, reverse=True)[: self._n]
 

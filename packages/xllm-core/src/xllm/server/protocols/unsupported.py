@@ -70,7 +70,7 @@ GENERATION = {
     **_refused("logits_processors", "custom_logit_processor", "custom_params", "vllm_xargs"),
     **_refused("top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"),
     **_refused("watermark", "watermarking"),
-    "beam_width": _only(0, 1),
+    **dict.fromkeys(("beam_width", "num_return_sequences"), _only(0, 1)),
     "repeat_penalty": Unsupported((1,), instead=("repetition_penalty",)),
     # Structured output
     **_refused(*_STRUCTURED, "output_format", instead=_STRUCTURED),

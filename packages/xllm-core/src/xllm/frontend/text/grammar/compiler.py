@@ -1,5 +1,6 @@
 """From a grammar's text to a matcher: try it in a sandbox, compile it once, and cache it."""
 
+import math
 import threading
 import weakref
 from collections.abc import Collection
@@ -10,6 +11,7 @@ from cachetools import LRUCache, cachedmethod
 from llguidance import LLTokenizer
 
 from xllm.errors import RequestError
+from xllm.frontend.text.grammar.catalogue import Catalogue
 from xllm.frontend.text.grammar.lexer import MAX_TOTAL_BYTES, Ledger, Lexer
 from xllm.frontend.text.grammar.matcher import Matcher, new_parser
 from xllm.frontend.text.grammar.sandbox import Sandbox
@@ -26,6 +28,7 @@ _QUICK_SECONDS = 0.2
 _CACHE_BYTES = 64 * 2**20
 _LEAST_CACHED_BYTES = 2 * 2**20  # which also bounds how many are cached
 _CACHED_VERDICTS = 64
+_CACHED_CATALOGUES = 4
 
 
 class GrammarCompiler:
@@ -34,6 +37,7 @@ class GrammarCompiler:
     def __init__(
         self, tokenizer: "Tokenizer", vocab_size: int, eos_tokens: Collection[int]
     ) -> None:
+        self._own_tokenizer = tokenizer
         self._eos_tokens = sorted(eos_tokens)
         self._setup = partial(_setup, tokenizer, vocab_size, self._eos_tokens)
 
@@ -46,15 +50,21 @@ class GrammarCompiler:
         self._guard = threading.Condition()
         self._verdicts: LRUCache[Grammar, Verdict] = LRUCache(_CACHED_VERDICTS)
         self._matchers: LRUCache[Grammar, Matcher] = LRUCache(_CACHE_BYTES, _cached_bytes)
+        self._catalogues: LRUCache[object, Catalogue] = LRUCache(_CACHED_CATALOGUES)
         self._ledger = Ledger()
 
     def compile(self, grammar: Grammar) -> Matcher:
         """The matcher in its first state. Requests share it, so it must be forked before use."""
-        if not self._eos_tokens:
-            problem = "needs an end-of-sequence token, and this model has none"
-            raise RequestError(grammar.field, problem)
+        self._check_can_end(grammar.field)
         check_length(grammar.field, len(grammar.lark))
         return self._matcher(grammar)
+
+    @cachedmethod(lambda self: self._catalogues, condition=lambda self: self._guard)
+    def catalogue(self, items: tuple[str, ...]) -> Catalogue:
+        """As `compile`, for the `choice` of a beam search."""
+        self._check_can_end("choice")
+        mask_size = 4 * math.ceil(self._tokenizer.vocab_size / 32)
+        return Catalogue(map(self._spell, items), self._eos_tokens, mask_size)
 
     def forget(self, grammar: Grammar) -> None:
         """Drop a grammar from the cache. Its memory goes with the last request that uses it."""
@@ -70,8 +80,22 @@ class GrammarCompiler:
         self._patient.close()
         with self._guard:
             self._matchers.clear()
+            self._catalogues.clear()
         self.__dict__.pop("_tokenizer", None)
         self.__dict__.pop("_set_guard", None)
+
+    def _check_can_end(self, field: str) -> None:
+        if not self._eos_tokens:
+            raise RequestError(field, "needs an end-of-sequence token, and this model has none")
+
+    def _spell(self, text: str) -> tuple[int, ...]:
+        """Its usual tokens, unless one of them is special or they spell another text."""
+        own = self._own_tokenizer
+        tokens = self._tokenizer.tokenize_str(text)
+        is_exact = b"".join(map(own.token_bytes, tokens)) == text.encode()
+        if is_exact and own.special_tokens.isdisjoint(tokens):
+            return tuple(tokens)
+        return tuple(self._tokenizer.greedy_tokenize(text))
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
