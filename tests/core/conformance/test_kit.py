@@ -98,7 +98,7 @@ FAULTS = {
         def xllm_attention(target, spec):
             attention = spec.reference(target)
             plan, attend = attention.plan, attention.attend
-            attention.plan = lambda layout, bucket: latest.append(plan(layout, bucket))
+            attention.plan = lambda *inputs: latest.append(plan(*inputs)) or latest[-1]
             attention.attend = lambda *inputs: attend(*inputs[:5], latest[-1], *inputs[6:])
             return attention
     """,

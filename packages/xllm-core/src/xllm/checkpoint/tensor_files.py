@@ -70,7 +70,7 @@ class Entry(NamedTuple):
         """Whether two tensors hold the same values, whatever their dtypes."""
         if self.shape != other.shape:
             return False
-        blocks = (each.read().flatten().split(_COMPARED_AT_ONCE) for each in (self, other))
+        blocks = (torch.split(each.read().flatten(), _COMPARED_AT_ONCE) for each in (self, other))
         return all(one.float().equal(two.float()) for one, two in zip(*blocks, strict=True))
 
 
