@@ -58,7 +58,7 @@ class EngineService:
     def report_to(self, receive: Callable[[protocol.Report], None]) -> None:
         def on_report(report: protocol.Report) -> None:
             if isinstance(report, protocol.StepEvents) and report.finished:
-                for queue in filter(None, (self._image_queue, self.audio_queue)):
+                for queue in self._queues:
                     queue.forget(report.finished)
             receive(report)
 
@@ -113,14 +113,13 @@ class EngineService:
 
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
-        queues = filter(None, (self._image_queue, self.audio_queue))
         memory = MemoryInfo()
         with suppress(RuntimeError):  # a device that has failed cannot tell
             memory = self.backend.memory_info()
 
         return EngineStats(
             running=scheduler.running,
-            waiting=scheduler.waiting + sum(queue.num_sequences for queue in queues),
+            waiting=scheduler.waiting + sum(queue.num_sequences for queue in self._queues),
             preempted=len(scheduler.preempted),
             preemptions=scheduler.preemptions,
             used_pages=sum(len(pool.holders) for pool in scheduler.cache.pools),
@@ -142,6 +141,11 @@ class EngineService:
         with self._closing:
             self._held_images.clear()
             self._held_constraints.clear()
+
+    @property
+    def _queues(self) -> list[ImageQueue | AudioQueue]:
+        """Those in which requests wait for an encoder."""
+        return [queue for queue in (self._image_queue, self.audio_queue) if queue]
 
     @property
     def _encoder(self) -> ImageEncoder:
