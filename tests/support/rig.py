@@ -175,6 +175,7 @@ class Rig:
         windows=(None,),
         slots=0,
         lookahead=0,
+        deadlines=False,
         **pacing,
     ):
         self.policy = Policy(
@@ -184,6 +185,7 @@ class Rig:
             max_chunk=max_chunk,
             prefix_cache=prefix_cache,
             max_prompt_beside_streams=beside_streams,
+            deadlines=deadlines,
         )
         self.executor = executor or StandIn(windows=windows)
         self.pool = PagePool(pages, growth)
@@ -197,7 +199,7 @@ class Rig:
                 turn_ends=[TURN_END],
             )
         groups = [GroupSpec(self.pool, window, lookahead) for window in windows]
-        self.scheduler = Scheduler(CacheLayout(groups, self.states), self.policy)
+        self.scheduler = Scheduler(CacheLayout(groups, self.states), self.policy, self.now)
         self.stats = DeviceStats()
 
         speculator = None
@@ -222,6 +224,10 @@ class Rig:
             sampling_defaults={},
             seeds=random.Random(0),
         )
+
+    def now(self):
+        """The scheduler's clock: a step takes 10 ms, and 1 ms for each token."""
+        return sum(10 + sum(counts) for counts in self.executor.steps) / 1000
 
     def request(self, prompt, max_tokens=1, **params):
         return self.admission.admit(list(prompt), SamplingParams(max_tokens=max_tokens, **params))

@@ -161,3 +161,9 @@ def test_what_would_change_the_output_is_refused(client, path, field, value, adv
 
 def test_counting_ignores_what_only_generation_reads(client):
     assert post(client, COUNT, max_tokens=5, n=2).json() == post(client, COUNT).json()
+
+
+@pytest.mark.parametrize("path", [COMPLETE, CHAT, RESPOND, MESSAGES])
+def test_every_protocol_takes_deadlines(client, path):
+    assert post(client, path, ttft_slo_ms=500, tpot_slo_ms=50, ttlt_slo_ms=9000).status_code == 200
+    assert post(client, path, tpot_slo_ms=-1).status_code == 400

@@ -288,6 +288,12 @@ class EngineConfig:
         "prefill tokens in a step while replies stream, and likewise decode tokens of bulk "
         "requests (default: an eighth of a step, at least 64)",
     )
+    priority_strategy: str = setting(
+        "fcfs",
+        one_of("fcfs", "priority", "deadline"),
+        "the order within a priority: fcfs, or deadline to heed ttft_slo_ms, tpot_slo_ms and "
+        "ttlt_slo_ms; priority is the same as fcfs",
+    )
     enable_schedule_overlap: bool | None = setting(
         None, FLAG, "schedule the next step while one runs (default: on asynchronous devices)"
     )

@@ -22,6 +22,8 @@ MAX_LOGIT_BIASES = 65_536
 MAX_CHOICE_STRINGS = 100_000
 
 PRIORITIES = {"HIGH": 0, "NORMAL": 1, "DEFAULT": 1, "LOW": 2}
+SCHEDULING = ("priority", "offline", "ttft_slo_ms", "tpot_slo_ms", "ttlt_slo_ms")
+"""The parameters that change when a request runs, and not what it gives."""
 GRAMMARS = ("json_schema", "regex", "choice", "grammar")
 """The parameters that constrain the output. A request has at most one."""
 
@@ -86,6 +88,7 @@ def _is_choice(value: object) -> bool:
 
 _TOKEN = integer(0)
 _BIAS = number(-100, 100)
+_DEADLINE = number(0, 2**31 - 1, above=True)
 _STOP = Check(
     f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
     lambda stop: len(stop) <= MAX_STOP_STRINGS and all(map(_is_stop_string, stop)),
@@ -188,6 +191,12 @@ class SamplingParams:
     priority: str = _parameter("DEFAULT", one_of(*PRIORITIES))
     offline: bool = _parameter(False, FLAG)
     """Use only what online requests leave over."""
+    ttft_slo_ms: float | None = _parameter(None, _DEADLINE)
+    """For the `deadline` strategy: the time to the first token."""
+    tpot_slo_ms: float | None = _parameter(None, _DEADLINE)
+    """Likewise the mean time for each token after that."""
+    ttlt_slo_ms: float | None = _parameter(None, _DEADLINE)
+    """Likewise the time to the last token."""
     cache_salt: str | None = _parameter(None, TEXT)
     """Requests share cached pages only if their salts are equal."""
     thinking_token_budget: int | None = _parameter(None, integer(0))

@@ -256,6 +256,7 @@ def _policy(config: EngineConfig) -> Policy:
         max_chunk=max_chunk,
         prefix_cache=config.enable_prefix_cache,
         max_prompt_beside_streams=cast(int, config.max_prefill_tokens_beside_decode),
+        deadlines=config.priority_strategy == "deadline",
     )
 
 

@@ -120,6 +120,7 @@ ENGINE = (
     _same("max_cudagraph_capture_size", "max_tokens_for_graph_mode"),
     _same("enable_prefix_caching", "enable_prefix_cache", _SWITCH),
     _same("async_scheduling", "enable_schedule_overlap", _SWITCH),
+    _same("scheduling_policy", "priority_strategy"),
     _same("seed", "random_seed"),
     _by_value(
         "enforce_eager",

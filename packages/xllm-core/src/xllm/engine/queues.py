@@ -14,6 +14,7 @@ BULK_ABOVE = 8
 """A job with more sequences than this is bulk work, whose single tokens nobody is waiting for."""
 
 _MOST_OVERTAKES = 64
+_STEPS_PER_OLDEST_TURN = 8  # one step in so many ignores deadlines; it must be an even number
 
 
 class Choices:
@@ -40,8 +41,9 @@ class Choices:
 class Job:
     """What one call submitted at one priority. Jobs are what shares the engine fairly."""
 
-    def __init__(self, requests: list[Request], queue: "Queue") -> None:
+    def __init__(self, requests: list[Request], queue: "Queue", arrival: float) -> None:
         self.queue = queue
+        self.arrival = arrival
         self.is_bulk = sum(request.params.num_sequences for request in requests) > BULK_ABOVE
         self.admissions = 0
         self.mask_seconds: float | None = None
@@ -69,7 +71,8 @@ class Queue:
         self.line: OrderedDict[Sequence, None] = OrderedDict()
         self._wide_jobs: set[Job] = set()  # unfinished, and submitted with several sequences
         self._tickets = itertools.count()
-        self._shortest_first = False
+        self._turn = 0  # counts the steps that several jobs have competed for
+        self._in_order = True  # whether this step's prompts go by arrival
         self._blocked: Sequence | None = None  # had its turn in order of arrival, but no room
         self._overtakes = 0
 
@@ -121,19 +124,29 @@ class Queue:
             self._count_finished(choices.job, choices.unstarted)
             choices.unstarted = 0
 
-    def prefill_order(self, prefilling: list[Sequence], most: int) -> deque[Sequence]:
+    def prefill_order(
+        self, prefilling: list[Sequence], most: int, urgent: list[Sequence]
+    ) -> deque[Sequence]:
         """The prompts under way and up to `most` of the line, in the order for this step.
 
         Steps alternate between order of arrival, so that none starves, and least work first, so
         that a short prompt need not wait for a long one. For prompts of one length the two agree.
         Splitting each step instead would have prompts with a common prefix all compute it.
+
+        The `urgent` go before both, except in a few steps, which are the oldest prompt's turn.
         """
-        self._shortest_first = self.jobs > 1 and not self._shortest_first
-        key = attrgetter("backlog" if self._shortest_first else "ticket")
+        self._turn = self._turn + 1 if self.jobs > 1 else 0
+        shortest_first = self._turn % 2 == 1
+        if self._turn % _STEPS_PER_OLDEST_TURN == 0:
+            urgent = []
+        self._in_order = not (shortest_first or urgent)
+
+        key = attrgetter("backlog" if shortest_first else "ticket")
         candidates = [*prefilling, *itertools.islice(self.line, most)]
         if self._blocked and self._blocked not in candidates:
             candidates.append(self._blocked)
-        return deque(sorted(candidates, key=key))
+        candidates.sort(key=key)
+        return deque(dict.fromkeys(urgent + candidates) if urgent else candidates)
 
     def has_turn(self, sequence: Sequence) -> bool:
         """Whether it is in the line, and may overtake those before it."""
@@ -149,7 +162,7 @@ class Queue:
         if self._gives_way(sequence.job):
             self._leave_line(sequence)
             self._line_up(sequence.job)
-        elif self._blocked is None and not self._shortest_first:
+        elif self._blocked is None and self._in_order:
             self._blocked = sequence
 
     def next_victim(self) -> Sequence:

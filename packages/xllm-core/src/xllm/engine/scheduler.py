@@ -4,8 +4,9 @@ There is no prefill or decode phase. A step's token budget goes to one priority 
 within a priority it is shared between the jobs: their next tokens, and chunks of their prompts.
 """
 
+import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from xllm.engine.beams import Branch
 from xllm.engine.branching import heirs
 from xllm.engine.cache.layout import CacheLayout
 from xllm.engine.cache.manager import CacheManager, PageCounts
+from xllm.engine.deadlines import Deadlines
 from xllm.engine.mask_budget import MaskBudget
 from xllm.engine.messages import Request
 from xllm.engine.queues import Choices, Job, Queue, round_robin
@@ -44,6 +46,8 @@ class Policy:
     prefix_cache: bool
     max_prompt_beside_streams: int
     """While replies stream: the prompt tokens in a step, and likewise bulk jobs' next tokens."""
+    deadlines: bool = False
+    """Whether to heed the requests' deadlines, within each priority."""
 
 
 @define
@@ -64,7 +68,9 @@ class _Step:
 class Scheduler:
     """Continuous batching with priorities, chunked prefill, prefix caching and preemption."""
 
-    def __init__(self, layout: CacheLayout, policy: Policy) -> None:
+    def __init__(
+        self, layout: CacheLayout, policy: Policy, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.policy = policy
         self.queues = {
             (offline, level): Queue(offline=offline)
@@ -87,6 +93,8 @@ class Scheduler:
             chunked_prefill=policy.max_chunk is not None,
             running=[queue.running for queue in self.queues.values()],
         )
+        self._clock = clock
+        self._deadlines = Deadlines(clock, self.cache.uncached) if policy.deadlines else None
 
     @property
     def running(self) -> int:
@@ -98,6 +106,8 @@ class Scheduler:
 
     def add(self, *requests: Request) -> None:
         """Queue the requests of one call, which get one share of the engine between them."""
+        if self._deadlines and not self.requests:
+            self._deadlines.forget_step()
         by_queue = defaultdict(list)
         for request in requests:
             if request.params.beam_width and not self.policy.prefix_cache:
@@ -107,7 +117,7 @@ class Scheduler:
             by_queue[self.queues[priority]].append(request)
 
         for queue, own in by_queue.items():
-            job = Job(own, queue)
+            job = Job(own, queue, self._clock())
             self.requests.update(job.unstarted)
             self._unfinished += job.unfinished
             queue.add(job)
@@ -154,6 +164,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step. It must be run, since the prefix cache has its pages from now on."""
         self.cache.slide_windows()
+        if self._deadlines:
+            self._deadlines.start_step()
         queues = [queue for queue in self.queues.values() if queue.jobs]
         step = _Step(self._step.number + 1, self.policy.max_tokens, self._prompt_budget(queues))
         self._step = step
@@ -188,6 +200,8 @@ class Scheduler:
         if step.budget <= 0:
             return
         decoding, prefilling = self._split_running(queue)
+        if self._deadlines:
+            step.prompt_budget = self._deadlines.prompt_budget(decoding, step.prompt_budget)
         held_back = set(step.masks.take(decoding))
         if held_back:
             decoding = [sequence for sequence in decoding if sequence not in held_back]
@@ -275,7 +289,8 @@ class Scheduler:
         """Go on with prompts and admit new ones, but not for jobs whose decoding is held back."""
         step = self._step
         chunks: list[Chunk] = []
-        candidates = queue.prefill_order(prefilling, self.policy.max_sequences)
+        urgent = self._deadlines.urgent([*prefilling, *queue.line]) if self._deadlines else []
+        candidates = queue.prefill_order(prefilling, self.policy.max_sequences, urgent)
         while candidates and step.budget > 0 and step.prompt_budget > 0:
             sequence = candidates.popleft()
             if sequence in queue.running:
@@ -312,6 +327,8 @@ class Scheduler:
             return []
         step.budget -= count
         step.prompt_budget -= count
+        if self._deadlines:
+            self._deadlines.count_prompt_tokens(count)
 
         sequence.computed += count
         sequence.last_step = step.number

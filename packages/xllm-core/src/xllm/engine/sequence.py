@@ -68,6 +68,8 @@ class Sequence:
         """An estimate of the prompt tokens that its job has left."""
         self.last_step = 0
         """The number of the latest step that it was in."""
+        self.first_token_time: float | None = None
+        """Noted only if its later tokens have deadlines."""
 
         is_scored = request.params.prompt_logprobs is not None and choice == 0
         self.prompt_scores: list[Score] | None = [] if is_scored else None

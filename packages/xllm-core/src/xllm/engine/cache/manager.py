@@ -64,9 +64,7 @@ class CacheManager:
             return
 
         hashes = sequence.page_hashes(limit, size)
-        known = limit
-        for group in self._full_groups:
-            known = group.first_miss(hashes, start, known)
+        known = self._known_pages(hashes, start, limit)
         end = self._longest_hit(hashes, start, known)
         if state := sequence.state:
             state.store.resume(state, hashes, end, known)
@@ -81,6 +79,15 @@ class CacheManager:
         sequence.capacity = max(sequence.capacity, sequence.computed)
         sequence.published = end
         self._slide(sequence)
+
+    def uncached(self, sequence: Sequence) -> int:
+        """The tokens that it would have left to compute after `match_prefix`."""
+        if sequence.capacity or not self._prefix_cache:
+            return sequence.pending
+        limit = sequence.first_needed // self._page_size
+        hashes = sequence.page_hashes(limit, self._page_size)
+        hit = self._longest_hit(hashes, 0, self._known_pages(hashes, 0, limit))
+        return sequence.pending - hit * self._page_size
 
     def should_wait(self, sequence: Sequence) -> bool:
         """Whether its prefix hit will be longer once a prompt of this step has got further."""
@@ -169,6 +176,12 @@ class CacheManager:
         sequence.window_end = 0
         if not sequence.was_preempted:
             sequence.cached = 0
+
+    def _known_pages(self, hashes: list[bytes], start: int, end: int) -> int:
+        """The most pages, from `start` to `end`, that all the groups without a window have."""
+        for group in self._full_groups:
+            end = group.first_miss(hashes, start, end)
+        return end
 
     def _longest_hit(self, hashes: list[bytes], start: int, end: int) -> int:
         """The most pages, from `start` to `end`, after which states and windows could go on."""

@@ -128,6 +128,9 @@ class Body(ModelBody, ABC):
     x_request_id: RequestId | None = None
     priority: str = "DEFAULT"
     offline: bool = False
+    ttft_slo_ms: float | None = None
+    tpot_slo_ms: float | None = None
+    ttlt_slo_ms: float | None = None
     cache_salt: str | None = Field(None, max_length=MAX_SALT_LENGTH)
 
     @field_validator("priority", mode="before")

@@ -15,6 +15,7 @@ from xllm.frontend.output_processor import RequestState
 from xllm.frontend.retrieval import MAX_INPUTS, Classification, Embedding, Reranking
 from xllm.frontend.vector_inputs import Truncation
 from xllm.outputs import Delta
+from xllm.params import SCHEDULING
 from xllm.server.errors import Json
 from xllm.server.protocols.base import Body, Reply, Served
 from xllm.server.protocols.completions import Prompts, listed
@@ -60,9 +61,7 @@ class RetrievalBody(Body):
         return {
             "cut": Truncation(self.truncate_prompt_tokens, max_tokens_per_doc),
             "token_limit": MAX_REQUEST_TOKENS,
-            "priority": self.priority,
-            "offline": self.offline,
-            "cache_salt": self.cache_salt,
+            **self.model_dump(include={*SCHEDULING, "cache_salt"}),
         }
 
 
