@@ -116,13 +116,12 @@ class ReplyPlanner:
             _check_ending(grammar, params)
             question = evolve(question, **grammar._asdict())
         if params.beam_width and params.choice:
-            check_unicode("".join(params.choice), "choice")
             question = evolve(question, lark=None, catalogue=tuple(params.choice))
 
         key = (id(params), question)  # the prompts of one call send their grammar once
         constraint = self._unsubmitted.get(key)
         if constraint is None:
-            check_unicode(question.lark or "", question.field)
+            check_unicode(question.lark or "".join(question.catalogue), question.field)
             constraint = self._engine.hold(question)
             self._unsubmitted[key] = constraint
         return constraint

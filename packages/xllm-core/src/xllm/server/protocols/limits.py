@@ -49,7 +49,7 @@ class RequestBudget:
         prompt_logprobs = prompt_length * _entries(params.prompt_logprobs)
         output_logprobs = output_length * _entries(params.logprobs)
         self._tokens += params.num_sequences * (prompt_length + output_length)
-        self._logprobs += params.n * (prompt_logprobs + output_logprobs)
+        self._logprobs += params.num_sequences * (prompt_logprobs + output_logprobs)
 
         field = "n" if params.n > 1 else "max_tokens"
         check_total(field, "tokens over its choices", self._tokens, MAX_TOTAL_TOKENS)
@@ -60,7 +60,8 @@ class RequestBudget:
         longest = MAX_TOTAL_TOKENS // params.num_sequences - prompt_length
         if params.logprobs is None:
             return longest
-        return min(longest, MAX_TOTAL_LOGPROBS // (params.n * _entries(params.logprobs)))
+        each_token = params.num_sequences * _entries(params.logprobs)
+        return min(longest, MAX_TOTAL_LOGPROBS // each_token)
 
 
 def _entries(logprobs: int | None) -> int:
