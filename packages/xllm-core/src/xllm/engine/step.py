@@ -8,8 +8,7 @@ import numpy as np
 from attrs import Factory, define, evolve
 from numpy.typing import NDArray
 
-from xllm.backend.graphs import IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
-from xllm.backend.ops.lora import ADAPTER_SLOTS
+from xllm.backend.graphs import ADAPTER_SLOTS, IMAGE_FEATURES, IMAGE_MASK, MROPE_POSITIONS
 from xllm.backend.state_plan import STATE_PLAN
 from xllm.engine.cache.cross import reading_layout
 from xllm.engine.cache.tables import StateTables, page_tables, state_tables

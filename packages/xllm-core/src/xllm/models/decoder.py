@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from xllm.backend import Rope, StepInputs, StepOutputs, state_plan
-from xllm.backend.graphs import IMAGE_MASK, MROPE_POSITIONS
-from xllm.backend.ops.lora import ADAPTER_SLOTS
+from xllm.backend.graphs import ADAPTER_SLOTS, IMAGE_MASK, MROPE_POSITIONS
 from xllm.backend.ops.mrope import AXES, MropeSpec
 from xllm.backend.ops.soft_cap import SoftCapSpec
 from xllm.errors import CheckpointError

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from xllm.backend import Linear, SampleBatch, Sampled, Sampler, power_above
-from xllm.backend.graphs import DRAFT_STATES, TARGET_STATES
-from xllm.backend.ops.lora import ADAPTER_SLOTS
+from xllm.backend.graphs import ADAPTER_SLOTS, DRAFT_STATES, TARGET_STATES
 from xllm.backend.reference.sampler import likeliest_allowed
 from xllm.engine.commands import BeamRows, NamedRows, Results, Sampling, Step
 from xllm.engine.messages import Candidate, Score

@@ -13,9 +13,6 @@ from xllm.backend.cases import Call, Case, CaseData
 from xllm.backend.device import Target
 from xllm.backend.op import OpSpec
 
-ADAPTER_SLOTS = "adapter_slots"
-"""The named input with each row's adapter: a slot from 1 up, or 0 for the base model."""
-
 
 class Lora(Protocol):
     """The updates of one matrix, with a slot for each adapter. All slots start empty."""

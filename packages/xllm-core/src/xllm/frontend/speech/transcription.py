@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from xllm.checkpoint.speech import SAMPLE_RATE, SAMPLES_PER_ROW
 from xllm.checks import FLAG, TEXT, one_of
@@ -17,7 +17,7 @@ from xllm.frontend.speech.prompts import Task
 from xllm.frontend.speech.windows import Window, cut_into_windows
 from xllm.frontend.text.escaping import TemplateInput
 from xllm.outputs import Segment, Transcript, Usage
-from xllm.params import SamplingParams
+from xllm.params import SCHEDULING, SamplingParams
 
 # Whisper's own test for a window without speech.
 _NO_SPEECH_ABOVE = 0.6
@@ -58,11 +58,15 @@ class Transcription:
         timestamps: bool = False,
         temperature: float = 0.0,
         seed: int | None = None,
-        priority: str = "DEFAULT",
-        offline: bool = False,
         starts_small: bool = False,
+        **scheduling: Any,
     ) -> None:
-        """With `starts_small` the first round has one window, so that text comes sooner."""
+        """With `starts_small` the first round has one window, so that text comes sooner.
+
+        `scheduling` has fields of `SamplingParams`: the priority, and deadlines for each window.
+        """
+        if unknown := scheduling.keys() - set(SCHEDULING):
+            raise TypeError(f"{min(unknown)} is not an option of a transcription")
         prompts = input_processor.speech
         if prompts is None:
             raise RequestError("model", "does not take audio; that needs a model such as Whisper")
@@ -73,9 +77,7 @@ class Transcription:
         self._prompts = prompts
         self._task = task
         self._timestamps = timestamps
-        self._params = SamplingParams(
-            temperature=temperature, seed=seed, priority=priority, offline=offline, logprobs=0
-        )
+        self._params = SamplingParams(temperature=temperature, seed=seed, logprobs=0, **scheduling)
         self._opening = prompts.opening(_previous_text(input_processor, prompt))
         self._language = prompts.language_code(language) if language else None
         if not prompts.tokens.is_multilingual:

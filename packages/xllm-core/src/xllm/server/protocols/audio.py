@@ -12,6 +12,7 @@ from xllm.errors import RequestError, list_item
 from xllm.frontend.speech.prompts import Task
 from xllm.frontend.speech.transcription import Transcription
 from xllm.outputs import Delta, Segment, Transcript, Usage
+from xllm.params import SCHEDULING
 from xllm.server.errors import Json, json_response
 from xllm.server.protocols.base import Body, Reply, Served
 from xllm.server.protocols.unsupported import SPEECH
@@ -49,7 +50,7 @@ class TranscriptionBody(Body):
         if self.stream and is_timed:
             raise RequestError("stream", "needs the response_format json or text")
 
-        options = {"language", "prompt", "temperature", "seed", "priority", "offline"}
+        options = {"language", "prompt", "temperature", "seed", *SCHEDULING}
         work = Transcription(
             served.input_processor,
             self.file,
