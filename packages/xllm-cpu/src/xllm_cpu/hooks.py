@@ -180,6 +180,7 @@ class CpuHooks:
 
     @hookimpl
     def xllm_collectives(self, group: object) -> Collectives:
+        self._launch.use_own_pool()  # a kernel that waits for other ranks would keep its turn
         return collectives_for(self._launch, group)
 
     @hookimpl

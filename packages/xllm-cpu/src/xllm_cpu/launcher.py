@@ -70,6 +70,10 @@ class Launcher:
             self._pool = self._make_pool(self.threads)
         return self._pool
 
+    def use_own_pool(self) -> None:
+        self._make_pool = Pool
+        self._pool = None
+
     def close(self) -> None:
         """A pool's threads end with its last user."""
         self._pool = None
