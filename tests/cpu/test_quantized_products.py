@@ -90,7 +90,16 @@ def test_nan_and_infinity_spoil_their_own_rows_only(backend, data):
     assert not got[2].any()
 
 
-def test_mxfp4_stays_at_four_bits_and_a_word_for_each_scale(backend, data):
+def test_mxfp4_stays_at_four_bits_and_a_byte_for_each_scale(backend, data):
     experts = backend.grouped_matmul(data.quantized("mxfp4", 32, 2, 64, 128))
 
-    assert experts._panels.packed.tensor.nbytes == 2 * 64 * (128 // 2 + 4 * 4)
+    assert experts._panels.packed.tensor.nbytes == 2 * 64 * (128 // 2 + 4)
+
+
+def test_mxfp4_keeps_every_scale_exactly(backend, data):
+    weight = data.quantized("mxfp4", 32, 126, 64)
+    weight.scales[:] = torch.arange(-127.0, 125.0).exp2().view(126, 2)
+    table = backend.embedding(weight)
+
+    assert table.lookup(torch.arange(126, dtype=torch.int32)).equal(weight.widened())
+    assert torch.allclose(table(torch.eye(64)).T, weight.widened(), rtol=1e-6, atol=0)

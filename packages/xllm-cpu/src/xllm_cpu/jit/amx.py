@@ -20,7 +20,8 @@ from xllm_cpu.jit.codes import (
     in_byte_order,
     load_bytes,
     load_pairs,
-    panel_vectors,
+    panel_size,
+    panel_words,
 )
 from xllm_cpu.jit.compiler import ceil_div, function
 from xllm_cpu.jit.integer_tile import LONGEST_GROUP, row_group_words
@@ -144,10 +145,8 @@ class _Panel:
                     builder.store(vector, _moved(builder, plane, offset, INTS))
 
     def _panel_at(self, k: Value, headers: Value) -> Address:
-        """What follows the codes of depths up to `k`, and so many vectors of headers."""
-        builder = self._builder
-        words = builder.udiv(builder.mul(k, I64(self._bits)), I64(32))
-        return self._panel.moved(builder.mul(builder.add(words, headers), I64(WIDTH)))
+        """What follows the codes of depths up to `k`, and so many groups' headers."""
+        return self._panel.moved(panel_words(self._builder, self._panel, k, headers))
 
     def _planes_of(self, codes: Address, quad: int) -> list[Value]:
         builder = self._builder
@@ -311,11 +310,11 @@ def amx_matmul(
     """`matmul` for a multiple of `ROWS` rows, of bytes or beside 16-bit weights."""
     tiles = rows // ROWS
     pace = ceil_div(FULL_PACE, tiles)
-    panel_size = panel_vectors(panels, shape.depth, shape.group_size) * WIDTH
+    size = panel_size(panels, shape.depth, shape.group_size)
 
     for panel in range(shape.panels):
         target = out + panel * shape.output_stride
-        ahead = upcoming + panel * panel_size // STREAMS
+        ahead = upcoming + panel * size // STREAMS
         weights = at(panels, panel)
         _multiply_panel(
             target, x, tiles, weights, shape.depth, shape.group_size, accumulate, ahead, pace

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from xllm_cpu.jit.codes import CODE_BITS, Header, in_byte_order, load_bytes
+from xllm_cpu.jit.codes import CODE_BITS, Header, in_byte_order, load_bytes, panel_words
 from xllm_cpu.jit.dots import BYTE_DOT_IS_SIGNED, dot_byte_pairs, dot_bytes, dot_pairs
 from xllm_cpu.jit.language import (
     F32,
@@ -98,8 +98,8 @@ class ByteTile:
         self._block_vectors = BLOCK * CODE_BITS[self._element] // 32
         self._bias = 128 if BYTE_DOT_IS_SIGNED and self._element == "fixed8" else 0
 
+        self._group_words = panel_words(builder, tile.panels[0], group_size, I64(1))
         blocks = builder.udiv(group_size, I64(BLOCK))
-        self._group_vectors = builder.add(builder.mul(blocks, I64(self._block_vectors)), I64(1))
         # In fixed point and rounded up, so that the loop need not divide.
         self._groups_per_block = builder.add(builder.udiv(I64(1 << _FRACTION_BITS), blocks), I64(1))
 
@@ -124,10 +124,9 @@ class ByteTile:
         """Where a panel has the headers of a block's group, and the block's codes."""
         builder = self._builder
         group = builder.lshr(builder.mul(block, self._groups_per_block), I64(_FRACTION_BITS))
-        headers = builder.mul(group, self._group_vectors)
-        headers_before = builder.add(group, I64(1))
-        codes = builder.add(builder.mul(block, I64(self._block_vectors)), headers_before)
-        return builder.mul(headers, I64(WIDTH)), builder.mul(codes, I64(WIDTH))
+        depth = builder.mul(block, I64(BLOCK))
+        codes = panel_words(builder, self._tile.panels[0], depth, builder.add(group, I64(1)))
+        return builder.mul(group, self._group_words), codes
 
     def _sum_block(self, rows: list[Address], codes: list[Address]) -> dict[Cell, Value]:
         builder = self._builder

@@ -6,6 +6,9 @@ The depth is cut into groups. For each group, a panel holds a vector of headers 
 - two signed codes of 16 bits;
 - or four of 8 bits, in `BYTE_ORDER`;
 - or eight of 4 bits: four in the low halves of its bytes, and the next four in the high halves.
+
+MXFP4's scales are powers of two and its zero point is fixed, so its header is one byte: the scale's
+exponent, as the checkpoint has it.
 """
 
 from typing import NamedTuple
@@ -27,9 +30,11 @@ from xllm_cpu.jit.language import (
     Builder,
     Pointer,
     Value,
+    call,
     primitive,
 )
 from xllm_cpu.jit.vectors import broadcast, fma, select_lanes, splat
+from xllm_cpu.machine import WIDTH
 
 CODE_BITS = {"fixed16": 16, "fixed8": 8, "fixed4": 4, "mxfp4": 4}
 ZERO_POINT_MASK = 0xFF
@@ -43,6 +48,9 @@ MXFP4_STEP = 0.5
 MXFP4_ZERO_POINT = 12
 MXFP4_LEVELS = tuple(round(value / MXFP4_STEP) + MXFP4_ZERO_POINT for value in E2M1_VALUES)
 """The integer code that each code of MXFP4 is unpacked to."""
+MANTISSA_BITS = 23
+LEAST_MXFP4_SCALE = 1 << (MANTISSA_BITS - 1)
+"""The bits of 2**-127, for which the exponent 0 stands. As a float32 it is subnormal."""
 
 PACKED_AT_ONCE = 16
 """The codes that `pack` takes."""
@@ -61,11 +69,22 @@ def is_mxfp4(builder: Builder, panels: Address) -> Value:
     return ir.IntType(1)(panels.element == "mxfp4")
 
 
+def header_words(element: str) -> int:
+    """The words that a group's headers take in a panel."""
+    return WIDTH // 4 if element == "mxfp4" else WIDTH
+
+
+@primitive(types.int64)
+def panel_words(builder: Builder, panels: Address, depth: Value, groups: Value) -> Value:
+    """The words that the codes of this depth take in a panel, with so many groups' headers."""
+    codes = builder.mul(depth, I64(CODE_BITS.get(panels.element, 0) * WIDTH // 32))
+    return builder.add(codes, builder.mul(groups, I64(header_words(panels.element))))
+
+
 @inlined
-def panel_vectors(panels: Pointer, depth: int, group_size: int) -> int:
-    """The vectors that a panel of this depth takes."""
-    bits = code_bits(panels)
-    return depth * bits // 32 + depth // group_size if bits else depth
+def panel_size(panels: Pointer, depth: int, group_size: int) -> int:
+    """The elements that a panel of this depth takes."""
+    return panel_words(panels, depth, depth // group_size) if code_bits(panels) else depth * WIDTH
 
 
 def in_byte_order(builder: Builder, values: Value, starts: range) -> Value:
@@ -132,6 +151,13 @@ class Header(NamedTuple):
     @classmethod
     def load(cls, builder: Builder, group: Address, bias: int = 0) -> "Header":
         """`bias` is what the tile takes off each code."""
+        if group.element == "mxfp4":
+            exponents = builder.load(group.of(I64(0), ir.VectorType(I8, WIDTH)), align=4)
+            bits = builder.shl(builder.zext(exponents, INTS), INTS(MANTISSA_BITS))
+            bits = call(builder, f"llvm.smax.v{WIDTH}i32", INTS, bits, INTS(LEAST_MXFP4_SCALE))
+            scales = builder.fmul(builder.bitcast(bits, FLOATS), FLOATS(MXFP4_STEP))
+            return cls(scales, FLOATS(float(MXFP4_ZERO_POINT - bias)))
+
         headers = builder.load(group.of(I64(0), INTS), align=4)
         scales = builder.bitcast(builder.and_(headers, INTS(~ZERO_POINT_MASK)), FLOATS)
         if group.element == "fixed16":

@@ -9,7 +9,7 @@ word, and then their sum as a float32. `codes` describes the panels.
 from llvmlite import ir
 from numba.core import cgutils
 
-from xllm_cpu.jit.codes import CODE_BITS, Header, load_pairs
+from xllm_cpu.jit.codes import CODE_BITS, Header, load_pairs, panel_words
 from xllm_cpu.jit.dots import dot_pairs
 from xllm_cpu.jit.language import (
     F32,
@@ -59,7 +59,7 @@ class IntegerTile:
         self._groups = builder.udiv(tile.depth, group_size)
         self._turns = builder.udiv(group_size, I64(2 * self._pairs_per_turn))
         self._row_words = row_group_words(builder, group_size)
-        self._panel_words = builder.add(builder.mul(self._turns, I64(UNROLL * WIDTH)), I64(WIDTH))
+        self._panel_words = panel_words(builder, tile.panels[0], group_size, I64(1))
 
     def emit(self) -> None:
         builder = self._builder
@@ -86,7 +86,8 @@ class IntegerTile:
             self._tile.prefetcher.advance(UNROLL * len(panels))
             # Both offsets skip the group's scale or headers.
             row_offset = builder.add(builder.mul(turn.index, I64(self._pairs_per_turn)), I64(1))
-            code_offset = builder.add(builder.mul(turn.index, I64(UNROLL * WIDTH)), I64(WIDTH))
+            depth = builder.mul(turn.index, I64(2 * self._pairs_per_turn))
+            code_offset = panel_words(builder, panels[0], depth, I64(1))
             words = [row.moved(row_offset) for row in rows]
             codes = [panel.moved(code_offset) for panel in panels]
             for pair in range(self._pairs_per_turn):

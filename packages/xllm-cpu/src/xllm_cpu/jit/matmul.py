@@ -5,13 +5,13 @@ from typing import NamedTuple
 from numba import types
 
 from xllm_cpu.jit.byte_tile import ByteTile
-from xllm_cpu.jit.codes import CODE_BITS, panel_vectors
+from xllm_cpu.jit.codes import CODE_BITS, panel_size
 from xllm_cpu.jit.compiler import ceil_div, function
 from xllm_cpu.jit.integer_tile import IntegerTile
 from xllm_cpu.jit.language import I64, Address, Builder, Pointer, Value, primitive
 from xllm_cpu.jit.pointers import at
 from xllm_cpu.jit.tiles import FULL_PACE, STREAMS, Prefetcher, Tile, emit_float_tile
-from xllm_cpu.machine import TILE_ROWS, WIDTH
+from xllm_cpu.machine import TILE_ROWS
 
 FEW_ROWS = 3
 """A tile of at most this many rows takes several panels, to have enough sums in flight."""
@@ -93,7 +93,7 @@ def matmul(
     Meanwhile as much as it reads of `panels` is prefetched from the first `STREAMS` rows of
     `upcoming`, at an even pace, so that memory stays busy while the arithmetic runs.
     """
-    panel_size = panel_vectors(panels, shape.depth, shape.group_size) * WIDTH
+    size = panel_size(panels, shape.depth, shape.group_size)
     row_blocks = ceil_div(rows, TILE_ROWS)
     pace = ceil_div(FULL_PACE, row_blocks)
 
@@ -105,7 +105,7 @@ def matmul(
             span = _TILE_PANELS[height]
             if panel + span > shape.panels:
                 span = 1
-            read_so_far = (row_block * shape.panels + panel) * panel_size
+            read_so_far = (row_block * shape.panels + panel) * size
             ahead = upcoming + read_so_far * pace // (FULL_PACE * STREAMS)
             target = at(out, row) + panel * shape.output_stride
             _run_tile(

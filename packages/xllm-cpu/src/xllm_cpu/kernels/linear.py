@@ -10,7 +10,7 @@ from torch import Tensor
 from xllm.backend import GatedActivation, Quantized
 from xllm_cpu.jit import amx
 from xllm_cpu.jit.byte_tile import BLOCK, BLOCK_BYTES, multiplies_bytes
-from xllm_cpu.jit.codes import panel_vectors
+from xllm_cpu.jit.codes import panel_size
 from xllm_cpu.jit.compiler import ceil_div, inlined
 from xllm_cpu.jit.language import Pointer
 from xllm_cpu.jit.matmul import FEW_ROWS, Shape, matmul
@@ -79,7 +79,7 @@ def _multiply_slice(
         current = panels + done * part.in_panel
         upcoming = current + distance
         if panel_count == 1:  # its streams are the halves of one part
-            size = panel_vectors(panels, depth, weights.group_size) * WIDTH
+            size = panel_size(panels, depth, weights.group_size)
             upcoming = strided(upcoming, size // STREAMS)
 
         target = out + index * WIDTH

@@ -13,15 +13,19 @@ from xllm_cpu.jit.byte_tile import BLOCK
 from xllm_cpu.jit.codes import (
     BYTE_ORDER,
     CODE_BITS,
+    LEAST_MXFP4_SCALE,
+    MANTISSA_BITS,
     MXFP4_LEVELS,
     MXFP4_STEP,
     MXFP4_ZERO_POINT,
     PACKED_AT_ONCE,
     ZERO_POINT_MASK,
     code_bits,
+    header_words,
     is_mxfp4,
     pack,
-    panel_vectors,
+    panel_size,
+    panel_words,
 )
 from xllm_cpu.jit.compiler import ceil_div, function, inlined
 from xllm_cpu.jit.integer_tile import LONGEST_GROUP
@@ -122,13 +126,12 @@ def _pack_row(
 
     for group in range(depth // group_size):
         stored = group if groups_per_scale == 1 else group // groups_per_scale
-        scale = at(weight.scales, row)[stored]
+        scale_bits = np.float32(at(weight.scales, row)[stored]).view(np.int32)
         zero_point = at(weight.zeros, row)[stored]
         if is_mxfp4(target):
-            scale *= np.float32(MXFP4_STEP)
-            zero_point = MXFP4_ZERO_POINT
-        rounded_scale = (np.float32(scale).view(np.int32) + 128) & ~ZERO_POINT_MASK
-        target[0] = rounded_scale | zero_point
+            target[0] = scale_bits >> MANTISSA_BITS
+        else:
+            target[0] = ((scale_bits + 128) & ~ZERO_POINT_MASK) | zero_point
         target = target + 1
 
         first = group * group_size
@@ -136,6 +139,22 @@ def _pack_row(
             k = first + part * PACKED_AT_ONCE
             pack(target, codes + k, census + k, zero_point)
             target = target + PACKED_AT_ONCE * code_bits(target) // 32
+
+
+@inlined
+def _transpose_mxfp4(
+    panel: Pointer, source: Pointer, rows: int, depth: int, group_size: int
+) -> None:
+    """As `_transpose`, but a header becomes a byte. The panel must hold zeros."""
+    code_words = group_size * code_bits(panel) // 32
+    for group in range(depth // group_size):
+        headers = panel + panel_words(panel, group * group_size, group)
+        codes = panel + panel_words(panel, group * group_size, group + 1)
+        for row in range(rows):
+            words = at(source, row) + group * (1 + code_words)
+            headers[row // 4] |= words[0] << (8 * (row % 4))
+            for word in range(code_words):
+                codes[word * WIDTH + row] = words[1 + word]
 
 
 def _pack_codes(
@@ -149,35 +168,44 @@ def _pack_codes(
 ) -> None:
     packed = at(scratch.words, task.thread * WIDTH)
     zero_weights = at(census, task.start // CENSUS_ROWS)
-    words = panel_vectors(panels, depth, group_size)
+    square = at(scratch.square, task.thread)
 
     for first in range(task.start, task.stop, WIDTH):
         rows = min(WIDTH, task.stop - first)
         for row in range(rows):
             _pack_row(at(packed, row), zero_weights, weight, first + row, depth, group_size)
-        _transpose(at(panels, first // WIDTH), packed, rows, words, at(scratch.square, task.thread))
+
+        panel = at(panels, first // WIDTH)
+        if is_mxfp4(panel):
+            _transpose_mxfp4(panel, packed, rows, depth, group_size)
+        else:
+            _transpose(panel, packed, rows, panel_size(panel, depth, group_size) // WIDTH, square)
 
 
 @function
-def _weight_at(column: Pointer, k: int, group_size: int) -> float:
+def _weight_at(panel: Pointer, column: int, k: int, group_size: int) -> float:
     """The weight at depth `k` in one column of a panel."""
-    bits = code_bits(column)
+    bits = code_bits(panel)
     if bits == 0:
-        return float(column[k * WIDTH])
+        return float(panel[k * WIDTH + column])
 
     group = k // group_size
-    header = int(column[panel_vectors(column, group * group_size, group_size) * WIDTH])
-    scale = np.int32(header & ~ZERO_POINT_MASK).view(np.float32)
-
-    headers_before = group + 1
-    word = int(column[(k * bits // 32 + headers_before) * WIDTH])
-    if bits == 16:
-        return float(np.int16(word >> (16 * (k % 2))) * scale)
-
+    headers = panel + panel_words(panel, group * group_size, group)
+    first_in_word = k - k % (32 // bits)
+    word = int(panel[panel_words(panel, first_in_word, group + 1) + column])
     shift = 8 * BYTE_ORDER[k % 4] + (k // 4 * bits) % 8
     code = (word >> shift) & ((1 << bits) - 1)
-    level = MXFP4_LEVELS[code] if is_mxfp4(column) else code
-    return float((level - (header & ZERO_POINT_MASK)) * scale)
+
+    if is_mxfp4(panel):
+        exponent = (int(headers[column // 4]) >> (8 * (column % 4))) & 0xFF
+        power = np.int32(max(exponent << MANTISSA_BITS, LEAST_MXFP4_SCALE)).view(np.float32)
+        return float((MXFP4_LEVELS[code] - MXFP4_ZERO_POINT) * MXFP4_STEP * power)
+
+    header = int(headers[column])
+    scale = np.int32(header & ~ZERO_POINT_MASK).view(np.float32)
+    if bits == 16:
+        return float(np.int16(word >> (16 * (k % 2))) * scale)
+    return float((code - (header & ZERO_POINT_MASK)) * scale)
 
 
 def _look_up(
@@ -193,9 +221,10 @@ def _look_up(
     for row in range(task.start, task.stop):
         index = tokens[row] - first_token
         is_held = 0 <= index < table_rows
-        column = at(panels, index // WIDTH) + lane(panels, index % WIDTH)
+        panel = at(panels, index // WIDTH)
+        column = lane(panels, index % WIDTH)
         for k in range(width):
-            at(out, row)[k] = _weight_at(column, k, group_size) if is_held else 0.0
+            at(out, row)[k] = _weight_at(panel, column, k, group_size) if is_held else 0.0
 
 
 def _element(weight: Tensor | Quantized) -> str:
@@ -242,7 +271,7 @@ class Panels:
         if isinstance(weight, Quantized) or (PAIR_PRODUCT and weight.itemsize == 2):
             self._pack_integers(store, weight)
         else:
-            self._pack_floats(weight, store.take(self._shape(self.inputs), weight.dtype))
+            self._pack_floats(weight, store.take(self._shape(self.inputs * WIDTH), weight.dtype))
 
     @property
     def depth(self) -> int:
@@ -268,14 +297,14 @@ class Panels:
             self.outliers.restore(out, tokens, first_token)
         return out
 
-    def _shape(self, vectors: int) -> tuple[int, int, int]:
-        return self.matrices * self.count, vectors, WIDTH
+    def _shape(self, panel_elements: int) -> tuple[int, int]:
+        return self.matrices * self.count, panel_elements
 
     def _pack_integers(self, store: WeightStore, weight: Tensor | Quantized) -> None:
         element = _element(weight)
         self.group_size = _group_size(weight) or 0
-        headers = self.depth // self.group_size
-        words = self.depth * CODE_BITS[element] // 32
+        headers = self.depth // self.group_size * header_words(element)
+        words = self.depth * CODE_BITS[element] // 32 * WIDTH
         self.packed = Tagged(store.take(self._shape(headers + words), torch.int32), element)
 
         blocks = ceil_div(self.outputs, CENSUS_ROWS)
@@ -296,7 +325,7 @@ class Panels:
 
     def _repack_as_floats(self, weight: Tensor) -> None:
         """Floats fit where the integers were, which have headers besides."""
-        shape = self._shape(self.inputs)
+        shape = self._shape(self.inputs * WIDTH)
         memory = self.packed.tensor.flatten().view(weight.dtype)[: math.prod(shape)]
         self.group_size = 0
         self._pack_floats(weight, memory.zero_().view(shape))
