@@ -66,7 +66,6 @@ DENSE_LAYERS = 4
 DENSE_SHAPES = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)]
 """Outputs and inputs of the projections in a layer of Qwen3-0.6B."""
 MXFP4_GROUP = 32
-MXFP4_BYTES = 1 / 2 + 1 / MXFP4_GROUP
 MXFP4_SCALE = 120  # 2**-7, at which a product is about as large as its input
 
 
@@ -91,13 +90,6 @@ def write_mxfp4_checkpoint(folder: str) -> None:
             tensors[name] = (torch.randn(tensor.shape) * scale).bfloat16()
     save_file(tensors, Path(folder, "model.safetensors"))
     Tokenizer(BPE({"?": 0}, merges=[])).save(f"{folder}/tokenizer.json")
-
-
-def mxfp4_weights_per_token(config: dict[str, Any]) -> int:
-    if "quantization_config" not in config:
-        return 0
-    experts = config["num_hidden_layers"] * config["num_experts_per_tok"]
-    return experts * 3 * config["hidden_size"] * config["intermediate_size"]
 
 
 def dense_projections(llm: LLM) -> Callable[[], float]:
@@ -125,7 +117,7 @@ def prompt_and_token_seconds(llm: LLM, rng: random.Random) -> tuple[float, float
 
 
 def measure(name: str) -> None:
-    in_mxfp4 = mxfp4_weights_per_token(CONFIGS[name])
+    in_mxfp4 = "quantization_config" in CONFIGS[name]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[name]))
         if in_mxfp4:
@@ -144,8 +136,7 @@ def measure(name: str) -> None:
         size = llm.model_size
 
     dense_rates, prompt_seconds, token_seconds, bandwidths = zip(*rounds, strict=True)
-    in_bfloat16 = size.body + size.head - in_mxfp4
-    read_rate = (2 * in_bfloat16 + MXFP4_BYTES * in_mxfp4) / min(token_seconds)
+    read_rate = (size.body + size.head) * size.bytes_per_parameter / min(token_seconds)
     multiply_rate = (PROMPT_TOKENS * size.body + size.head) / min(prompt_seconds)
     print_row(
         name,

@@ -64,6 +64,18 @@ def test_mxfp4_experts_match_and_stay_at_four_bits(in_mxfp4, device):
     assert stored_matrix(packed, f"{EXPERTS}.1.up_proj.weight", 64, 64).kind == "mxfp4"
 
 
+def test_a_models_size_counts_the_bytes_that_a_token_reads(in_mxfp4):
+    packed, _ = in_mxfp4
+    config = json.loads((packed / "config.json").read_text())
+    in_experts = config["num_hidden_layers"] * config["num_experts_per_tok"] * 3 * 64 * 64
+    with load(packed, dtype="float32") as llm:
+        size = llm.model_size
+
+    parameters = size.body + size.head
+    expected = 4 * (parameters - in_experts) + in_experts * 4.25 / 8
+    assert parameters * size.bytes_per_parameter == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("missing", ["down_proj_scales", "gate_up_proj_bias"])
 def test_a_missing_part_of_a_stack_is_refused(in_mxfp4, missing):
     packed, _ = in_mxfp4

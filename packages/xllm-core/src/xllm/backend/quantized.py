@@ -110,6 +110,11 @@ class Quantized:
         blocks = 0 if self.sub_scales is None else self.codes.numel() // BLOCK
         return code_bytes + 2 * (floats + blocks)
 
+    @property
+    def least_nbytes(self) -> int:
+        """As `nbytes`, but with a byte for each of MXFP4's scales, which is all that they need."""
+        return self.nbytes - (3 * self.scales.numel() if self.kind == "mxfp4" else 0)
+
     def widened(self) -> Tensor:
         """In float32, with the columns in the inputs' order."""
         inputs = self.shape[-1]

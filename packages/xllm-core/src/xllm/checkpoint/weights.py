@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from attrs import define
 from torch import Tensor
 
 from xllm.backend import Quantized, ceil_div
@@ -32,6 +33,22 @@ class Part(NamedTuple):
     """A slice for each axis, if not all of it is wanted."""
 
 
+@define
+class Tally:
+    """The size of some matrices, once quantized or widened for the backend."""
+
+    parameters: int = 0
+    bytes: int = 0
+
+    @property
+    def bytes_per_parameter(self) -> float:
+        return self.bytes / max(self.parameters, 1)
+
+    def add(self, matrix: Matrix) -> None:
+        self.parameters += math.prod(matrix.shape)
+        self.bytes += matrix.least_nbytes if isinstance(matrix, Quantized) else matrix.nbytes
+
+
 class Weights(ABC):
     """Gives tensors by name, in the dtype of the device, and counts what it has given."""
 
@@ -44,6 +61,9 @@ class Weights(ABC):
         self.itemsize = dtype.itemsize
         self.loaded = 0
         self.bytes_saved = 0
+        self.projections = Tally()
+        self.experts = Tally()
+        self.tables = Tally()
         self._on_read: Callable[[int], None] | None = None
 
     @property
@@ -56,6 +76,9 @@ class Weights(ABC):
         """One model's reads. The counts start at 0, and the staging buffers go afterwards."""
         self.loaded = 0
         self.bytes_saved = 0
+        self.projections = Tally()
+        self.experts = Tally()
+        self.tables = Tally()
         self._on_read = on_read
         try:
             yield

@@ -70,3 +70,4 @@ class ModelSize:
     head: int
     """Parameters that only sampled tokens go through."""
     bytes_per_parameter: float
+    """The mean over both. Experts that a token passes by do not count."""

@@ -30,7 +30,7 @@ from xllm.backend.ops.quantize import QuantizerSpec
 from xllm.backend.ops.scale_columns import ScaleColumnsSpec
 from xllm.backend.quantized import BLOCK_FORMATS
 from xllm.checkpoint.quantize import Matrix, arranged, quantize_with, warn_of_widening, widened
-from xllm.checkpoint.weights import Part, Weights
+from xllm.checkpoint.weights import Part, Tally, Weights
 from xllm.errors import CheckpointError
 from xllm.models.balancing import Balanced, balance
 from xllm.models.lora import Adapters
@@ -102,7 +102,13 @@ class Builder:
         """A table that is split by vocabulary."""
         table = self._table(name, vocab_size, width)
         may_balance = self.collectives is None  # they look tokens up in the backend's own op
-        rows = self._op(self.backend.embedding, table, self._table_kind, may_balance=may_balance)
+        rows = self._op(
+            self.backend.embedding,
+            table,
+            self._table_kind,
+            self.weights.tables,
+            may_balance=may_balance,
+        )
         op = self._vocab_parallel(rows, vocab_size)
         if self.adapters is None:
             return op
@@ -166,7 +172,7 @@ class Builder:
 
         is_partial = len(held) < whole_size(count)
         make = partial(self.backend.grouped_matmul, activation=activation, partial=is_partial)
-        return self._op(make, weight, self.quantization)
+        return self._op(make, weight, self.quantization, self.weights.experts)
 
     def router(self, spec: RouterSpec, bias: str | None) -> Router:
         if bias is None:
@@ -253,6 +259,7 @@ class Builder:
         make: Callable[[Matrix], _Op],
         weight: Matrix,
         kind: Code | None,
+        tally: Tally | None = None,
         *,
         may_balance: bool = True,
     ) -> _Op:
@@ -267,6 +274,7 @@ class Builder:
             weight, factors = self._quantize(weight, kind, may_balance=may_balance)
 
         self.weights.bytes_saved += math.prod(weight.shape) * dtype.itemsize - weight.nbytes
+        (tally or self.weights.projections).add(weight)
         if factors is None:
             return make(weight)
         scale_columns = self.backend.make(ScaleColumnsSpec(), factors=factors)

@@ -147,7 +147,9 @@ def _model_metrics(size: ModelSize) -> Iterator[Metric]:
     yield _gauge("model_body_parameters", "Parameters that every token goes through", size.body)
     yield _gauge("model_head_parameters", "Parameters that only sampled tokens use", size.head)
     yield _gauge(
-        "model_bytes_per_parameter", "Bytes per stored parameter", size.bytes_per_parameter
+        "model_bytes_per_parameter",
+        "Bytes per parameter that a token reads",
+        size.bytes_per_parameter,
     )
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from xllm.backend import Code, Collectives, MemoryInfo
 from xllm.backend.active import Backend
 from xllm.checkpoint.config import CheckpointConfig
-from xllm.checkpoint.weights import DummyWeights, StoredWeights, Weights
+from xllm.checkpoint.weights import DummyWeights, StoredWeights, Tally, Weights
 from xllm.config import EngineConfig
 from xllm.console import log
 from xllm.engine.stats import ModelSize
@@ -284,7 +284,9 @@ class Loader:
             check_on_device(model, source.original, self.config)
 
         table = model.vocab_size * model.hidden_size
-        return self._measured(model, weights, tables=2 * table if own_head else table, head=table)
+        main = self._measured(model, weights, tables=2 * table if own_head else table, head=table)
+        width = self._bytes_per_parameter(weights, main.size, tied=0 if own_head else table)
+        return main._replace(size=evolve(main.size, bytes_per_parameter=width))
 
     def _build_head(self, spec: HeadSpec, source: _Source, main: LoadedModel) -> LoadedModel:
         """A draft head, which is quantized as the model is."""
@@ -314,6 +316,22 @@ class Loader:
         held_bytes = _held_bytes(weights)
         body = sum(self._of_each_rank(weights.loaded)) - tables - model.idle_parameters
         return LoadedModel(model, ModelSize(body, head, held_bytes / weights.loaded), held_bytes)
+
+    def _bytes_per_parameter(self, weights: Weights, size: ModelSize, tied: int) -> float:
+        """The mean over what a token reads: some experts, `tied` of the tables, and all the rest.
+
+        A checkpoint may hold each of those three in another width.
+        """
+        experts, tables = weights.experts, weights.tables
+        dense = weights.loaded - experts.parameters - tables.parameters
+        in_dtype = dense - weights.projections.parameters  # such as norms and biases
+        rest = Tally(dense, weights.projections.bytes + in_dtype * weights.itemsize)
+        of_rest = sum(self._of_each_rank(rest.parameters))
+        of_experts = size.body + size.head - tied - of_rest if experts.parameters else 0
+
+        parts = (of_rest, rest), (of_experts, experts), (tied, tables)
+        read_bytes = sum(count * tally.bytes_per_parameter for count, tally in parts)
+        return read_bytes / sum(count for count, _ in parts)
 
     def _copy(self, source: _Source, main: LoadedModel) -> LoadedModel:
         """The quantized copy. A backend that has one by default gets 4 bits, and gets them late.
