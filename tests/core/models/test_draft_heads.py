@@ -16,8 +16,8 @@ from support.vision import write_vision_checkpoint
 from xllm import LLM, SamplingParams
 from xllm.engine.speculation.head import HeadProposer
 from xllm.errors import CheckpointError, ConfigError
-from xllm.models.heads.eagle3 import Eagle3Head
-from xllm.models.heads.mtp import MtpHead
+from xllm.models.heads.base import DraftHead
+from xllm.worker.model_runner import ModelRunner
 
 DRAFTS = {
     "num_speculative_tokens": 3,
@@ -98,14 +98,14 @@ class Witness:
                 self.drafts.append((tokens[:length], tokens[length:]))
 
         monkeypatch.setattr(HeadProposer, "propose", noting_drafts)
-        for kind in (MtpHead, Eagle3Head):
-            monkeypatch.setattr(kind, "logits", self._noting_logits(kind.logits))
+        monkeypatch.setattr(ModelRunner, "_logits", self._noting_logits(ModelRunner._logits))
 
     def _noting_logits(self, compute):
-        def logits(head, hidden):
-            rows = compute(head, hidden)
-            self.logits.append(rows.clone())
-            return rows
+        def logits(runner, rows):
+            computed = compute(runner, rows)
+            if isinstance(runner.model.model, DraftHead):
+                self.logits.append(computed.clone())
+            return computed
 
         return logits
 
