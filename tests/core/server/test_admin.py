@@ -1,5 +1,6 @@
 """The routes that pause, sleep, and load weights or adapters."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -102,7 +103,7 @@ def test_requests_in_flight_finish_first(client, in_flight, order, threads, path
 
 
 def test_mode_abort_ends_the_requests_in_flight(client, in_flight):
-    client.post("/pause?mode=abort", headers=ADMIN).raise_for_status()
+    client.post("/pause?mode=abort", headers=ADMIN, json={"model": "tiny"}).raise_for_status()
     assert in_flight.result().status_code == 503
 
 
@@ -127,7 +128,11 @@ def test_an_adapter_is_loaded_outlives_sleep_and_is_unloaded(client, tiny, tmp_p
     admin(client, "/wakeup")
     assert text_of(complete(client, model="mine")) == adapted
 
+    admin(client, "/sleep")
+    shutil.rmtree(path)
+    assert admin(client, "/wakeup").status_code == 400
     admin(client, "/v1/unload_lora_adapter", lora_name="mine").raise_for_status()
+    admin(client, "/wakeup").raise_for_status()
     assert complete(client, model="mine").status_code == 404
 
 

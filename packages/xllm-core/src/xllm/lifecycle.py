@@ -107,6 +107,16 @@ class Lifecycle:
                 self.wake_up(old)
             raise failure
 
+    def load_lora(self, name: str, path: str) -> None:
+        with self._lock:
+            self.running.input_processor.adapters.load(name, path)
+
+    def unload_lora(self, name: str) -> None:
+        """Also during sleep, since an adapter whose files are gone would prevent waking."""
+        with self._lock:
+            if self._running or self._lora_paths.pop(name, None) is None:
+                self.running.input_processor.adapters.unload(name)
+
     def close(self) -> None:
         self._is_closed = True
         if running := self._running:

@@ -268,10 +268,10 @@ class LLM:
 
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Load an adapter, in the place of any with that name. Requests in flight keep theirs."""
-        self.inputs().adapters.load(name, os.fspath(path))
+        self._lifecycle.load_lora(name, os.fspath(path))
 
     def unload_lora(self, name: str) -> None:
-        self.inputs().adapters.unload(name)
+        self._lifecycle.unload_lora(name)
 
     def sleep(self, level: int = 1) -> None:
         """Wait for the requests in flight, then free the weights and KV cache, at any `level`."""

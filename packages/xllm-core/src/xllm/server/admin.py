@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Literal
 
-from pydantic import AliasChoices, Field, ValidationError
+from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -20,7 +20,7 @@ from xllm.server.service import Service
 
 
 class Arguments(Fields):
-    """From a request's JSON body, or from its query string if it has no body."""
+    """From a request's query string and its JSON body, if it has one."""
 
     model: str | None = Field(None, validation_alias=AliasChoices("model", "model_id"))
     mode: Literal["wait", "abort", "keep"] = "wait"
@@ -154,11 +154,9 @@ async def _answer(service: Service, action: Action, request: Request) -> Respons
 
 async def _read_arguments(service: Service, request: Request) -> Arguments:
     headers = request.headers
+    query = bodies.validate(Arguments, dict(request.query_params))
     if headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers:
-        try:
-            return Arguments.model_validate(dict(request.query_params))
-        except ValidationError as error:
-            raise ApiError.invalid(error.errors()) from None
+        return query
 
     reservation = bodies.Reservation(service.body_memory)
     try:
@@ -167,4 +165,5 @@ async def _read_arguments(service: Service, request: Request) -> Arguments:
         reservation.resize(0)
     if len(document) > bodies.SMALL_BODY_BYTES:
         raise ApiError(413, f"the body is larger than the limit of {bodies.SMALL_BODY_BYTES} bytes")
-    return bodies.parse_small_body(Arguments, document)
+    body = bodies.parse_small_body(Arguments, document)
+    return query.model_copy(update=body.model_dump(exclude_unset=True))
