@@ -21,6 +21,7 @@ _ONE_TOKEN = post("/v1/completions", prompt="Hello", max_tokens=1)
 def _post_head(length: int) -> bytes:
     lines = [
         "POST /v1/completions HTTP/1.1",
+        "Host: x",
         f"Authorization: Bearer {API_KEY}",
         "Content-Type: application/json",
         f"Content-Length: {length}",
