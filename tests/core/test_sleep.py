@@ -49,6 +49,15 @@ def test_a_stream_that_has_begun_is_finished_before_sleep(tiny):
         assert first.text + "".join(delta.text for delta in stream) == expected
 
 
+def test_a_stream_that_has_not_begun_is_not_run_by_the_next_engine(tiny):
+    with load(tiny) as llm:
+        stream = llm.stream("a", SamplingParams(choice=["b"]))
+        llm.sleep()
+        llm.wake_up()
+        with pytest.raises(GenerationError, match="reloaded"):
+            next(stream)
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"engine_mode": "process"}, {"tp_size": 2}], ids=["thread", "process", "ranks"]
 )

@@ -22,7 +22,7 @@ from xllm.distributed.follower import follow
 from xllm.distributed.placement import follows, placement_of
 from xllm.engine.client import FORKED, EngineClient, forks
 from xllm.engine.stats import EngineStats, ModelSize
-from xllm.errors import BackendError, RequestError, list_item, renaming_fields
+from xllm.errors import BackendError, GenerationError, RequestError, list_item, renaming_fields
 from xllm.frontend.input_processor import InputProcessor, Prompt, process_list
 from xllm.frontend.output_processor import RequestBatch, RequestState
 from xllm.frontend.retrieval import Classification, Embedding, Reranking
@@ -300,7 +300,11 @@ class LLM:
 
     def batch(self, states: list[RequestState]) -> RequestBatch:
         """Requests from `input_processor`, to be run by iterating over the result."""
-        return RequestBatch(self.engine, states)
+        engine, processor, _ = self._lifecycle.running
+        # Each engine has its own tokenizer, and its own numbers for grammars, images and adapters.
+        if any(state.tokenizer is not processor.tokenizer for state in states):
+            raise GenerationError("the model has been reloaded since this request was made")
+        return RequestBatch(engine, states)
 
     def failure(self, step_timeout: float = math.inf) -> str | None:
         """Why the engine has stopped, if it has. A step longer than `step_timeout` stops it."""

@@ -53,7 +53,7 @@ class RequestState:
         self.output = RequestOutput(request.id, prompt, request.prompt, choices)
         self.pooled: NDArray[np.float64] | None = None
 
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._markup = markup
         self._texts: dict[int, ReplyText] = {}
         """Of the choices that have started and not finished."""
@@ -105,7 +105,7 @@ class RequestState:
 
         text = self._texts.get(event.choice)
         if text is None:
-            text = ReplyText(self._tokenizer, self.request.prompt, params, self._markup)
+            text = ReplyText(self.tokenizer, self.request.prompt, params, self._markup)
             self._texts[event.choice] = text
         text.fill(delta)
         if delta.finish_reason:
@@ -118,7 +118,7 @@ class RequestState:
 
     def _logprobs(self, score: Score) -> Logprobs:
         tokens, logprobs = zip((score.token, score.logprob), *score.top, strict=True)
-        return Logprobs(tokens, logprobs, map(self._tokenizer.token_text, tokens))
+        return Logprobs(tokens, logprobs, map(self.tokenizer.token_text, tokens))
 
 
 class RequestBatch:
