@@ -72,12 +72,12 @@ class EngineLoop:
         self._inbox.put(partial(self._abort, request_ids, choice))
 
     def freeze(self, is_frozen: bool) -> None:
-        self._inbox.put(partial(setattr, self, "_is_frozen", is_frozen))
+        self.call_soon(partial(setattr, self, "_is_frozen", is_frozen))
 
     def call(self, function: Callable[[Engine], Result]) -> Result:
         """Run a function between two steps, and wait for it. If it raises, the engine fails."""
         result: Future[Result] = Future()
-        self._inbox.put(lambda: result.set_result(function(cast(Engine, self.engine))))
+        self.call_soon(lambda: result.set_result(function(cast(Engine, self.engine))))
         while not wait([result], _CALL_POLL_SECONDS).done:
             if self.failure:
                 raise GenerationError(self.failure)

@@ -70,7 +70,7 @@ class HostedModel:
 
     def served(self, asked_for: str | None, tenant: str) -> Served:
         name = asked_for if asked_for and asked_for in self.aliases else self.name
-        return Served(self.llm.input_processor, name, self.strict, tenant)
+        return Served(self.llm.input_processor, name, tenant)
 
     def load(self, weights: str | None = None) -> None:
         """Slow. `weights` is a checkpoint to take the place of the present one."""

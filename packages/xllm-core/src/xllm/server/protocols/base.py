@@ -28,8 +28,6 @@ class Served(NamedTuple):
 
     input_processor: InputProcessor
     name: str
-    strict: bool = False
-    """Whether a request that names another model is refused, rather than answered by this one."""
     tenant: str = ""
     """Stands for the request's API key. Tenants share no cached page."""
 
@@ -48,7 +46,7 @@ class Served(NamedTuple):
             return self._replace(input_processor=processor.with_adapter(adapter), name=name)
 
         # A misspelt adapter must not get the base model's answer.
-        if self.strict or processor.adapters.is_enabled:
+        if processor.adapters.is_enabled:
             raise unknown_model([self.name, *sorted(processor.adapters.paths)])
         return self
 
